@@ -113,9 +113,37 @@ has_gpu_for_vulkan() {
 # Whether sluice with these arguments needs the Vulkan back end, which adds a minute or two to the first build.
 wants_vulkan() { [[ " $* " =~ \ --device[\ =]vulkan ]] || has_gpu_for_vulkan; }
 
+has_cooperative_matrices() {
+  "$1" --target-env=vulkan1.2 -fshader-stage=compute -o - - &>/dev/null \
+    <<<$'#version 460\n#extension GL_KHR_cooperative_matrix : require\nvoid main() {}'
+}
+
+# Prints the path of a glslc that has cooperative matrices, which Debian 12's lacks. If there is none, and micromamba
+# is installed, that fetches one. Failing that, it prints the one on the path, if any, and CMake gives a notice.
+find_glslc() {
+  local glslc configured fetched=${shaderc_folder:-$root/.cache/shaderc}
+  configured=$(sed -n 's/^SLUICE_GLSLC:[A-Z]*=//p' "$build/CMakeCache.txt" 2>/dev/null) || true
+  for glslc in "$configured" "${VULKAN_SDK:+$VULKAN_SDK/bin/glslc}" glslc "$fetched/bin/glslc"; do
+    if has_cooperative_matrices "$glslc"; then command -v "$glslc" && return; fi
+  done
+  # One try, so that a machine without a network does not wait at every run.
+  if has micromamba && [[ ! -e $fetched.tried ]] && mkdir -p "${fetched%/*}" && touch "$fetched.tried"; then
+    say "Fetching conda-forge's shaderc into $fetched, for a glslc that has cooperative matrices"
+    if timeout 300 micromamba create -y -p "$fetched" --override-channels -c conda-forge shaderc \
+      &>"$fetched.tried" </dev/null && has_cooperative_matrices "$fetched/bin/glslc"; then
+      rm "$fetched.tried"
+      echo "$fetched/bin/glslc" && return
+    fi
+    say "warning: that failed, so prompts on Vulkan will be slower; $fetched.tried says why; delete it to try again"
+  fi
+  command -v glslc || true
+}
+
 add_vulkan() {
+  local glslc
   install_packages glslc=glslc libvulkan-dev "$@"
-  backend_options+=(-DSLUICE_VULKAN=ON)
+  glslc=$(find_glslc)
+  backend_options+=(-DSLUICE_VULKAN=ON ${glslc:+"-DSLUICE_GLSLC=$glslc"})
 }
 
 # Configures the build folder with -DNAME=VALUE options, unless it has them already.
