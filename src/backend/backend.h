@@ -23,6 +23,7 @@ enum class ExpertStages { Four, Two, Sm86 };
 struct BackendOptions {
   int threads = 0;  // 0: as many as the machine gives
   ExpertStages expert_stages = ExpertStages::Four;
+  bool texture_weights = false;  // only Vulkan has textures
   std::bitset<static_cast<size_t>(Feature::Count)> disabled;
 
   bool enabled(Feature feature) const { return !disabled[static_cast<size_t>(feature)]; }

@@ -62,6 +62,8 @@ bool usable(const DeviceListing& device) { return device.problem.empty(); }
 
 std::unique_ptr<Backend> open_listed(const DeviceListing& device, const BackendOptions& options) {
   require(usable(device), "device {} is unusable: {}", device.name, device.problem);
+  require(!options.texture_weights || kind_of(device.name) == "vulkan",
+          "--texture-weights needs a Vulkan device, and this is {}", device.name);
   if (device.name == "cpu") return cpu::open(options);
   return (kind_of(device.name) == "cuda" ? open_cuda : open_vulkan)(index_of(device.name), options);
 }
@@ -96,7 +98,7 @@ std::vector<DeviceListing> list_devices() {
 
 std::unique_ptr<Backend> open_backend(std::string_view name, const BackendOptions& options) {
   if (name == "auto") return open_best(options);
-  if (name == "cpu") return cpu::open(options);
+  if (name == "cpu") return open_listed(cpu::listing(), options);
   const std::string_view kind = kind_of(name);
   require((kind == "cuda" || kind == "vulkan") && (name == kind || index_of(name) >= 0),
           "unknown device '{}'; use auto, cpu, cuda[:N] or vulkan[:N]", name);

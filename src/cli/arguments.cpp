@@ -102,6 +102,7 @@ void declare(CLI::App& command, ModelArguments& model) {
   flags.value("--vram", "MIB", model.vram_mib, "A cap on device memory");
   flags.value("--cache-ram", "MIB", model.cache_ram_mib, "Host memory for resume points: 0 none, -1 no limit");
   flags.value("--expert-stages", "4|2|sm86", model.expert_stages, "Of the expert kernel for cards other than Hopper");
+  flags.toggle("--texture-weights", model.texture_weights, "On Vulkan, keep matrices in 3D textures");
   flags.value("--disable", "LIST", model.disable, "Back-end features to turn off")
       ->envname("SLUICE_DISABLE")
       ->join(',');

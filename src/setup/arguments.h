@@ -45,6 +45,7 @@ struct ModelArguments {
   std::optional<int64_t> cache_ram_mib;
   PlacementArguments placement;
   std::string expert_stages = "4";
+  bool texture_weights = false;
   std::string disable;
   DraftArguments draft;
 };

@@ -32,7 +32,8 @@ BackendOptions backend_options(const ModelArguments& arguments) {
   require(arguments.threads >= -1 && arguments.threads <= kMaxThreads, "-t must be from 1 to {}, not {}", kMaxThreads,
           arguments.threads);
   BackendOptions options{.threads = std::max(0, arguments.threads),
-                         .expert_stages = expert_stages(arguments.expert_stages)};
+                         .expert_stages = expert_stages(arguments.expert_stages),
+                         .texture_weights = arguments.texture_weights};
   disable_features(options, arguments.disable);
   return options;
 }
