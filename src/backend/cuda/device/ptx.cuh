@@ -272,11 +272,18 @@ class Barrier {
     } else {
       SLUICE_SM90_ASM("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
     }
+    // On sm_120 a copy to a cluster is a call into the driver. The other spelling needs CUDA 12.8, as that card does.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
+#define SLUICE_SHARED "shared::cta"
+#else
+#define SLUICE_SHARED "shared::cluster"
+#endif
     SLUICE_SM90_ASM(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
-            "r"(shared_address(to)),
+        "cp.async.bulk." SLUICE_SHARED
+        ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
         "l"(from), "r"(bytes), "r"(address()), "l"(policy)
         : "memory");
+#undef SLUICE_SHARED
   }
   // Until the phase of that parity has completed. A new barrier counts as having completed parity 1.
   SLUICE_DEVICE void wait(int parity) {
