@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 
 #include "base/utf8.h"
@@ -14,99 +13,104 @@ namespace {
 // SentencePiece's own limit is 512 characters. Trying every cut of a longer spelling would take quadratic time.
 constexpr size_t kLongestScoredSpelling = 2048;
 
-size_t table_size(size_t entries) { return std::bit_ceil(2 * entries + 1); }
+uint64_t hash_of(std::string_view spelling) { return std::hash<std::string_view>()(spelling); }
+uint64_t hash_of(Token left, Token right) { return left * 0x9e3779b97f4a7c15U + right * 0xc2b2ae3d27d4eb4fU; }
 
 }  // namespace
 
-Merger::Merger(const TokenizerSpec& spec) : spec_(spec) {
-  index_spellings();
+Merger::Merger(const TokenizerSpec& spec)
+    : ignore_merges_(spec.ignore_merges),
+      unknown_(spec.unknown),
+      fuse_unknown_(spec.fuse_unknown),
+      spellings_(spec.spellings.size(), [&](size_t token) -> std::string_view { return spec.spellings[token]; }) {
+  index_spellings(spec.kinds);
   for (int byte = 0; byte < 256; ++byte) {
     byte_tokens_[byte] = spec.byte_fallback ? find(fmt::format("<0x{:02X}>", byte)) : kNone;
   }
-  const std::vector<Pair> pairs = spec.scores.empty() ? listed_pairs() : scored_pairs();
-  pairs_.resize(table_size(pairs.size()));
-  for (const Pair& pair : pairs) {
-    pairs_[pair_slot(pair.left, pair.right)] = pair;
-    seams_[seam(pair.left, pair.right)] = true;
+  if (spec.scores.empty()) {
+    list_pairs(spec.merges);
+  } else {
+    score_pairs(spec.scores);
+  }
+  index_pairs();
+}
+
+void Merger::index_spellings(const std::vector<TokenKind>& kinds) {
+  by_spelling_ = HashIndex(spellings_.size());
+  for (Token token = 0; token < std::ssize(spellings_); ++token) {
+    const std::string_view spelling = spellings_[token];
+    const TokenKind kind = kinds[token];
+    const bool mergeable = kind == TokenKind::Normal || (kind == TokenKind::UserDefined && find(spelling) == kNone);
+    if (!mergeable || spelling.empty()) continue;
+    by_spelling_.set(
+        hash_of(spelling), [&](Token other) { return spellings_[other] == spelling; }, token);
   }
 }
 
-void Merger::index_spellings() {
-  by_spelling_.assign(table_size(spec_.spellings.size()), kNone);
-  for (Token token = 0; token < std::ssize(spec_.spellings); ++token) {
-    const TokenKind kind = spec_.kinds[token];
-    if (kind == TokenKind::Control || kind == TokenKind::Unused || spec_.spellings[token].empty()) continue;
-    Token& slot = by_spelling_[spelling_slot(spec_.spellings[token])];
-    if (slot == kNone || kind == TokenKind::Normal) slot = token;
-  }
-}
-
-std::vector<Merger::Pair> Merger::listed_pairs() const {
-  std::vector<Pair> pairs;
-  pairs.reserve(spec_.merges.size());
+void Merger::list_pairs(const std::vector<std::pair<std::string, std::string>>& merges) {
+  pairs_.reserve(merges.size());
   std::string joined;
-  for (const auto& [left, right] : spec_.merges) {
-    const Pair pair{find(left), find(right), find(joined.assign(left).append(right)), static_cast<float>(pairs.size())};
-    if (pair.left != kNone && pair.right != kNone && pair.merged != kNone) pairs.push_back(pair);
+  for (const auto& [left, right] : merges) {
+    const auto rank = static_cast<float>(pairs_.size());
+    const Pair pair{find(left), find(right), find(joined.assign(left).append(right)), rank};
+    if (pair.left != kNone && pair.right != kNone && pair.merged != kNone) pairs_.push_back(pair);
   }
-  return pairs;
 }
 
-std::vector<Merger::Pair> Merger::scored_pairs() const {
-  std::vector<Pair> pairs;
-  for (Token token = 0; token < std::ssize(spec_.spellings); ++token) {
-    const std::string_view spelling = spec_.spellings[token];
-    if (spelling.size() > kLongestScoredSpelling || find(spelling) != token || std::isnan(spec_.scores[token]))
-      continue;
+void Merger::score_pairs(const std::vector<float>& scores) {
+  for (Token token = 0; token < std::ssize(spellings_); ++token) {
+    const std::string_view spelling = spellings_[token];
+    if (spelling.size() > kLongestScoredSpelling || find(spelling) != token || std::isnan(scores[token])) continue;
     for (size_t cut = first_utf8_unit(spelling).size; cut < spelling.size();
          cut += first_utf8_unit(spelling.substr(cut)).size) {
       const Token left = find(spelling.substr(0, cut));
       const Token right = left == kNone ? kNone : find(spelling.substr(cut));
-      if (right != kNone) pairs.push_back({left, right, token, -spec_.scores[token]});
+      if (right != kNone) pairs_.push_back({left, right, token, -scores[token]});
     }
   }
-  return pairs;
+  pairs_.shrink_to_fit();
 }
 
-size_t Merger::spelling_slot(std::string_view spelling) const {
-  for (size_t slot = std::hash<std::string_view>()(spelling);; ++slot) {
-    slot &= by_spelling_.size() - 1;
-    if (by_spelling_[slot] == kNone || spec_.spellings[by_spelling_[slot]] == spelling) return slot;
+void Merger::index_pairs() {
+  by_halves_ = HashIndex(pairs_.size());
+  for (int index = 0; index < std::ssize(pairs_); ++index) {
+    const Token left = pairs_[index].left;
+    const Token right = pairs_[index].right;
+    by_halves_.set(
+        hash_of(left, right), [&](int other) { return pairs_[other].joins(left, right); }, index);
+    seams_[seam(left, right)] = true;
   }
 }
 
-size_t Merger::pair_slot(Token left, Token right) const {
-  const uint64_t hash = left * 0x9e3779b97f4a7c15U + right * 0xc2b2ae3d27d4eb4fU;
-  for (size_t slot = hash >> 32;; ++slot) {
-    slot &= pairs_.size() - 1;
-    const Pair& pair = pairs_[slot];
-    if (pair.merged == kNone || (pair.left == left && pair.right == right)) return slot;
-  }
+Token Merger::find(std::string_view spelling) const {
+  return by_spelling_.find(hash_of(spelling), [&](Token token) { return spellings_[token] == spelling; });
+}
+
+Merger::Pair Merger::find_pair(Token left, Token right) const {
+  const int found = by_halves_.find(hash_of(left, right), [&](int index) { return pairs_[index].joins(left, right); });
+  return found == HashIndex::kAbsent ? Pair{} : pairs_[found];
 }
 
 size_t Merger::seam(Token left, Token right) const {
-  return static_cast<uint8_t>(spec_.spellings[left].back()) << 8U |
-         static_cast<uint8_t>(spec_.spellings[right].front());
+  return static_cast<uint8_t>(spellings_[left].back()) << 8U | static_cast<uint8_t>(spellings_[right].front());
 }
 
-Token Merger::find(std::string_view spelling) const { return by_spelling_[spelling_slot(spelling)]; }
-
 void Merger::encode(std::string_view word, std::vector<Token>& tokens, Scratch& scratch) const {
-  if (const Token whole = spec_.ignore_merges ? find(word) : kNone; whole != kNone) return tokens.push_back(whole);
+  if (const Token whole = ignore_merges_ ? find(word) : kNone; whole != kNone) return tokens.push_back(whole);
 
   const auto has_byte_token = [&](char byte) { return byte_token(byte) != kNone; };
   bool after_unknown = false;
   while (!word.empty()) {
     const std::string_view character = word.substr(0, first_utf8_unit(word).size);
     word.remove_prefix(character.size());
-    const bool fuse = std::exchange(after_unknown, false) && spec_.fuse_unknown;
+    const bool fuse = std::exchange(after_unknown, false) && fuse_unknown_;
     if (const Token token = find(character); token != kNone) {
       append_symbol(token, tokens, scratch);
     } else if (std::all_of(character.begin(), character.end(), has_byte_token)) {
       for (const char byte : character) append_symbol(byte_token(byte), tokens, scratch);
-    } else if (spec_.unknown) {
+    } else if (unknown_) {
       merge(tokens, scratch);
-      if (!fuse) tokens.push_back(*spec_.unknown);
+      if (!fuse) tokens.push_back(*unknown_);
       after_unknown = true;
     }
   }
@@ -126,7 +130,7 @@ void Merger::merge(std::vector<Token>& tokens, Scratch& scratch) const {
   const auto count = static_cast<int>(symbols.size());
   const auto pair_at = [&](int left) {
     if (left < 0 || symbols[left].token == kNone || symbols[left].next == count) return Pair{};
-    return pairs_[pair_slot(symbols[left].token, symbols[symbols[left].next].token)];
+    return find_pair(symbols[left].token, symbols[symbols[left].next].token);
   };
   const auto consider = [&](int left) {
     const Pair pair = pair_at(left);

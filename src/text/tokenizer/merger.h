@@ -7,7 +7,9 @@
 #include <string_view>
 #include <vector>
 
+#include "text/tokenizer/hash_index.h"
 #include "text/tokenizer/spec.h"
+#include "text/tokenizer/string_table.h"
 
 namespace sluice {
 
@@ -32,9 +34,8 @@ class Merger {
     std::vector<Candidate> heap;
   };
 
-  static constexpr Token kNone = -1;
+  static constexpr Token kNone = HashIndex::kAbsent;
 
-  // Keeps a reference to the spec, but does not read its merges and scores again.
   explicit Merger(const TokenizerSpec& spec);
 
   void encode(std::string_view word, std::vector<Token>& tokens, Scratch& scratch) const;
@@ -48,20 +49,26 @@ class Merger {
     Token right = kNone;
     Token merged = kNone;
     float rank = 0;  // the lowest merges first
+
+    bool joins(Token first, Token second) const { return left == first && right == second; }
   };
 
-  void index_spellings();
-  std::vector<Pair> listed_pairs() const;
-  std::vector<Pair> scored_pairs() const;
-  size_t spelling_slot(std::string_view spelling) const;
-  size_t pair_slot(Token left, Token right) const;
+  void index_spellings(const std::vector<TokenKind>& kinds);
+  void list_pairs(const std::vector<std::pair<std::string, std::string>>& merges);
+  void score_pairs(const std::vector<float>& scores);
+  void index_pairs();
+  Pair find_pair(Token left, Token right) const;
   size_t seam(Token left, Token right) const;
   void append_symbol(Token token, std::vector<Token>& tokens, Scratch& scratch) const;
   void merge(std::vector<Token>& tokens, Scratch& scratch) const;
 
-  const TokenizerSpec& spec_;
-  std::vector<Token> by_spelling_;  // both are hash tables with open addressing, at most half full
+  bool ignore_merges_;
+  std::optional<Token> unknown_;
+  bool fuse_unknown_;
+  StringTable spellings_;
+  HashIndex by_spelling_;
   std::vector<Pair> pairs_;
+  HashIndex by_halves_;
   std::bitset<1 << 16> seams_;  // the pairs of adjacent bytes that some merge joins
   std::array<Token, 256> byte_tokens_{};
 };

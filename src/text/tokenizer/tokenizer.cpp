@@ -1,5 +1,7 @@
 #include "text/tokenizer/tokenizer.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <array>
 #include <map>
@@ -60,22 +62,30 @@ TokenizerSpec checked(TokenizerSpec spec) {
   return spec;
 }
 
+// Unlike clear(), frees the memory.
+template <class T>
+void discard(std::vector<T>& list) {
+  list = std::vector<T>();
+}
+
 }  // namespace
 
 struct Tokenizer::Parts {
-  TokenizerSpec spec;
+  TokenizerSpec spec;  // less its spellings, merges and scores, which the merger keeps in less room
   Merger merger;
-  std::map<std::string_view, Token> added_by_spelling;
+  std::map<std::string, Token, std::less<>> added_by_spelling;
   AddedTokens raw_added;
   AddedTokens normalized_added;
-  std::vector<std::string> bytes;
+  StringTable bytes;
 
   explicit Parts(TokenizerSpec source) : spec(checked(std::move(source))), merger(spec) {
-    spec.merges = decltype(spec.merges)();  // frees them
     for (const AddedToken& added : spec.added) added_by_spelling.emplace(spec.spellings[added.token], added.token);
     gather_end_tokens();
     index_added_tokens();
     spell_out_bytes();
+    discard(spec.spellings);
+    discard(spec.merges);
+    discard(spec.scores);
   }
 
   void gather_end_tokens() {
@@ -113,24 +123,25 @@ struct Tokenizer::Parts {
 
   void spell_out_bytes() {
     const bool byte_level = spec.alphabet == TokenizerSpec::Alphabet::ByteLevel;
-    bytes.resize(spec.spellings.size());
-    for (size_t token = 0; token < bytes.size(); ++token) {
+    std::map<Token, char> lone_bytes;
+    for (int byte = 0; byte < 256; ++byte) lone_bytes[merger.byte_token(byte)] = static_cast<char>(byte);
+    bytes = StringTable(spec.spellings.size(), [&](size_t token) -> std::string {
+      if (const auto lone = lone_bytes.find(static_cast<Token>(token)); lone != lone_bytes.end()) return {lone->second};
       const std::string& spelling = spec.spellings[token];
       const TokenKind kind = spec.kinds[token];
-      if (kind == TokenKind::Control || (kind == TokenKind::UserDefined && byte_level)) {
-        bytes[token] = spelling;
-      } else if (kind != TokenKind::Unused) {
-        bytes[token] = byte_level ? unspell_bytes(spelling) : replace_all(spelling, kSpaceMark, " ");
-      }
-    }
-    for (int byte = 0; byte < 256; ++byte) {
-      if (const Token token = merger.byte_token(byte); token != Merger::kNone) bytes[token] = static_cast<char>(byte);
-    }
+      if (kind == TokenKind::Unused) return {};
+      if (kind == TokenKind::Control || (kind == TokenKind::UserDefined && byte_level)) return spelling;
+      return byte_level ? unspell_bytes(spelling) : replace_all(spelling, kSpaceMark, " ");
+    });
   }
 };
 
 Tokenizer::Tokenizer(const Checkpoint& checkpoint)
-    : Tokenizer(checkpoint.is_folder() ? read_folder_tokenizer(checkpoint) : read_gguf_tokenizer(checkpoint)) {}
+    : Tokenizer(checkpoint.is_folder() ? read_folder_tokenizer(checkpoint) : read_gguf_tokenizer(checkpoint)) {
+#ifdef __GLIBC__
+  malloc_trim(0);  // reading took several times what is kept, and the allocator would hold on to it
+#endif
+}
 
 Tokenizer::Tokenizer(TokenizerSpec spec) : parts_(std::make_shared<const Parts>(std::move(spec))) {}
 
