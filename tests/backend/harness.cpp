@@ -51,6 +51,11 @@ std::vector<Variant> variants() {
       variant.options.disabled.set(static_cast<size_t>(feature));
       variant.rounding.int8_experts |= feature == Feature::Hopper;
     }
+    if (device.name.starts_with("vulkan")) {
+      Variant& variant = all.emplace_back(plain);
+      variant.label += "_textures";
+      variant.options.texture_weights = true;
+    }
   }
   return all;
 }

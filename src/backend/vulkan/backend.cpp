@@ -25,7 +25,7 @@ double measure_reading(Gpu& gpu) {
   const int passes = adapter.is_discrete() ? 8 : 1;
   const int64_t most = std::min<int64_t>(adapter.heap().free_bytes / 2, adapter.is_software() ? 64 << 20 : 512 << 20);
   const auto groups = static_cast<int>(std::max<int64_t>(most / kGroupBytes, 1));
-  const Buffer memory(gpu.device, Side::Device, groups * kGroupBytes);
+  const Buffer memory(gpu.device, Storage::Device, groups * kGroupBytes);
   const Pipeline* read = gpu.pipelines.request({"read_memory", {kThreads}});
   gpu.pipelines.build(1);
   Stream stream(gpu.device);

@@ -1,25 +1,12 @@
-// RopeAndStore, RopeAndStoreLatent and Attention.
+// Attention.
 
 #include <algorithm>
-#include <cmath>
-#include <numbers>
 
 #include "backend/vulkan/lowering.h"
 #include "base/error.h"
 
 namespace sluice::vulkan {
 namespace {
-
-constexpr int kMostHeadSize = 1024;
-
-struct RopeArguments {
-  PageTables tables;
-  Address source, queries, rows, keys, values, turns, norms;
-  int query_heads, kv_heads;
-  uint32_t key_format, value_format;
-  int normed, first_turned, pairs, adjacent;
-  float magnitude;
-};
 
 struct AttentionArguments {
   PageTables tables;
@@ -28,71 +15,16 @@ struct AttentionArguments {
   float scale, softcap;
 };
 
-uint32_t format_of(const Lowering& lowering, const CacheView& view) {
-  return PagedCache::format_code(lowering.plan.slots[view.slot].format);
-}
-
-// Whole turns fall away in the shader's integer product, so the angle is as exact at any position.
-std::vector<uint64_t> turns_of(const Rope& rope) {
-  std::vector<uint64_t> turns;
-  for (const float frequency : rope.frequencies) {
-    const double turn = frequency / (2 * std::numbers::pi);
-    turns.push_back(2 * static_cast<uint64_t>(std::ldexp(turn - std::floor(turn), 63)));
-  }
-  return turns;
-}
-
-// For queries, keys and values.
-std::vector<float> norms_of(int size, const std::array<const RmsNorm*, 3>& norms) {
-  std::vector<float> table;
-  for (const RmsNorm* norm : norms) {
-    table.insert(table.end(), {norm != nullptr ? 1.0F : 0.0F, norm != nullptr ? norm->epsilon : 0});
-    if (norm != nullptr) table.insert(table.end(), norm->weight.begin(), norm->weight.end());
-    table.resize(round_up(table.size(), size + 2));
-  }
-  return table;
-}
-
-RopeArguments rope_arguments(Lowering& lowering, const Rope& rope, const CacheView& keys, int normed,
-                             const std::array<const RmsNorm*, 3>& norms) {
-  return {.tables = lowering.tables(keys.slot),
-          .keys = lowering.cache.address(keys.slot),
-          .turns = lowering.weights.put(turns_of(rope)),
-          .norms = lowering.weights.put(norms_of(normed, norms)),
-          .key_format = format_of(lowering, keys),
-          .normed = normed,
-          .pairs = static_cast<int>(rope.frequencies.size()),
-          .adjacent = rope.pairing == Rope::Pairing::Adjacent,
-          .magnitude = rope.magnitude};
-}
-
-const Pipeline* rope_pipeline(const Lowering& lowering, int size) {
-  require(size % 8 == 0 && size <= kMostHeadSize, "the head size must be a multiple of 8 up to {}, not {}",
-          kMostHeadSize, size);
-  const int threads = std::min(round_up(size, 32), lowering.tuning.row_threads());
-  return lowering.pipeline({"rope_and_store", {threads, lowering.cache.segment_bytes(), size}});
-}
-
-void record_rope(const Batch& batch, const Pipeline* pipeline, RopeArguments arguments, const Activation& in,
-                 int size) {
-  arguments.source = in.address;
-  arguments.rows = batch.rows(in.extent);
-  const bool stores = arguments.kv_heads != 0;
-  batch.recorder.dispatch(pipeline, arguments, {in.width / size, batch.count(in.extent)},
-                          {{in.address}, {arguments.queries, stores ? arguments.keys : 0}});
-}
-
 // An attention shader, and the lines of one of its workgroups.
 struct Attender {
   const Pipeline* pipeline = nullptr;
   int lines = 0;
 };
 
-Kernel attention_kernel(const Lowering& lowering, const Attention& op, std::string_view shader, int threads,
-                        int lines) {
+Kernel attention_kernel(const Lowering& lowering, const Attention& op, const char* shader, int threads, int lines) {
   return {shader,
-          {threads, lowering.cache.segment_bytes(), static_cast<int>(format_of(lowering, op.keys)),
-           static_cast<int>(format_of(lowering, op.values)), op.heads.size, op.values.width, lines}};
+          {threads, lowering.cache.segment_bytes(), static_cast<int>(lowering.cache_format(op.keys)),
+           static_cast<int>(lowering.cache_format(op.values)), op.heads.size, op.values.width, lines}};
 }
 
 Attender plain_attender(const Lowering& lowering, const Attention& op, int lines) {
@@ -140,38 +72,6 @@ void record_runs(const Batch& batch, const Attender& attender, AttentionArgument
 }
 
 }  // namespace
-
-Stage lower(Lowering& lowering, const RopeAndStore& op) {
-  const auto pointer = [](const std::optional<RmsNorm>& norm) { return norm ? &*norm : nullptr; };
-  RopeArguments arguments = rope_arguments(lowering, op.rope, op.keys, op.heads.size,
-                                           {pointer(op.query_norm), pointer(op.key_norm), pointer(op.value_norm)});
-  arguments.queries = lowering[op.out].address;
-  arguments.values = lowering.cache.address(op.values.slot);
-  arguments.value_format = format_of(lowering, op.values);
-  arguments.query_heads = op.heads.queries;
-  arguments.kv_heads = op.stores ? op.heads.kv : 0;
-  const Pipeline* rope = rope_pipeline(lowering, op.heads.size);
-  return {{"rope and store", "rope and store"}, [=, in = lowering[op.qkv], size = op.heads.size](const Batch& batch) {
-            record_rope(batch, rope, arguments, in, size);
-          }};
-}
-
-Stage lower(Lowering& lowering, const RopeAndStoreLatent& op) {
-  const Activation queries = lowering[op.queries];
-  const Activation latent = lowering[op.latent];
-  const auto rank = static_cast<int>(op.norm.weight.size());
-  RopeArguments for_key = rope_arguments(lowering, op.rope, op.keys, rank, {nullptr, &op.norm, nullptr});
-  for_key.first_turned = rank;
-  RopeArguments for_queries = for_key;
-  for_queries.queries = lowering[op.out].address;
-  for_queries.query_heads = queries.width / latent.width;
-  for_key.kv_heads = 1;
-  const Pipeline* rope = rope_pipeline(lowering, latent.width);
-  return {{"rope and store, twice", "rope and store, twice"}, [=](const Batch& batch) {
-            record_rope(batch, rope, for_key, latent, latent.width);
-            record_rope(batch, rope, for_queries, queries, latent.width);
-          }};
-}
 
 Stage lower(Lowering& lowering, const Attention& op) {
   const Tuning& tuning = lowering.tuning;

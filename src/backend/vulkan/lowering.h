@@ -62,6 +62,7 @@ struct Lowering {
     return pipelines != nullptr ? pipelines->request(kernel) : nullptr;
   }
   PageTables tables(int slot) const { return mailbox.tables(plan.slots[slot].pool); }
+  uint32_t cache_format(const CacheView& view) const { return PagedCache::format_code(plan.slots[view.slot].format); }
   void reserve(Scratch kind, int64_t bytes) { scratch_bytes[kind] = std::max(scratch_bytes[kind], bytes); }
 
   // The most rows of any step, and of one that is not wide.

@@ -14,7 +14,7 @@ constexpr int kEnoughBlocks = 96;
 
 struct ProductArguments {
   Address weights, table, source, factors, bias, target, routes;
-  int rows, columns, tokens, fan, shares_input, source_pitch, target_pitch, first_column, adds;
+  int rows, columns, group, tokens, fan, shares_input, source_pitch, target_pitch, first_column, adds;
   float epsilon;
   DeviceGating gating;
 };
@@ -39,6 +39,13 @@ int tiles_for(const Tuning& tuning, const Packing& packing, int64_t all_rows, in
 }
 
 }  // namespace
+
+ProductForm ProductForm::of(const Lowering& lowering, const Input& in, int target_pitch) {
+  return {.extent = lowering[in.value].extent,
+          .source_pitch = lowering[in.value].width,
+          .target_pitch = target_pitch,
+          .norm = in.norm ? &*in.norm : nullptr};
+}
 
 int expert_block_lines(const Tuning& tuning, int lines, int experts) {
   if (tuning.frugal && !tuning.coopmat) return kFrugalLines;
@@ -78,11 +85,11 @@ Product::Product(Lowering& lowering, Matrix matrix, const ProductForm& form)
 
 int Product::operand_pitch() const { return round_up(matrix_.columns, 2 * kUnitColumns); }
 
-std::vector<int> Product::constants(const Part& part, int threads, bool half_input) const {
-  std::vector<int> constants = part.packing.constants(threads);
-  constants.insert(constants.end(),
-                   {tuning_.specializes ? part.rows : 0, tuning_.specializes ? matrix_.columns : 0, half_input});
-  return constants;
+Kernel Product::kernel_for(const std::string& shader, const Part& part, int threads, bool half_input) const {
+  Kernel kernel = part.kernel(shader, threads, tuning_.fixes_groups);
+  kernel.constants.insert(kernel.constants.end(), {tuning_.fixes_shapes ? part.rows : 0,
+                                                   tuning_.fixes_shapes ? matrix_.columns : 0, half_input});
+  return kernel;
 }
 
 void Product::add_narrow(Lowering& lowering, const Part& part, std::vector<Variant>& variants) const {
@@ -95,7 +102,7 @@ void Product::add_narrow(Lowering& lowering, const Part& part, std::vector<Varia
     const int shared_bytes = tokens * (16 * 9 * slices + 4 * threads + 160) + 4 * part.packing.table_words + 64;
     if (tokens > 1 && shared_bytes > tuning_.shared_bytes) break;
     const int tiles = tiles_for(tuning_, part.packing, int64_t{part.rows} * form_.fan, tokens);
-    Kernel kernel{"matvec", constants(part, threads, !tuning_.fuses && tuning_.half_operands)};
+    Kernel kernel = kernel_for("matvec", part, threads, !tuning_.fuses && tuning_.half_operands);
     const bool aligned = !tuning_.fuses || (matrix_.columns % 4 == 0 && form_.source_pitch % 4 == 0);
     kernel.constants.insert(kernel.constants.end(), {tokens, tiles, normalises, aligned});
     variants.push_back({lowering.pipeline(kernel), tiles * kTileRows, tokens});
@@ -108,7 +115,7 @@ Product::Variant Product::wide_variant(Lowering& lowering, const Part& part, int
     const auto fits = [&] { return 16 * (8 * rows + 9 * lines) <= room; };
     if (!fits()) rows = 64;
     require(fits(), "a product needs more than the device's {} bytes of shared memory", tuning_.shared_bytes);
-    Kernel kernel{"matmul_tiled", constants(part, tuning_.frugal ? rows : kWideThreads, tuning_.half_operands)};
+    Kernel kernel = kernel_for("matmul_tiled", part, tuning_.frugal ? rows : kWideThreads, tuning_.half_operands);
     kernel.constants.insert(kernel.constants.end(), {rows, lines, 1});
     return {lowering.pipeline(kernel), rows, lines};
   }
@@ -120,16 +127,17 @@ Product::Variant Product::wide_variant(Lowering& lowering, const Part& part, int
   int patch_rows = rows;
   for (int patches = 1; patches < kWideThreads / tuning_.subgroup_size; patches *= 2)
     (patch_rows / n >= patch_lines / m ? patch_rows : patch_lines) /= 2;
-  Kernel kernel{"matmul_coopmat", constants(part, kWideThreads, true), tuning_.subgroup_size};
+  Kernel kernel = kernel_for("matmul_coopmat", part, kWideThreads, true);
+  kernel.subgroup_size = tuning_.subgroup_size;
   kernel.constants.insert(kernel.constants.end(),
                           {rows, lines, depth, m, n, k, tuning_.subgroup_size, patch_lines, patch_rows});
   return {lowering.pipeline(kernel), rows, lines};
 }
 
 KernelChoice Product::kernels() const {
-  const std::string narrow = tuning_.fuses ? "matvec" : "prepare + matvec";
+  const std::string narrow = tuning_.label(tuning_.fuses ? "matvec" : "prepare + matvec");
   if (form_.extent == Extent::Outputs) return {narrow, narrow};
-  return {tuning_.coopmat ? "prepare + coopmat matmul" : "prepare + tiled matmul", narrow};
+  return {tuning_.label(tuning_.coopmat ? "prepare + coopmat matmul" : "prepare + tiled matmul"), narrow};
 }
 
 const Product::Variant& Product::choose(size_t part, bool wide, int tokens) const {
@@ -165,7 +173,7 @@ void Product::record(const Batch& batch, Address source, Address target, Address
   if (prepared) prepare(batch, source);
   for (size_t index = 0; index < matrix_.parts.size(); ++index) {
     const Part& part = matrix_.parts[index];
-    const ProductArguments arguments{.weights = part.weights,
+    const ProductArguments arguments{.weights = part.weights.address,
                                      .table = part.table,
                                      .source = prepared ? batch.scratch[Scratch::Operand] : source,
                                      .factors = prepared ? batch.scratch[Scratch::Scales] : norm_,
@@ -174,6 +182,7 @@ void Product::record(const Batch& batch, Address source, Address target, Address
                                      .routes = routes,
                                      .rows = part.rows,
                                      .columns = matrix_.columns,
+                                     .group = part.packing.group,
                                      .tokens = tokens,
                                      .fan = form_.fan,
                                      .shares_input = form_.shares_input,
@@ -187,7 +196,8 @@ void Product::record(const Batch& batch, Address source, Address target, Address
     Grid grid{ceil_div(part.rows, variant.rows), ceil_div(tokens, variant.lines), form_.fan};
     if (wide && form_.experts != 0)
       grid = {grid.x, most_expert_blocks(variant.lines, tokens * form_.fan, form_.experts)};
-    batch.recorder.dispatch(variant.pipeline, arguments, grid, {{arguments.source, routes}, {target}, index > 0},
+    batch.recorder.dispatch(variant.pipeline, arguments, grid,
+                            {{arguments.source, routes}, {target}, index > 0, part.weights.texture},
                             int64_t{part.rows} * matrix_.columns * tokens * form_.fan);
   }
 }

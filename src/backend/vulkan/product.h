@@ -15,6 +15,8 @@ struct ProductForm {
   const RmsNorm* norm = nullptr;
   DeviceGating gating;
   bool adds = false;
+
+  static ProductForm of(const Lowering& lowering, const Input& in, int target_pitch);
 };
 
 // The lines of a block, for a prompt's experts.
@@ -41,7 +43,7 @@ class Product {
     std::vector<Variant> wide;
   };
 
-  std::vector<int> constants(const Part& part, int threads, bool half_input) const;
+  Kernel kernel_for(const std::string& shader, const Part& part, int threads, bool half_input) const;
   void add_narrow(Lowering& lowering, const Part& part, std::vector<Variant>& variants) const;
   Variant wide_variant(Lowering& lowering, const Part& part, int rows, int lines) const;
   const Variant& choose(size_t part, bool wide, int tokens) const;

@@ -1,9 +1,7 @@
 #include "backend/vulkan/program.h"
 
-#include <algorithm>
-
 #include "backend/common/step_checker.h"
-#include "backend/vulkan/lowering.h"
+#include "backend/vulkan/layout.h"
 #include "base/error.h"
 #include "plan/buffers.h"
 
@@ -12,73 +10,6 @@ namespace {
 
 // For each slot. Drafts make many shapes, and recording one again takes about a millisecond.
 constexpr size_t kMostRecordings = 128;
-
-struct Arenas {
-  Arena weights;
-  Arena cache;
-  Arena workspace;
-  Arena host;
-
-  explicit Arenas(int64_t largest) : weights(largest), cache(largest), workspace(largest), host(largest) {}
-  Arenas(const Device& device, const Arenas& counted)
-      : weights(device, Side::Device, counted.weights),
-        cache(device, Side::Device, counted.cache),
-        workspace(device, Side::Device, counted.workspace),
-        host(device, Side::Host, counted.host) {}
-};
-
-// A plan laid out in memory, with a stage for each op.
-struct Layout {
-  WeightStore weights;
-  PagedCache cache;
-  Mailbox mailbox;
-  PerScratch<Address> scratch{};
-  const Pipeline* begin_step = nullptr;
-  std::vector<Stage> stages;
-  std::vector<std::string> refusals;
-
-  // Without pipelines and an uploader, it only counts.
-  Layout(const Tuning& tuning, const Plan& plan, const Limits& limits, Arenas& arenas, Pipelines* pipelines = nullptr,
-         Uploader* uploader = nullptr)
-      : weights(arenas.weights, uploader),
-        cache(plan, limits, arenas.cache, weights),
-        mailbox(plan, limits, arenas.workspace, arenas.host, uploader) {
-    Lowering lowering{plan, limits, tuning, cache, mailbox, weights, pipelines};
-    require(lowering.most_rows(Extent::Tokens) <= kMaxGroups, "a step has at most {} tokens; lower -ub", kMaxGroups);
-    require(limits.offload.empty(), "weights cannot stay in the host's memory; use --device cuda or cpu");
-    std::vector<int64_t> sizes(plan.buffers);
-    for (const ValueInfo& value : plan.values)
-      sizes[value.buffer] = std::max(sizes[value.buffer], 4 * lowering.most_rows(value.rows) * value.width);
-    for (const int64_t size : sizes) lowering.buffers.push_back(arenas.workspace.take(size).address);
-    begin_step = lowering.pipeline({"begin_step", {tuning.row_threads()}});
-    for (const Op& op : plan.ops) {
-      try {
-        stages.push_back(std::visit([&](const auto& known) { return lower(lowering, known); }, op));
-      } catch (const Error& refusal) {
-        if (!arenas.weights.counting()) throw;
-        stages.push_back({{"refused", "refused"}, {}});
-        const std::string reason = fmt::format("on Vulkan, {}", refusal.what());
-        if (std::ranges::find(refusals, reason) == refusals.end()) refusals.push_back(reason);
-      }
-    }
-    std::ranges::transform(lowering.scratch_bytes, scratch.begin(),
-                           [&](int64_t bytes) { return arenas.workspace.take(bytes).address; });
-  }
-};
-
-Assessment assess_in(Arenas& arenas, const Tuning& tuning, const Plan& plan, const Limits& limits) {
-  Assessment assessment;
-  try {
-    const Layout layout(tuning, plan, limits, arenas);
-    assessment.refusals = layout.refusals;
-    for (const Stage& stage : layout.stages) assessment.kernels.push_back(stage.kernels);
-  } catch (const Error& refusal) {
-    assessment.refusals = {fmt::format("on Vulkan, {}", refusal.what())};
-    assessment.kernels.assign(plan.ops.size(), {"refused", "refused"});
-  }
-  assessment.memory = {arenas.weights.used(), arenas.cache.used(), arenas.workspace.used()};
-  return assessment;
-}
 
 class VulkanProgram final : public Program {
  public:
@@ -89,7 +20,7 @@ class VulkanProgram final : public Program {
         stages_that_fill_cache_(ops_that_fill_cache(plan)),
         arenas_(gpu.device, counted),
         stream_(gpu.device) {
-    Uploader uploader(gpu.device, tuning.host_threads, counted.weights.used());
+    Uploader uploader(gpu.device, tuning.host_threads, counted.weight_bytes());
     layout_.emplace(tuning_, plan, limits, arenas_, &gpu.pipelines, &uploader);
     uploader.finish();
     gpu.pipelines.build(tuning.host_threads);
@@ -145,7 +76,7 @@ class VulkanProgram final : public Program {
   class SavedPage final : public HostPage {
    public:
     SavedPage(VulkanProgram& program, int pool)
-        : program_(program), pool_(pool), memory_(program.gpu_.device, Side::Host, program.page_bytes(pool)) {
+        : program_(program), pool_(pool), memory_(program.gpu_.device, Storage::Host, program.page_bytes(pool)) {
       ++program_.host_pages_;
     }
     ~SavedPage() override {
@@ -217,13 +148,13 @@ class VulkanProgram final : public Program {
 }  // namespace
 
 Assessment assess_program(const Tuning& tuning, const Plan& plan, const Limits& limits) {
-  Arenas counted(tuning.largest_buffer);
-  return assess_in(counted, tuning, plan, limits);
+  Arenas counted(tuning);
+  return assess_layout(counted, tuning, plan, limits);
 }
 
 std::unique_ptr<Program> compile_program(Gpu& gpu, const Tuning& tuning, const Plan& plan, const Limits& limits) {
-  Arenas counted(tuning.largest_buffer);
-  const Assessment assessment = assess_in(counted, tuning, plan, limits);
+  Arenas counted(tuning);
+  const Assessment assessment = assess_layout(counted, tuning, plan, limits);
   if (!assessment.refusals.empty()) fail("{}", assessment.refusals.front());
   return std::make_unique<VulkanProgram>(gpu, tuning, plan, limits, counted);
 }

@@ -65,32 +65,39 @@ double relative_error(const std::vector<float>& got, const std::vector<float>& e
   return std::sqrt(errors / squares);
 }
 
+BackendOptions without(BackendOptions options, Feature feature) {
+  options.disabled.set(static_cast<size_t>(feature));
+  return options;
+}
+
 }  // namespace
 
 Tuning checked_tuning(Gpu& gpu, BackendOptions options) {
-  const Adapter& adapter = gpu.device.adapter();
-  const auto without = [&](Feature feature) {
-    BackendOptions fewer = options;
-    fewer.disabled.set(static_cast<size_t>(feature));
-    return fewer;
-  };
-  if (!options.enabled(Feature::Fp16)) return tuning_for(adapter, options);
+  const auto tuning = [&](const BackendOptions& chosen) { return tuning_for(gpu.device.adapter(), chosen); };
+  if (!options.enabled(Feature::Fp16) && !options.texture_weights) return tuning(options);
 
   const Layer layer;
-  const std::vector<float> expected = layer.run(gpu, tuning_for(adapter, without(Feature::Fp16)));
-  for (const auto& [feature, name] : {std::pair{Feature::Coopmat, "coopmat"}, {Feature::Fp16, "fp16"}}) {
-    const Tuning tuning = tuning_for(adapter, options);
-    if (feature == Feature::Coopmat && !tuning.coopmat) continue;
+  BackendOptions plain = without(options, Feature::Fp16);
+  plain.texture_weights = false;
+  const std::vector<float> expected = layer.run(gpu, tuning(plain));
+  const auto passes = [&](std::string_view feature, const BackendOptions& tried) {
     try {
-      const double error = relative_error(layer.run(gpu, tuning), expected);
+      const double error = relative_error(layer.run(gpu, tuning(tried)), expected);
       require(error <= kTolerance, "its results are wrong, with a relative error of {:.2g}", error);
-      return tuning;
+      return true;
     } catch (const Error& fault) {
-      log::warn("turning off {} on {}: {}", name, adapter.properties.deviceName, fault.what());
-      options = without(feature);
+      log::warn("turning off {} on {}: {}", feature, gpu.device.adapter().properties.deviceName, fault.what());
+      return false;
     }
+  };
+
+  if (options.texture_weights) options.texture_weights = passes("--texture-weights", without(options, Feature::Fp16));
+  if (tuning(options).coopmat) {
+    if (passes("coopmat", options)) return tuning(options);
+    options = without(options, Feature::Coopmat);
   }
-  return tuning_for(adapter, options);
+  if (options.enabled(Feature::Fp16) && !passes("fp16", options)) options = without(options, Feature::Fp16);
+  return tuning(options);
 }
 
 }  // namespace sluice::vulkan

@@ -1,21 +1,36 @@
 #include "backend/vulkan/tuning.h"
 
+#include <algorithm>
+
 #include "backend/vulkan/device/shaders.h"
+#include "backend/vulkan/device/texture.h"
 #include "base/machine.h"
 
 namespace sluice::vulkan {
+namespace {
+
+// At most 1 GiB, and half of what one allocation may have, since a driver pads an image.
+int64_t largest_texture(const Adapter& adapter) {
+  return Texture::kSliceBytes * std::min<int64_t>({adapter.properties.limits.maxImageDimension3D, 1024,
+                                                   adapter.largest_buffer / 2 / Texture::kSliceBytes});
+}
+
+}  // namespace
 
 Tuning tuning_for(const Adapter& adapter, const BackendOptions& options) {
   Tuning tuning{.subgroup_size = adapter.subgroup_size,
                 .half_operands = options.enabled(Feature::Fp16),
                 .fuses = options.enabled(Feature::Fusion),
-                .specializes = options.enabled(Feature::Specialization) && !adapter.is_software(),
+                .fixes_groups = options.enabled(Feature::Specialization),
+                .fixes_shapes = options.enabled(Feature::Specialization) && !adapter.is_software(),
                 .splits_keys = options.enabled(Feature::FlashDecode),
                 .replays = options.enabled(Feature::Graphs),
+                .textures = options.texture_weights,
                 .frugal = adapter.is_software(),
                 .most_slices = adapter.is_software() ? 2 : 32,
                 .shared_bytes = static_cast<int>(adapter.properties.limits.maxComputeSharedMemorySize),
                 .largest_buffer = adapter.largest_buffer,
+                .largest_texture = largest_texture(adapter),
                 // Tenths of a second on the slowest of each kind, where watchdogs allow two seconds.
                 .most_work = int64_t{1} << (adapter.is_discrete() ? 37 : 33),
                 .host_threads = options.threads > 0 ? options.threads : usable_processors()};

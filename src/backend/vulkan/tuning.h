@@ -12,19 +12,24 @@ struct Tuning {
   int subgroup_size = 0;
   bool half_operands = true;
   bool fuses = true;
-  bool specializes = true;
+  bool fixes_groups = true;  // whether a quantization group's size is a constant of the shaders
+  bool fixes_shapes = true;  // likewise a matrix's rows and columns
   bool splits_keys = true;
   bool replays = true;
+  bool textures = false;  // whether matrices are kept in them
   // Few, small workgroups and few variants: a software device pays for each barrier, and compiles slowly.
   bool frugal = false;
   int most_slices = 32;  // of a matrix-vector product; a multiple of 2
   int shared_bytes = 0;
   int64_t largest_buffer = 0;
+  int64_t largest_texture = 0;
   int64_t most_work = 0;  // multiplications in a submission
   int host_threads = 1;
 
   // Of a shader that spreads a row over its workgroup.
   int row_threads() const { return frugal ? 32 : 256; }
+  // How `inspect` shows a kernel that reads a matrix.
+  std::string label(const std::string& kernel) const { return textures ? kernel + " (texture)" : kernel; }
 };
 
 Tuning tuning_for(const Adapter& adapter, const BackendOptions& options);

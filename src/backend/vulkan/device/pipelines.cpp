@@ -12,10 +12,13 @@ namespace sluice::vulkan {
 Pipelines::Pipelines(const Device& device)
     : device_(device),
       path_(cache_file_path(device.adapter().properties)),
+      texture_layout_(device),
       layout_(device.handle()),
       cache_(device.handle()) {
   const VkPushConstantRange arguments{.stageFlags = VK_SHADER_STAGE_COMPUTE_BIT, .size = kMaxArgumentBytes};
   const VkPipelineLayoutCreateInfo layout{.sType = VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO,
+                                          .setLayoutCount = 1,
+                                          .pSetLayouts = texture_layout_.place(),
                                           .pushConstantRangeCount = 1,
                                           .pPushConstantRanges = &arguments};
   check(vk().CreatePipelineLayout(device.handle(), &layout, nullptr, layout_.place()), "making a pipeline layout");

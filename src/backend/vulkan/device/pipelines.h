@@ -3,7 +3,7 @@
 #include <map>
 #include <string>
 
-#include "backend/vulkan/device/device.h"
+#include "backend/vulkan/device/texture.h"
 
 namespace sluice::vulkan {
 
@@ -11,7 +11,7 @@ constexpr uint32_t kMaxArgumentBytes = 128;
 
 // A shader with its specialization constants, in the order of their ids. The first is the workgroup's size.
 struct Kernel {
-  std::string_view shader;
+  std::string shader;
   std::vector<int> constants;
   int subgroup_size = 0;  // unless 0, subgroups must be full and of this size
 
@@ -39,9 +39,10 @@ class Pipelines {
   std::mutex mutex_;
   std::string path_;
   size_t saved_bytes_ = 0;
+  TextureLayout texture_layout_;
   Owned<VkPipelineLayout, &Api::DestroyPipelineLayout> layout_;
   Owned<VkPipelineCache, &Api::DestroyPipelineCache> cache_;
-  std::map<std::string_view, Owned<VkShaderModule, &Api::DestroyShaderModule>> modules_;
+  std::map<std::string, Owned<VkShaderModule, &Api::DestroyShaderModule>> modules_;
   std::map<Kernel, Pipeline> pipelines_;
 };
 

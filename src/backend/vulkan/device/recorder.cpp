@@ -56,6 +56,7 @@ void Recorder::dispatch(const Pipeline& pipeline, std::span<const std::byte> arg
     }
     work_ += count * each;
     vk().CmdBindPipeline(commands_, VK_PIPELINE_BIND_POINT_COMPUTE, pipeline.get());
+    if (access.texture != nullptr) access.texture->bind(commands_, layout_);
     vk().CmdPushConstants(commands_, layout_, VK_SHADER_STAGE_COMPUTE_BIT, 0, arguments.size(), arguments.data());
     vk().CmdDispatchBase(commands_, 0, first, 0, grid.x, count, grid.z);
   }

@@ -22,6 +22,7 @@ struct Access {
   std::initializer_list<Address> reads;
   std::initializer_list<Address> writes;
   bool joins = false;  // it does another part of the dispatch before it, and so need not wait for anything
+  const Texture* texture = nullptr;  // that its weights are in
 };
 
 // Records dispatches, with a barrier only where one needs what another did, into command buffers of bounded work.

@@ -1,8 +1,9 @@
-// What every shader has. Memory is reached by address, so there are no descriptors and no limit on a binding's range.
+// What every shader has. Buffers are reached by address, so they need no descriptors, and no binding's range limits them.
 
 #extension GL_EXT_buffer_reference : require
 #extension GL_EXT_buffer_reference_uvec2 : require
 #extension GL_EXT_control_flow_attributes : require
+#extension GL_EXT_samplerless_texture_functions : require
 
 layout(local_size_x_id = 0) in;
 const uint kThreads = gl_WorkGroupSize.x;

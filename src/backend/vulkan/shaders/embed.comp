@@ -14,9 +14,12 @@ layout(push_constant, std430) uniform Arguments {
   uint first_token;
   uint tokens;
   uint columns;
+  uint group;
   float scale;
 }
 args;
+
+uint group_argument() { return args.group; }
 
 void main() {
   load_table(args.table);

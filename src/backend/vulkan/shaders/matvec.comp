@@ -75,9 +75,10 @@ void main() {
 
     const uint unit = round * kSlices + slice;
     if (unit < units()) {
-      // A lane that moves on by a whole group each round has nothing to remember, and this folds to `true`.
-      const bool new_group = kSlices >= kGroupUnits || unit / kGroupUnits != loaded_group;
-      loaded_group = unit / kGroupUnits;
+      // A lane that moves on by a whole group each round has nothing to remember, and with a constant group this
+      // folds to `true`.
+      const bool new_group = kSlices >= group_units() || unit / group_units() != loaded_group;
+      loaded_group = unit / group_units();
       [[unroll]] for (uint r = 0; r < kTiles; ++r)
         load_unit(loaded[r], tile_address(matrix, GROUP.x * kTiles + r), units(), lane, unit, new_group);
     }

@@ -17,6 +17,7 @@ layout(push_constant, std430) uniform Arguments {
   Address routes;  // a Route's output, or for a tiled product the blocks that group_experts made of it
   uint rows;
   uint columns;  // of the input; the weights are padded beyond them
+  uint group;
   uint tokens;
   uint fan;
   uint shares_input;  // whether a token's lines all have the same
@@ -31,6 +32,7 @@ args;
 
 uint rows() { return kRows != 0 ? kRows : args.rows; }
 uint columns() { return kColumns != 0 ? kColumns : args.columns; }
+uint group_argument() { return args.group; }
 uint units() { return ceil_div(columns(), kUnitColumns); }
 uint tiles() { return ceil_div(rows(), kTileRows); }
 

@@ -7,7 +7,7 @@ layout(constant_id = 4) const uint kScales = 0;
 layout(constant_id = 5) const uint kQuads = 1;
 layout(constant_id = 6) const uint kWords = 0;
 layout(constant_id = 7) const uint kShorts = 0;
-layout(constant_id = 8) const uint kGroup = 0;
+layout(constant_id = 8) const uint kGroup = 0;  // or kAnyGroup
 layout(constant_id = 9) const uint kTableWords = 0;
 
 const uint kF32 = 0, kF16 = 1, kBF16 = 2, kEven = 3, kLevels = 4, kBookOf4 = 5, kBookOf8 = 6, kTernaryBook = 7;
@@ -15,7 +15,28 @@ const uint kUnscaled = 0, kPerGroup = 1, kHalf = 2, kBrainFloat = 3, kTwoSigned 
            kTwoScalesAndMins = 6, kTwoFp8 = 7, kOddInShort = 8, kOddInWord = 9;
 
 const uint kTileRows = 8, kUnitColumns = 32;
-const uint kGroupUnits = kGroup == 0 ? 1 : kGroup / kUnitColumns;
+
+const uint kAnyGroup = 1;  // leaves the group's size to the arguments
+uint group_argument();
+uint group_units() { return kGroup == 0 ? 1 : (kGroup == kAnyGroup ? group_argument() : kGroup) / kUnitColumns; }
+
+#ifdef TEXTURE
+// As device/texture.h lays it out. A tile's address is its offset.
+layout(binding = 0) uniform utexture3D weights_texture;
+
+uvec4 tile_quad(Address tile, uint index) {
+  const uint texel = tile.x / 16 + index;
+  return texelFetch(weights_texture, ivec3(texel % 256, texel / 256 % 256, texel / 65536), 0);
+}
+uint tile_word(Address tile, uint index) {
+  const uvec4 quad = tile_quad(tile, index / 4);
+  const uvec2 pair = index % 4 < 2 ? quad.xy : quad.zw;
+  return index % 2 == 0 ? pair.x : pair.y;
+}
+#else
+uvec4 tile_quad(Address tile, uint index) { return Words4(tile).at[index]; }
+uint tile_word(Address tile, uint index) { return Words(tile).at[index]; }
+#endif
 
 shared uint table[kTableWords == 0 ? 1 : kTableWords];
 
@@ -36,20 +57,21 @@ uint words_start(uint units) { return units * kQuads * kTileRows * 4; }
 uint shorts_start(uint units) { return words_start(units) + units * kWords * kTileRows; }
 uint groups_start(uint units) { return shorts_start(units) + units * kShorts * kTileRows / 2; }
 uint tile_bytes(uint units) {
-  return 4 * (groups_start(units) + (kGroup == 0 ? 0 : ceil_div(units, kGroupUnits) * kTileRows));
+  return 4 * (groups_start(units) + (kGroup == 0 ? 0 : ceil_div(units, group_units()) * kTileRows));
 }
 
 uvec4 load_quad(Address tile, uint row, uint unit, uint index) {
-  return Words4(tile).at[(unit * kQuads + index) * kTileRows + row];
+  return tile_quad(tile, (unit * kQuads + index) * kTileRows + row);
 }
 
 // `row` is within the tile, and a row has `units`. Without `new_group`, the group's word stays as it is.
 void load_unit(inout Unit to, Address tile, uint units, uint row, uint unit, bool new_group) {
   [[unroll]] for (uint i = 0; i < kQuads; ++i) to.quads[i] = load_quad(tile, row, unit, i);
   [[unroll]] for (uint i = 0; i < kWords; ++i)
-    to.words[i] = Words(tile).at[words_start(units) + (unit * kWords + i) * kTileRows + row];
-  if (kShorts != 0) to.shorts = Words(tile).at[shorts_start(units) + (unit * kTileRows + row) / 2];
-  if (kGroup != 0 && new_group) to.group = Words(tile).at[groups_start(units) + unit / kGroupUnits * kTileRows + row];
+    to.words[i] = tile_word(tile, words_start(units) + (unit * kWords + i) * kTileRows + row);
+  if (kShorts != 0) to.shorts = tile_word(tile, shorts_start(units) + (unit * kTileRows + row) / 2);
+  if (kGroup != 0 && new_group)
+    to.group = tile_word(tile, groups_start(units) + unit / group_units() * kTileRows + row);
 }
 
 uint short_of(Unit unit, uint row) { return unit.shorts >> row % 2 * 16 & 0xffff; }

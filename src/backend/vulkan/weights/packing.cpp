@@ -242,11 +242,6 @@ int64_t Packing::tile_bytes(int64_t columns) const {
   return kTileRows * (ceil_div(columns, kUnitColumns) * (16 * quads + 4 * words + 2 * shorts) + 4 * groups);
 }
 
-std::vector<int> Packing::constants(int threads) const {
-  return {threads,    static_cast<int>(codes), bits, zero, static_cast<int>(scales), quads, words, shorts, group,
-          table_words};
-}
-
 Packing packing_of(Format format) { return packer_of(format).packing; }
 
 bool has_groups_of_128(const Weight& weight) {

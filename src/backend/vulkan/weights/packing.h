@@ -8,7 +8,6 @@
 // innermost, so neighbouring threads load neighbouring bytes.
 
 #include <array>
-#include <span>
 #include <vector>
 
 #include "checkpoint/weight.h"
@@ -45,8 +44,6 @@ struct Packing {
   int table_words = 0;  // of levels or of a codebook
 
   int64_t tile_bytes(int64_t columns) const;
-  // The shaders' constants 1 to 9, after a workgroup's size.
-  std::vector<int> constants(int threads) const;
 };
 
 Packing packing_of(Format format);

@@ -9,9 +9,17 @@ constexpr int64_t kMostTiles = 65535;  // in a part, so that one dispatch covers
 
 }  // namespace
 
+Kernel Part::kernel(const std::string& shader, int threads, bool fixes_group) const {
+  constexpr int kAnyGroup = 1;
+  return {weights.texture != nullptr ? shader + "_texture" : shader,
+          {threads, static_cast<int>(packing.codes), packing.bits, packing.zero, static_cast<int>(packing.scales),
+           packing.quads, packing.words, packing.shorts, fixes_group || packing.group == 0 ? packing.group : kAnyGroup,
+           packing.table_words}};
+}
+
 Address WeightStore::put(std::span<const std::byte> bytes) {
   if (bytes.empty()) return 0;
-  const Place place = arena_.take(std::ssize(bytes));
+  const Place place = rest_.take(std::ssize(bytes));
   if (uploader_ != nullptr) uploader_->copy(place, bytes);
   return place.address;
 }
@@ -44,28 +52,28 @@ void WeightStore::add_parts(Matrix& matrix, std::span<const Source> sources, con
   int64_t rows = 0;
   for (const Source& source : sources) rows += source.matrices.front().rows;
 
-  const int64_t most_rows = kTileRows * std::clamp<int64_t>(arena_.largest() / (count * tile_room), 1, kMostTiles);
+  const int64_t most_rows = kTileRows * std::clamp<int64_t>(matrices_.largest() / (count * tile_room), 1, kMostTiles);
   for (int64_t first = 0; first < rows; first += most_rows) {
     Part part{.packing = packing,
               .table = tables_[like.format],
               .first_row = matrix.parts.empty() ? 0 : matrix.parts.back().first_row + matrix.parts.back().rows,
               .rows = static_cast<int>(std::min(most_rows, rows - first))};
     const int64_t tiles = ceil_div(part.rows, kTileRows);
-    const Place place = arena_.take(count * tiles * tile_room);
-    part.weights = place.address;
+    part.weights = matrices_.take(count * tiles * tile_room);
     if (std::ranges::any_of(sources, [](const Source& source) { return !source.bias.empty(); }))
       part.bias = put_bias(part, count, first, locate);
     matrix.parts.push_back(part);
     if (uploader_ == nullptr) continue;
-    uploader_->write(place, count * tiles, packing.tile_bytes(like.columns), [&](int64_t tile, std::byte* bytes) {
-      std::array<const std::byte*, kTileRows> from{};
-      const int64_t top = tile % tiles * kTileRows;
-      for (int64_t lane = 0; lane < std::min<int64_t>(kTileRows, part.rows - top); ++lane) {
-        const auto [source, row] = locate(first + top + lane);
-        from[lane] = source->matrices[tile / tiles].row(row);
-      }
-      pack_tile(like.format, packing, from, like.columns, bytes);
-    });
+    uploader_->write(part.weights, count * tiles, packing.tile_bytes(like.columns),
+                     [&](int64_t tile, std::byte* bytes) {
+                       std::array<const std::byte*, kTileRows> from{};
+                       const int64_t top = tile % tiles * kTileRows;
+                       for (int64_t lane = 0; lane < std::min<int64_t>(kTileRows, part.rows - top); ++lane) {
+                         const auto [source, row] = locate(first + top + lane);
+                         from[lane] = source->matrices[tile / tiles].row(row);
+                       }
+                       pack_tile(like.format, packing, from, like.columns, bytes);
+                     });
   }
 }
 

@@ -3,20 +3,24 @@
 #include <map>
 #include <tuple>
 
+#include "backend/vulkan/device/pipelines.h"
 #include "backend/vulkan/weights/packing.h"
 #include "backend/vulkan/weights/uploader.h"
 #include "checkpoint/weight.h"
 
 namespace sluice::vulkan {
 
-// Consecutive rows of one format in one buffer: of a matrix, or of each of several, one matrix after another.
+// Consecutive rows of one format in one piece of memory: of a matrix, or of each of several, one matrix after another.
 struct Part {
   Packing packing;
-  Address weights = 0;
+  Place weights;
   Address table = 0;
   Address bias = 0;
   int first_row = 0;
   int rows = 0;
+
+  // The form of a shader that reads these weights, with the constants of shaders/weights.glsl.
+  Kernel kernel(const std::string& shader, int threads, bool fixes_group) const;
 };
 
 // A product's weights.
@@ -31,10 +35,11 @@ struct Source {
   std::span<const float> bias;
 };
 
-// Lays weights out in an arena, and uploads them if it has an uploader.
+// Lays weights out, and uploads them if it has an uploader.
 class WeightStore {
  public:
-  WeightStore(Arena& arena, Uploader* uploader) : arena_(arena), uploader_(uploader) {}
+  WeightStore(Arena& matrices, Arena& rest, Uploader* uploader)
+      : matrices_(matrices), rest_(rest), uploader_(uploader) {}
 
   // 0 for none.
   template <class T>
@@ -59,7 +64,8 @@ class WeightStore {
   void add_parts(Matrix& matrix, std::span<const Source> sources, const Locate& locate);
   Address put_bias(const Part& part, int64_t count, int64_t first, const Locate& locate);
 
-  Arena& arena_;
+  Arena& matrices_;
+  Arena& rest_;
   Uploader* uploader_;
   std::map<Format, Address> tables_;
   // A table that is also the output head is stored once.

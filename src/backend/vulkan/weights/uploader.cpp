@@ -13,15 +13,21 @@ constexpr int64_t kTaskBytes = 64 << 10;
 
 Uploader::Uploader(Device& device, int threads, int64_t total_bytes)
     : half_bytes_(std::clamp(total_bytes, kTaskBytes, kHalfBytes)),
-      staging_(device, Side::Host, 2 * half_bytes_),
+      staging_(device, Storage::Host, 2 * half_bytes_),
       stream_(device),
       pool_(total_bytes > kHalfBytes ? threads : 1),
       commands_(stream_.begin()) {}
 
 Place Uploader::stage(int64_t& count, int64_t piece_bytes) {
+  filled_ = round_up(filled_, Texture::kTexelBytes);
   if (filled_ + piece_bytes > half_bytes_) send();
   count = std::min(count, (half_bytes_ - filled_) / piece_bytes);
   return staging_.start() + (half_ * half_bytes_ + std::exchange(filled_, filled_ + count * piece_bytes));
+}
+
+void Uploader::deliver(const Place& from, const Place& to, int64_t bytes) {
+  if (to.texture != nullptr) return to.texture->fill(commands_, from, to.offset, bytes);
+  vulkan::copy(commands_, from, to, bytes);
 }
 
 void Uploader::send() {
@@ -47,7 +53,7 @@ void Uploader::write(const Place& to, int64_t count, int64_t piece_bytes,
     pool_.for_ranges(some, ceil_div(kTaskBytes, piece_bytes), [&](int64_t begin, int64_t end, int /*thread*/) {
       for (int64_t index = begin; index < end; ++index) write(first + index, from.host() + index * piece_bytes);
     });
-    vulkan::copy(commands_, from, to + first * piece_bytes, some * piece_bytes);
+    deliver(from, to + first * piece_bytes, some * piece_bytes);
   }
 }
 
@@ -56,7 +62,7 @@ void Uploader::copy(const Place& to, std::span<const std::byte> bytes) {
     some = std::ssize(bytes) - first;
     const Place from = stage(some, 1);
     std::memcpy(from.host(), bytes.data() + first, some);
-    vulkan::copy(commands_, from, to + first, some);
+    deliver(from, to + first, some);
   }
 }
 

@@ -3,6 +3,7 @@
 #include <array>
 #include <functional>
 
+#include "backend/vulkan/device/arena.h"
 #include "backend/vulkan/device/stream.h"
 #include "base/thread_pool.h"
 
@@ -23,6 +24,7 @@ class Uploader {
  private:
   // Room for at least one piece and at most `count`, which it lowers to what fits.
   Place stage(int64_t& count, int64_t piece_bytes);
+  void deliver(const Place& from, const Place& to, int64_t bytes);
   void send();
 
   int64_t half_bytes_;

@@ -1,0 +1,70 @@
+// ShortConvolution and GatedDelta.
+
+#include "backend/vulkan/lowering.h"
+#include "base/error.h"
+
+namespace sluice::vulkan {
+namespace {
+
+struct ConvolutionArguments {
+  PageTables tables;
+  Address source, taps, target, rows, runs, states;
+  int columns;
+};
+struct DeltaArguments {
+  PageTables tables;
+  Address source, gates, decay_rates, target, runs, states;
+  int key_heads, value_heads, value_size, tiled;
+};
+
+}  // namespace
+
+Stage lower(Lowering& lowering, const ShortConvolution& op) {
+  std::vector<float> taps;
+  for (const std::vector<float>& tap : op.taps) taps.insert(taps.end(), tap.begin(), tap.end());
+  const ConvolutionArguments fixed{.tables = lowering.tables(op.slot),
+                                   .source = lowering[op.in].address,
+                                   .taps = lowering.weights.put(taps),
+                                   .target = lowering[op.out].address,
+                                   .states = lowering.cache.address(op.slot),
+                                   .columns = lowering[op.in].width};
+  const int threads = lowering.tuning.row_threads();
+  const Pipeline* convolve =
+      lowering.pipeline({"convolution", {threads, lowering.cache.segment_bytes(), static_cast<int>(op.taps.size())}});
+  return {{"convolution", "convolution"}, [=](const Batch& batch) {
+            ConvolutionArguments arguments = fixed;
+            arguments.rows = batch.token_rows;
+            arguments.runs = batch.runs;
+            batch.recorder.dispatch(convolve, arguments, {ceil_div(fixed.columns, threads), batch.shape.tokens},
+                                    {{fixed.source}, {fixed.target}});
+          }};
+}
+
+Stage lower(Lowering& lowering, const GatedDelta& op) {
+  constexpr int kSlices = 8;
+  constexpr int kColumns = 16;
+  const DeltaHeads heads = op.heads;
+  require(heads.key_size <= 512, "a recurrent layer has keys of {}, and the limit is 512", heads.key_size);
+  const DeltaArguments fixed{.tables = lowering.tables(op.slot),
+                             .source = lowering[op.qkv].address,
+                             .gates = lowering[op.gates].address,
+                             .decay_rates = lowering.weights.put(op.decay_rates),
+                             .target = lowering[op.out].address,
+                             .states = lowering.cache.address(op.slot),
+                             .key_heads = heads.keys,
+                             .value_heads = heads.values,
+                             .value_size = heads.value_size,
+                             .tiled = heads.tiled};
+  const Pipeline* delta =
+      lowering.pipeline({"gated_delta", {kSlices * kColumns, lowering.cache.segment_bytes(), heads.key_size, kSlices}});
+  return {{"gated delta", "gated delta"}, [=](const Batch& batch) {
+            DeltaArguments arguments = fixed;
+            arguments.runs = batch.runs;
+            batch.recorder.dispatch(delta, arguments,
+                                    {ceil_div(heads.value_size, kColumns), heads.values, batch.shape.runs},
+                                    {{fixed.source, fixed.gates}, {fixed.target}},
+                                    int64_t{8} * batch.shape.tokens * heads.values * heads.key_size * heads.value_size);
+          }};
+}
+
+}  // namespace sluice::vulkan
