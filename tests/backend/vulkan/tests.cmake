@@ -1,30 +1,33 @@
-# The Vulkan tests, with the validation layers. The op suite runs in full on a GPU, as part of `backend`. On lavapipe
-# that would take a quarter of an hour, so there it runs the quickest test of each kernel, and fewer at a second
-# subgroup size.
+# The Vulkan tests, with the validation layers. A GPU also runs the op suite with each feature off, as part of `backend`.
 
-target_sources(backend_tests PRIVATE vulkan/vulkan_test.cpp)
+target_sources(backend_tests PRIVATE vulkan/driver_test.cpp vulkan/kernels_test.cpp)
 set_tests_properties(backend PROPERTIES ENVIRONMENT GTEST_FILTER=-Vulkan*)
 
-function(vulkan_tests name filter)
+# For tests/e2e/test_vulkan.py.
+find_library(SLUICE_VULKAN_LOADER vulkan HINTS ENV VULKAN_SDK PATH_SUFFIXES lib)
+if(SLUICE_VULKAN_LOADER)
+  add_library(losing_loader MODULE vulkan/losing_loader.cpp)
+  target_compile_definitions(losing_loader PRIVATE SLUICE_REAL_LOADER="${SLUICE_VULKAN_LOADER}")
+  target_include_directories(losing_loader SYSTEM PRIVATE ${SLUICE_VULKAN_INCLUDE})
+  target_link_libraries(losing_loader PRIVATE ${CMAKE_DL_LIBS})
+  set_target_properties(losing_loader PROPERTIES OUTPUT_NAME vulkan SUFFIX .so.1
+                        LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/losing_loader)
+endif()
+
+# lavapipe's subgroups have a thread for each 32 of `vector_bits`. Most of its time goes to compiling, so Mesa's cache
+# is shared by all tests of one width.
+function(vulkan_tests name vector_bits filter)
   add_test(NAME ${name} COMMAND backend_tests --gtest_filter=${filter} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set(cache ${PROJECT_BINARY_DIR}/shader_cache/${vector_bits})
+  file(MAKE_DIRECTORY ${cache})
   set(environment SLUICE_TEST_SOFTWARE=1 VK_INSTANCE_LAYERS=VK_LAYER_KHRONOS_validation
-                  XDG_CACHE_HOME=${CMAKE_CURRENT_BINARY_DIR}/cache ${ARGN})
+                  LP_NATIVE_VECTOR_WIDTH=${vector_bits} XDG_CACHE_HOME=${cache} MESA_SHADER_CACHE_DIR=${cache})
   set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}" FAIL_REGULAR_EXPRESSION "Validation Error")
 endfunction()
 
-function(vulkan_ops name vector_bits)
-  list(TRANSFORM ARGN REPLACE "(.+)" "Ops.\\1/vulkan0" OUTPUT_VARIABLE patterns)
-  list(JOIN patterns ":" filter)
-  vulkan_tests(${name} ${filter} LP_NATIVE_VECTOR_WIDTH=${vector_bits})
-endfunction()
-
-set(at_both_sizes MasksTheSameAtEveryChunkSize GatesAndScalesExpertsInEveryWay RoutesAsWorkedOutByHand
-                  SaysWhenNothingIsAllowed)
-vulkan_tests(vulkan Vulkan*)
-vulkan_ops(vulkan_subgroups_of_4 128 ${at_both_sizes})
-vulkan_ops(vulkan_subgroups_of_8 256 ${at_both_sizes} EmbedsEveryFormatExactly UsesEachWeightInItsPlace Combines
-           JoinsMixedFormatsWithBiases TakesTinyAndZeroActivations MultipliesEachHeadByItsOwnMatrix RotatesQueries
-           AttendsWithSinks AttendsToAnEarlierLayersNormalisedValues ConvolvesAcrossSteps
-           FollowsTheDeltaRuleAcrossSteps ReportsRouterLogitsThatAreNotFinite DrawsWith* FailsOnlyTheDraws*
-           FeedsDrawnTokensWithTwoStepsInFlight GoesOnFromAStateSavedOnTheHost Assesses* Refuses*)
-vulkan_tests(vulkan_features_off Ops.AttendsToAnEarlier*/vulkan0_no_f*:Ops.AttendsToAnEarlier*/vulkan0_no_graphs)
+vulkan_tests(vulkan_subgroups_of_4 128 Ops.*/vulkan0)
+vulkan_tests(vulkan_subgroups_of_8 256 Ops.*/vulkan0)
+set_tests_properties(vulkan_subgroups_of_4 vulkan_subgroups_of_8 PROPERTIES COST 1000) # the longest start first
+vulkan_tests(vulkan 256 Vulkan*)
+set(layer Ops.AttendsToAnEarlierLayersNormalisedValues/vulkan0)
+vulkan_tests(vulkan_options 256 ${layer}_no_f*:${layer}_no_graphs:${layer}_textures)
