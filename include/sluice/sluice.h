@@ -1,6 +1,7 @@
 /* The C API of sluice, which docs/embedding.md describes.
  *
- * Set the `size` of every struct to its sizeof. New fields go at the end, so a program works with any later library.
+ * Zero every struct, and set its `size` to its sizeof. New fields go at the end, so a program works with any later
+ * library. An earlier one refuses a field that it does not know, unless that is 0.
  * Strings are UTF-8, and the library copies all that it keeps. */
 
 #ifndef SLUICE_SLUICE_H
@@ -16,7 +17,7 @@
 extern "C" {
 #endif
 
-/* A function that returns int returns one of these. */
+/* A function that returns int returns one of these. A later library may add kinds of failure. */
 enum {
   SLUICE_OK = 0,
   SLUICE_INVALID_ARGUMENT = 1,
@@ -43,21 +44,42 @@ SLUICE_API void sluice_set_log(sluice_log_callback callback, void* user_data);
 /* Any number of threads may use one at once. */
 typedef struct sluice_model sluice_model;
 
-/* A field that is 0 or null has the default of the command line's flag. */
+/* A field that is 0 or null has the default of the command line's flag. So where 0 is another value of the flag, the
+ * field points to the value. */
 typedef struct sluice_model_options {
   size_t size;
   const char* path;               /* -m */
   const char* repository;         /* -hf; exactly one of the two */
-  const char* device;             /* --device */
-  int32_t context;                /* -c */
-  int32_t parallel;               /* -np: replies that run at once; the others wait */
-  int32_t threads;                /* -t */
-  int32_t vram_mib;               /* --vram */
-  const char* cache_type_k;       /* -ctk */
-  const char* cache_type_v;       /* -ctv */
-  const char* draft;              /* --draft */
-  const char* draft_path;         /* -md */
   const char* chat_template_file; /* --chat-template-file */
+
+  const char* device;           /* --device */
+  int32_t threads;              /* -t */
+  int32_t context;              /* -c */
+  int32_t parallel;             /* -np: replies that run at once; the others wait */
+  int32_t no_kv_unified;        /* --no-kv-unified */
+  int32_t ubatch_size;          /* -ub */
+  int32_t vram_mib;             /* --vram */
+  const char* cache_type_k;     /* -ctk */
+  const char* cache_type_v;     /* -ctv */
+  const int32_t* cache_ram_mib; /* --cache-ram */
+
+  const int32_t* gpu_layers;       /* -ngl */
+  int32_t cpu_moe;                 /* --cpu-moe */
+  int32_t cpu_moe_layers;          /* -ncmoe */
+  const double* resident_experts;  /* --resident-experts, in percent */
+  const char* expert_profile;      /* --expert-profile */
+  const char* save_expert_profile; /* --save-expert-profile */
+  const char* host_experts;        /* --host-experts */
+  int32_t adapt_experts;           /* --adapt-experts */
+
+  int32_t draft_min;        /* --draft-min */
+  const int32_t* draft_max; /* --draft-max */
+  const char* draft;        /* --draft */
+  const char* draft_path;   /* -md */
+
+  int32_t texture_weights;   /* --texture-weights */
+  const char* expert_stages; /* --expert-stages */
+  const char* disable;       /* --disable; null: $SLUICE_DISABLE */
 } sluice_model_options;
 
 SLUICE_API int sluice_model_load(const sluice_model_options* options, sluice_model** model);
@@ -149,10 +171,11 @@ typedef struct sluice_conversation {
   size_t message_count;
   const sluice_tool* tools;
   size_t tool_count;
-  const char* tool_choice;      /* auto, none, required, or a tool's name */
-  const char* json_schema;      /* which the reply's text will fit */
-  const char* reasoning_effort; /* none, minimal, low, medium, high, xhigh or max */
-  const char* template_kwargs;  /* a JSON object of variables for the chat template */
+  const char* tool_choice;         /* auto, none, required, or a tool's name */
+  const char* json_schema;         /* which the reply's text will fit */
+  const char* reasoning_effort;    /* none, minimal, low, medium, high, xhigh or max */
+  const char* template_kwargs;     /* a JSON object of variables for the chat template */
+  const int32_t* reasoning_budget; /* tokens of reasoning at most */
 } sluice_conversation;
 
 /* These start a reply, through the chat template or to bare tokens. Null options are the model's own. */
@@ -173,9 +196,9 @@ enum {
 
 typedef struct sluice_event {
   size_t size;
+  int32_t kind;
   const char* text; /* whole UTF-8 characters, then a NUL; valid until the next event */
   size_t length;
-  int32_t kind;
 } sluice_event;
 
 /* Waits at most `timeout_ms` for the next piece of the reply, or with -1 for as long as it takes. */

@@ -6,8 +6,9 @@ with sluice.Model("model.gguf") as model:
 
 from sluice._library import Error, LoadError, PromptTooLongError, version
 from sluice._model import Model
+from sluice._options import ModelOptions, Sampling
 from sluice._reply import Event, Reply, ToolCall
-from sluice._requests import Message, Sampling, Tool
+from sluice._requests import Message, Tool
 
 __version__ = version()
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "LoadError",
     "Message",
     "Model",
+    "ModelOptions",
     "PromptTooLongError",
     "Reply",
     "Sampling",

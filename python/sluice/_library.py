@@ -5,7 +5,7 @@ import ctypes
 import logging
 import os
 from collections.abc import Sequence
-from ctypes import POINTER, c_char_p, c_float, c_int32, c_int64, c_size_t, c_uint32, c_void_p
+from ctypes import POINTER, c_char_p, c_double, c_float, c_int32, c_int64, c_size_t, c_uint32, c_void_p
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -33,17 +33,27 @@ class Struct(ctypes.Structure):
         self.update(**fields)
 
     def update(self, **fields: Any) -> None:
-        """Skips None. ctypes alone would cut a string at a NUL, and wrap an integer that is too large."""
+        """Skips None."""
+        kinds = dict(field for each in type(self).__mro__ for field in vars(each).get("_fields_", ()))
         for name, value in fields.items():
-            if isinstance(value, str | bytes):
-                encoded = value.encode() if isinstance(value, str) else value
-                if b"\0" in encoded:
-                    raise ValueError(f"{name} holds a NUL character")
-                setattr(self, name, encoded)
-            elif value is not None:
-                setattr(self, name, value)
-                if isinstance(value, int) and isinstance(kept := getattr(self, name), int) and kept != value:
-                    raise ValueError(f"{name} is out of range: {value}")
+            if value is not None:
+                setattr(self, name, convert(name, value, kinds[name]))
+
+
+def convert(name: str, value: Any, kind: Any) -> Any:
+    """ctypes alone would cut a string at a NUL, take an integer for its address, and wrap one that is too large."""
+    if kind is c_char_p:
+        if not isinstance(value, str | bytes):
+            raise TypeError(f"{name} must be a string, not {type(value).__name__}")
+        encoded = value.encode() if isinstance(value, str) else value
+        if b"\0" in encoded:
+            raise ValueError(f"{name} holds a NUL character")
+        return encoded
+    if kind in (POINTER(c_int32), POINTER(c_double)):
+        return ctypes.pointer(kind._type_(convert(name, value, kind._type_)))
+    if kind in (c_int32, c_int64) and kind(value).value != value:
+        raise ValueError(f"{name} is out of range: {value}")
+    return value
 
 
 def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -52,9 +62,18 @@ def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 class ModelOptions(Struct):
     _fields_ = (
-        *fields(c_char_p, "path repository device"),
-        *fields(c_int32, "context parallel threads vram_mib"),
-        *fields(c_char_p, "cache_type_k cache_type_v draft draft_path chat_template_file"),
+        *fields(c_char_p, "path repository chat_template_file device"),
+        *fields(c_int32, "threads context parallel no_kv_unified ubatch_size vram_mib"),
+        *fields(c_char_p, "cache_type_k cache_type_v"),
+        *fields(POINTER(c_int32), "cache_ram_mib gpu_layers"),
+        *fields(c_int32, "cpu_moe cpu_moe_layers"),
+        ("resident_experts", POINTER(c_double)),
+        *fields(c_char_p, "expert_profile save_expert_profile host_experts"),
+        *fields(c_int32, "adapt_experts draft_min"),
+        ("draft_max", POINTER(c_int32)),
+        *fields(c_char_p, "draft draft_path"),
+        ("texture_weights", c_int32),
+        *fields(c_char_p, "expert_stages disable"),
     )
 
 
@@ -99,11 +118,12 @@ class Conversation(Struct):
         ("tools", POINTER(Tool)),
         ("tool_count", c_size_t),
         *fields(c_char_p, "tool_choice json_schema reasoning_effort template_kwargs"),
+        ("reasoning_budget", POINTER(c_int32)),
     )
 
 
 class Event(Struct):
-    _fields_ = (("text", c_void_p), ("length", c_size_t), ("kind", c_int32))
+    _fields_ = (("kind", c_int32), ("text", c_void_p), ("length", c_size_t))
 
 
 class ReplyInfo(Struct):
@@ -138,6 +158,10 @@ library = ctypes.CDLL(os.environ.get("SLUICE_LIBRARY") or str(Path(__file__).wit
 for name, (result, *arguments) in SIGNATURES.items():
     function = getattr(library, f"sluice_{name}")
     function.restype, function.argtypes = result, arguments
+
+
+def array_of(kind: Any, items: Sequence[Any]) -> Any:
+    return (kind * len(items))(*items)
 
 
 def check(status: int) -> None:

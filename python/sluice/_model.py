@@ -1,72 +1,25 @@
 import ctypes
-import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self, Unpack
 
 from sluice import _library as c
+from sluice._options import AnyPath, ModelOptions, Sampling, model_options, reply_options
 from sluice._reply import Reply
-from sluice._requests import (
-    Json,
-    Message,
-    Sampling,
-    Tool,
-    array_of,
-    json_text,
-    message_struct,
-    reply_options,
-    token_array,
-    tool_struct,
-)
+from sluice._requests import Json, Message, Tool, json_text, message_struct, token_array, tool_struct
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-AnyPath = str | os.PathLike[str]
-
-
-def path_bytes(path: AnyPath | None) -> bytes | None:
-    return None if path is None else os.fsencode(path)
-
 
 class Model:
-    """A GGUF file or model folder, or a repository of the hub. Any number of threads may use it at once.
-
-    Each setting is the command line's flag of that name, and has its default.
-    """
+    """A GGUF file or model folder, or a repository of the hub. Any number of threads may use it at once."""
 
     def __init__(
-        self,
-        path: AnyPath | None = None,
-        *,
-        repository: str | None = None,
-        device: str | None = None,
-        context: int | None = None,
-        parallel: int | None = None,
-        threads: int | None = None,
-        vram_mib: int | None = None,
-        cache_type_k: str | None = None,
-        cache_type_v: str | None = None,
-        draft: str | None = None,
-        draft_path: AnyPath | None = None,
-        chat_template_file: AnyPath | None = None,
+        self, path: AnyPath | None = None, *, repository: str | None = None, **options: Unpack[ModelOptions]
     ) -> None:
-        options = c.ModelOptions(
-            path=path_bytes(path),
-            repository=repository,
-            device=device,
-            context=context,
-            parallel=parallel,
-            threads=threads,
-            vram_mib=vram_mib,
-            cache_type_k=cache_type_k,
-            cache_type_v=cache_type_v,
-            draft=draft,
-            draft_path=path_bytes(draft_path),
-            chat_template_file=path_bytes(chat_template_file),
-        )
         handle, info = c.Handle(c.library.sluice_model_free), c.ModelInfo()
-        c.check(c.library.sluice_model_load(options, handle.pointer))
+        c.check(c.library.sluice_model_load(model_options(path, repository, options), handle.pointer))
         c.check(c.library.sluice_model_get_info(handle, info))
         self._open_handle: c.Handle | None = handle
         self.name: str = info.name.decode(errors="replace")
@@ -93,19 +46,21 @@ class Model:
         tool_choice: str | None = None,
         json_schema: Json | None = None,
         reasoning_effort: str | None = None,
+        reasoning_budget: int | None = None,
         template_kwargs: Json | None = None,
         **sampling: Unpack[Sampling],
     ) -> Reply:
         """Starts a reply to a conversation, or to one message of the user's."""
         listed: Sequence[Message] = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         conversation = c.Conversation(
-            messages=array_of(c.Message, [message_struct(message) for message in listed]),
+            messages=c.array_of(c.Message, [message_struct(message) for message in listed]),
             message_count=len(listed),
-            tools=array_of(c.Tool, [tool_struct(tool) for tool in tools]),
+            tools=c.array_of(c.Tool, [tool_struct(tool) for tool in tools]),
             tool_count=len(tools),
             tool_choice=tool_choice,
             json_schema=json_text(json_schema),
             reasoning_effort=reasoning_effort,
+            reasoning_budget=reasoning_budget,
             template_kwargs=json_text(template_kwargs),
         )
         options, reply = reply_options(self._handle, sampling), c.Handle(c.library.sluice_reply_free)

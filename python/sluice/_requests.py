@@ -29,49 +29,15 @@ class Tool(TypedDict):
     function: Function
 
 
-class Sampling(TypedDict, total=False):
-    """What is left out comes from the model."""
-
-    max_tokens: int
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    repeat_penalty: float
-    frequency_penalty: float
-    presence_penalty: float
-    repeat_last_n: int
-    ignore_eos: bool
-    seed: int
-    stop: str | Sequence[str]
-
-
-def array_of(kind: Any, items: Sequence[Any]) -> Any:
-    return (kind * len(items))(*items)
-
-
 def json_text(value: Json | str | None) -> str | None:
     return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def token_array(tokens: Sequence[int]) -> Any:
-    result = array_of(ctypes.c_int32, tokens)
+    result = c.array_of(ctypes.c_int32, tokens)
     if list(result) != list(tokens):
         raise ValueError("a token is out of range")
     return result
-
-
-def reply_options(model: c.Handle, sampling: Sampling) -> c.ReplyOptions:
-    if unknown := sampling.keys() - Sampling.__annotations__.keys():
-        raise TypeError(f"there is no setting {min(unknown)!r}")
-    options = c.ReplyOptions()
-    c.check(c.library.sluice_reply_options_init(model, options, options.size))
-    stop = sampling.get("stop") or []
-    texts = [text.encode() for text in ([stop] if isinstance(stop, str) else stop)]
-    if any(b"\0" in text for text in texts):
-        raise ValueError("stop holds a NUL character")
-    options.update(**{**sampling, "stop": array_of(ctypes.c_char_p, texts), "stop_count": len(texts)})
-    return options
 
 
 def message_struct(message: Message) -> c.Message:
@@ -86,7 +52,7 @@ def message_struct(message: Message) -> c.Message:
         role=message["role"],
         content=content,
         reasoning=message.get("reasoning_content"),
-        tool_calls=array_of(c.ToolCall, calls),
+        tool_calls=c.array_of(c.ToolCall, calls),
         tool_call_count=len(calls),
         tool_call_id=message.get("tool_call_id"),
     )

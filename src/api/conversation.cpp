@@ -38,6 +38,7 @@ Conversation read_conversation(const sluice_conversation* conversation) {
   const sluice_conversation given = read_struct(conversation, "conversation");
   require(given.message_count > 0, "the conversation has no messages");
   Conversation result{.tool_choice = read_tool_choice(string_or(given.tool_choice, "auto")),
+                      .reasoning_budget = optional_at(given.reasoning_budget),
                       .template_kwargs = string_or(given.template_kwargs)};
   for (const sluice_message& message : read_structs(given.messages, given.message_count, "messages")) {
     result.messages.push_back(read_message(message));

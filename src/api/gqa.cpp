@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "api/status.h"
+#include "api/structs.h"
 #include "backend/common/features.h"
 #include "base/error.h"
 
@@ -23,11 +24,7 @@ void gqa(const sluice_gqa_args& /*args*/, const BackendOptions& /*options*/) { f
 constexpr int64_t kMostRows = int64_t{1} << 30;
 constexpr int kMostHeads = 16384;
 
-void check_shapes(const sluice_gqa_args* given) {
-  require(given != nullptr, "args is null");
-  const sluice_gqa_args& args = *given;
-  require(args.size == sizeof args, "size is {}, and this library's sluice_gqa_args has {} bytes", args.size,
-          sizeof args);
+void check_shapes(const sluice_gqa_args& args) {
   require(args.dtype == SLUICE_F16 || args.dtype == SLUICE_BF16, "dtype is {}, not 0 (F16) or 1 (BF16)", args.dtype);
   require(args.batch > 0 && args.tokens > 0, "batch ({}) and tokens ({}) must be positive", args.batch, args.tokens);
   require(args.kv_heads > 0 && args.heads > 0 && args.heads % args.kv_heads == 0 && args.heads <= kMostHeads,
@@ -95,8 +92,9 @@ size_t sluice_gqa_workspace_size(const sluice_gqa_args* args) {
   using namespace sluice::api;
   size_t bytes = 0;
   guarded(SLUICE_INVALID_ARGUMENT, [&] {
-    check_shapes(args);
-    bytes = gqa_workspace_size(*args);
+    const sluice_gqa_args given = read_struct(args, "args");
+    check_shapes(given);
+    bytes = gqa_workspace_size(given);
   });
   return bytes;
 }
@@ -104,15 +102,17 @@ size_t sluice_gqa_workspace_size(const sluice_gqa_args* args) {
 int sluice_gqa(const sluice_gqa_args* args) {
   using namespace sluice;
   using namespace sluice::api;
+  sluice_gqa_args given{};
   BackendOptions options;
   const int status = guarded(SLUICE_INVALID_ARGUMENT, [&] {
-    check_shapes(args);
-    check_settings(*args);
-    check_tensors(*args);
-    const size_t needed = gqa_workspace_size(*args);
-    require(args->workspace_size >= needed, "workspace_size is {}, and these shapes need {}", args->workspace_size,
+    given = read_struct(args, "args");
+    check_shapes(given);
+    check_settings(given);
+    check_tensors(given);
+    const size_t needed = gqa_workspace_size(given);
+    require(given.workspace_size >= needed, "workspace_size is {}, and these shapes need {}", given.workspace_size,
             needed);
     if (const char* disabled = std::getenv("SLUICE_DISABLE")) disable_features(options, disabled);
   });
-  return status != SLUICE_OK ? status : guarded(SLUICE_DEVICE_ERROR, [&] { gqa(*args, options); });
+  return status != SLUICE_OK ? status : guarded(SLUICE_DEVICE_ERROR, [&] { gqa(given, options); });
 }

@@ -9,29 +9,50 @@
 namespace sluice::api {
 namespace {
 
+std::optional<int> unless_zero(int32_t value) { return value != 0 ? std::optional(value) : std::nullopt; }
+
+PlacementArguments placement_arguments(const sluice_model_options& given) {
+  return {.gpu_layers = given.gpu_layers ? std::to_string(*given.gpu_layers) : "",
+          .all_experts_in_host = given.cpu_moe != 0,
+          .host_expert_layers = unless_zero(given.cpu_moe_layers),
+          .resident_percent = optional_at(given.resident_experts),
+          .profile = string_or(given.expert_profile),
+          .profile_to_write = string_or(given.save_expert_profile),
+          .adapts = given.adapt_experts != 0,
+          .worker = string_or(given.host_experts, PlacementArguments{}.worker)};
+}
+
 ModelArguments model_arguments(const sluice_model_options& given) {
   ModelArguments arguments;
   arguments.source = {.path = string_or(given.path), .repository = string_or(given.repository)};
   require(arguments.source.path.empty() != arguments.source.repository.empty(), "give either a path or a repository");
   arguments.device = string_or(given.device, arguments.device);
   arguments.context = given.context;
-  if (given.parallel != 0) arguments.parallel = given.parallel;
+  arguments.parallel = unless_zero(given.parallel);
+  arguments.unified = given.no_kv_unified == 0;
+  arguments.prompt_rows = unless_zero(given.ubatch_size);
   arguments.threads = given.threads;
-  if (given.vram_mib != 0) arguments.vram_mib = given.vram_mib;
   arguments.key_format = string_or(given.cache_type_k, arguments.key_format);
   arguments.value_format = string_or(given.cache_type_v, arguments.value_format);
-  arguments.disable = string_or(std::getenv("SLUICE_DISABLE"));
-  arguments.draft.source = string_or(given.draft);
-  arguments.draft.model = string_or(given.draft_path);
+  arguments.vram_mib = unless_zero(given.vram_mib);
+  arguments.cache_ram_mib = optional_at(given.cache_ram_mib);
+  arguments.placement = placement_arguments(given);
+  arguments.expert_stages = string_or(given.expert_stages, arguments.expert_stages);
+  arguments.texture_weights = given.texture_weights != 0;
+  arguments.disable = string_or(given.disable, string_or(std::getenv("SLUICE_DISABLE")));
+  arguments.draft = {.source = string_or(given.draft),
+                     .model = string_or(given.draft_path),
+                     .min_tokens = given.draft_min,
+                     .max_tokens = optional_at(given.draft_max)};
   return arguments;
 }
 
-std::shared_ptr<LoadedModel> load(const ModelArguments& arguments, ModelOptions options, const ChatArguments& chat) {
-  const ModelSource& source = arguments.source;
+std::shared_ptr<LoadedModel> load(const ModelSource& source, ModelOptions options, const ChatArguments& chat) {
+  options.path = source.path.empty() ? hub::pull(source.repository) : std::filesystem::path(source.path);
+  options.sizing.scores_prompts = true;   // for sluice_logits
   options.engine.max_queue = kUnlimited;  // whoever asks is this very program
   auto loaded = std::make_shared<LoadedModel>();
-  loaded->model = open_model_at(source.path.empty() ? hub::pull(source.repository) : std::filesystem::path(source.path),
-                                std::move(options));
+  loaded->model = std::make_unique<Model>(std::move(options));
   loaded->device = loaded->model->backend().device().name;
   try {
     loaded->codec = open_codec(*loaded->model, chat);
@@ -78,7 +99,8 @@ int sluice_model_load(const sluice_model_options* options, sluice_model** model)
     chat.template_file = string_or(given.chat_template_file);
   });
   if (status != SLUICE_OK) return status;
-  return guarded(SLUICE_LOAD_ERROR, [&] { *model = new sluice_model{load(arguments, std::move(checked), chat)}; });
+  return guarded(SLUICE_LOAD_ERROR,
+                 [&] { *model = new sluice_model{load(arguments.source, std::move(checked), chat)}; });
 }
 
 void sluice_model_free(sluice_model* model) { delete model; }

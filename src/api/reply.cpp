@@ -24,11 +24,11 @@ struct sluice_reply {
       if (Clock::now() >= deadline) break;
     }
     if (unread_.empty()) {
-      return {.text = "", .kind = finish_ == SLUICE_FINISH_NONE ? SLUICE_EVENT_NONE : SLUICE_EVENT_END};
+      return {.kind = finish_ == SLUICE_FINISH_NONE ? SLUICE_EVENT_NONE : SLUICE_EVENT_END, .text = ""};
     }
     current_ = std::move(unread_.front());
     unread_.pop_front();
-    return {.text = current_.text.c_str(), .length = current_.text.size(), .kind = kind_of(current_)};
+    return {.kind = kind_of(current_), .text = current_.text.c_str(), .length = current_.text.size()};
   }
 
   void cancel() { generation_.cancel(); }

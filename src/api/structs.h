@@ -5,11 +5,13 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstring>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "base/error.h"
+#include "sluice/sluice.h"
 
 namespace sluice::api {
 
@@ -27,14 +29,37 @@ std::span<T> span_of(T* items, size_t count, const char* name) {
 
 inline std::string string_or(const char* text, const std::string& fallback = {}) { return text ? text : fallback; }
 
-// The size that a struct had when it was first released. A struct that grows must specialise this.
 template <class T>
-constexpr size_t kFirstSize = sizeof(T);
+std::optional<T> optional_at(const T* value) {
+  return value ? std::optional(*value) : std::nullopt;
+}
+
+// The size that each struct had when it was first released, given by its last field then. These never change.
+// A struct must not end in padding, where a new field would leave its size the same.
+template <class T>
+struct FirstSize;
+
+#define SLUICE_FIRST_SIZE(T, last_field)                                                        \
+  template <>                                                                                   \
+  struct FirstSize<T> {                                                                         \
+    static constexpr size_t kBytes = offsetof(T, last_field) + sizeof(decltype(T::last_field)); \
+  }
+SLUICE_FIRST_SIZE(sluice_model_options, disable);
+SLUICE_FIRST_SIZE(sluice_model_info, context);
+SLUICE_FIRST_SIZE(sluice_reply_options, stop_count);
+SLUICE_FIRST_SIZE(sluice_tool, parameters);
+SLUICE_FIRST_SIZE(sluice_tool_call, arguments);
+SLUICE_FIRST_SIZE(sluice_message, tool_call_id);
+SLUICE_FIRST_SIZE(sluice_conversation, reasoning_budget);
+SLUICE_FIRST_SIZE(sluice_event, length);
+SLUICE_FIRST_SIZE(sluice_reply_info, seed);
+SLUICE_FIRST_SIZE(sluice_gqa_args, stream);
+#undef SLUICE_FIRST_SIZE
 
 template <class T>
 void check_size(size_t size, const char* name) {
   constexpr size_t kMostBytes = 4096;  // beyond which `size` was surely never set
-  require(size >= kFirstSize<T> && size <= kMostBytes && size % alignof(T) == 0,
+  require(size >= FirstSize<T>::kBytes && size <= kMostBytes && size % alignof(T) == 0,
           "the size of {} is {}; set it to the struct's sizeof", name, size);
 }
 

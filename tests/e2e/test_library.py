@@ -1,9 +1,13 @@
-"""libsluice, through the Python package, against the command line and the server."""
+"""libsluice, through the Python package, against the command line and the server.
+
+SLUICE_LIBRARY names it (default ../lib/libsluice.so from the binary's folder).
+"""
 
 import ctypes
 import json
 import os
 import re
+import shutil
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +16,7 @@ import numpy as np
 import pytest
 import speaking
 from driver import ROOT
+from tiny_families import family_model
 
 HEADER = (ROOT / "include/sluice/sluice.h").read_text()
 INVALID_ARGUMENT, BUFFER_TOO_SMALL = 1, 6
@@ -31,12 +36,14 @@ def model(package, tiny, device):
         yield loaded
 
 
+@pytest.mark.skipif(not shutil.which("nm"), reason="there is no nm")
 def test_exports_are_the_header(package):
     listing = subprocess.check_output(["nm", "-D", "--defined-only", os.environ["SLUICE_LIBRARY"]], text=True)
     exported = {line.split()[-1] for line in listing.splitlines()}
     assert exported == set(re.findall(r"^SLUICE_API .*?(sluice_\w+)\(", HEADER, re.MULTILINE))
 
 
+@pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
 def test_python_lays_structs_out_as_c_does(package, tmp_path):
     lines = ["#include <sluice/sluice.h>"]
     for struct in package._library.Struct.__subclasses__():
@@ -44,6 +51,8 @@ def test_python_lays_structs_out_as_c_does(package, tmp_path):
         lines.append(f'_Static_assert(sizeof({name}) == {ctypes.sizeof(struct)}, "");')
         for field, _ in struct._fields_:
             lines.append(f'_Static_assert(offsetof({name}, {field}) == {getattr(struct, field).offset}, "");')
+        last = getattr(struct, struct._fields_[-1][0])
+        assert last.offset + last.size == ctypes.sizeof(struct), f"a new field could hide in the padding of {name}"
     (tmp_path / "layout.c").write_text("\n".join(lines))
     flags = ["-std=c11", "-Wall", "-Wpedantic", "-Werror", "-fsyntax-only", "-I", ROOT / "include"]
     subprocess.run(["cc", *flags, tmp_path / "layout.c"], check=True)
@@ -53,6 +62,90 @@ def test_version_and_info(package, model, sluice):
     assert sluice("--version").stdout == f"sluice {package.__version__}\n"
     assert (model.name, model.family, model.vocabulary) == ("tiny", "llama", 512)
     assert model.device.startswith(sluice.device)
+
+
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    return family_model("qwen3moe").write(tmp_path_factory.mktemp("mixture") / "mixture.gguf")
+
+
+# Each value is refused or remarked on, in words that tell its option from any other.
+OPTIONS = {
+    "chat_template_file": ("absent.jinja", "--chat-template-file"),
+    "device": ("tpu", "--device"),
+    "threads": (-7, "-t"),
+    "context": (-7, "-c"),
+    "parallel": (-7, "-np"),
+    "no_kv_unified": (True, "--no-kv-unified"),
+    "ubatch_size": (-7, "-ub"),
+    "vram_mib": (-7, "--vram"),
+    "cache_type_k": ("q8_0", "-ctk"),
+    "cache_type_v": ("q3", "-ctv"),
+    "cache_ram_mib": (-7, "--cache-ram"),
+    "gpu_layers": (1, "-ngl"),
+    "cpu_moe": (True, "--cpu-moe"),
+    "cpu_moe_layers": (1, "-ncmoe"),
+    "resident_experts": (0, "--resident-experts"),
+    "expert_profile": ("absent.txt", "--expert-profile"),
+    "save_expert_profile": ("profile.txt", "--save-expert-profile"),
+    "host_experts": ("tpu", "--host-experts"),
+    "adapt_experts": (True, "--adapt-experts"),
+    "draft": ("model", "--draft"),
+    "draft_path": ("absent.gguf", "-md"),
+    "draft_min": (-7, "--draft-min"),
+    "draft_max": (-7, "--draft-max"),
+    "texture_weights": (True, "--texture-weights"),
+    "expert_stages": ("3", "--expert-stages"),
+    "disable": ("gravity", "--disable"),
+}
+
+
+def test_every_model_option_is_typed_and_tested(package):
+    fields = {name for name, _ in package._library.ModelOptions._fields_} - {"path", "repository"}
+    assert fields == package.ModelOptions.__annotations__.keys() == OPTIONS.keys()
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_model_option_does_what_its_flag_does(package, sluice, mixture, caplog, tmp_path, monkeypatch, name):
+    def remarks(lines):  # without timings, and memory that differs from run to run
+        steady = [re.sub(r" \+ workspace .*", "", line.removeprefix("error: ")) for line in lines]
+        return [line for line in steady if not line.startswith(("loaded ", "prompt "))]
+
+    def of_command(*flags):
+        usual = ["--device", "cpu", "-t", 1, "-c", 512, "-np", 4, "-p", "Hi", "-n", 0]
+        return remarks(sluice("run", "-m", mixture, *usual, *flags, status=None).stderr.splitlines())
+
+    monkeypatch.chdir(tmp_path)
+    value, flag = OPTIONS[name]
+    errors = []
+    with caplog.at_level("INFO"):
+        try:
+            package.Model(mixture, **{"device": "cpu", "threads": 1, "context": 512, "parallel": 4, name: value})
+        except package.Error as error:
+            errors.append(str(error))
+    assert remarks(caplog.messages + errors) == of_command(flag, *[value] * (value is not True)) != of_command()
+
+
+@pytest.mark.parametrize("placement", [{"gpu_layers": 1}, {"cpu_moe": True}, {"resident_experts": 25}], ids=str)
+def test_weights_in_ram(package, mixture, device, caplog, placement):
+    if not device.startswith("cuda"):
+        pytest.skip("only CUDA keeps weights in RAM")
+    with caplog.at_level("INFO"):
+        got = package.Model(mixture, device=device, host_experts="gpu", **placement).logits("Hello")
+    assert " in RAM: " in caplog.text
+    np.testing.assert_array_equal(got, package.Model(mixture, device=device).logits("Hello"))
+
+
+def test_zero_layers_on_the_gpu_is_not_the_default(package, tiny):
+    assert package.Model(tiny, gpu_layers=0, threads=1).device == "cpu"
+
+
+def test_reasoning_budget(package, speaker, device, serve):
+    request = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8, "temperature": 0}
+    model = package.Model(speaker(), device=device, threads=1)
+    counts = [model.chat(**request, reasoning_budget=budget).prompt_tokens for budget in (0, None)]
+    expected = serve("--reasoning-budget", 0).json("/v1/chat/completions", request)
+    assert counts[0] == expected["usage"]["prompt_tokens"] != counts[1]
 
 
 def test_tokens(model, sluice, tiny):
@@ -154,6 +247,9 @@ def test_errors_name_their_cause(package, model, tmp_path):
         (ValueError, "NUL", lambda: model.chat("a\0b")),
         (ValueError, "out of range", lambda: model.chat("Hi", max_tokens=2**32)),
         (ValueError, "out of range", lambda: model.generate([2**32 + 5])),
+        (ValueError, "out of range", lambda: package.Model("m.gguf", gpu_layers=2**32)),
+        (TypeError, "device must be a string", lambda: package.Model("m.gguf", device=1)),
+        (TypeError, "n_ctx", lambda: package.Model("m.gguf", n_ctx=1)),
         (TypeError, "temprature", lambda: model.chat("Hi", temprature=1)),
     ]:
         with pytest.raises(kind, match=message):

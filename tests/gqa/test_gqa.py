@@ -146,7 +146,7 @@ def test_a_recorded_call_replays(torch, library, case):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"size": 8}, "size is 8"),
+        ({"size": 8}, "size of args is 8"),
         ({"dtype": 2}, "dtype is 2"),
         ({"tokens": 0}, "tokens (0)"),
         ({"kv_heads": 4}, "multiple of kv_heads (4)"),
@@ -175,6 +175,15 @@ def test_bad_arguments_are_named(library, change, message):
     fields |= {"past_capacity": 8, "present_capacity": 8, "rotary_size": 64} | dict.fromkeys(POINTERS.split(), 4096)
     assert library.sluice_gqa(ctypes.byref(Args(**fields | change))) == 1
     assert message in library.sluice_last_error().decode()
+
+
+def test_arguments_from_a_later_header(library):
+    class LaterArgs(Args):
+        _fields_ = (("sinks", ctypes.c_void_p),)
+
+    for sinks, message in [(None, "dtype is 2"), (4096, "sets a field")]:
+        assert library.sluice_gqa(ctypes.byref(LaterArgs(size=ctypes.sizeof(LaterArgs), dtype=2, sinks=sinks))) == 1
+        assert message in library.sluice_last_error().decode()
 
 
 def test_a_small_workspace_is_refused(torch, library):
