@@ -205,7 +205,7 @@ void execute(const BenchArguments& arguments) {
   options.with_tokenizer = false;
   options.engine = {.prompts_first = true};
   size_for(tests, options.sizing);
-  const auto model = open_model(arguments.model, options);
+  const auto model = open_model(arguments.model.source, options);
 
   SamplingArguments sampling = arguments.sampling;
   sampling.seed = sampling.seed.value_or(0);

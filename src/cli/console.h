@@ -7,8 +7,6 @@
 #include <string_view>
 #include <utility>
 
-#include "cli/arguments.h"
-
 namespace sluice::cli {
 
 // To standard output, at once. Fails if it cannot be written.
@@ -26,13 +24,6 @@ void write_aside(std::string_view text);
 void print_error(std::string_view message);
 
 bool is_terminal(std::FILE* stream);
-
-// As UTF-8 with \n for line ends, however it was saved. The file may be a pipe.
-std::string read_file(const std::string& path);
-
-// The text, or the file's, or else all of standard input: the bytes as they are, or read as read_file does.
-std::string read_bytes(const TextSource& source);
-std::string read_text(const TextSource& source);
 
 // Quoted and escaped.
 std::string json_string(std::string_view text);

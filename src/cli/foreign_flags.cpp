@@ -1,5 +1,6 @@
 #include "cli/foreign_flags.h"
 
+#include <array>
 #include <string_view>
 
 #include "base/error.h"
@@ -17,23 +18,29 @@ struct ForeignFlags {
 };
 
 constexpr std::string_view kNotNeeded = "sluice has no need of it";
+constexpr std::string_view kOneLog = "the log is always the same, on standard error";
 
-constexpr ForeignFlags kForeignFlags[] = {
-    // NOLINT(*-avoid-c-arrays): the compiler counts them
+constexpr auto kForeignFlags = std::to_array<ForeignFlags>({
     {" --jinja ", Treatment::Switch, "the model's own chat template is always used"},
     {" -fa --flash-attn ", Treatment::OnOrOff, "attention is always fused"},
     {" -b --batch-size ", Treatment::Valued, "-ub alone sets the tokens in a step"},
     {" -tb --threads-batch ", Treatment::Valued, "-t sets the threads for all work"},
-    {" --mmap --no-mmap --mlock -dio --direct-io ", Treatment::Switch, "sluice chooses how to read the weights"},
+    {" --mmap --no-mmap --mlock -dio --direct-io -ndio --no-direct-io --repack -nr --no-repack --no-host ",
+     Treatment::Switch, "sluice chooses how to read the weights"},
     {" -cb --cont-batching ", Treatment::Switch, "batching is always continuous"},
     {" --cache-reuse ", Treatment::Valued, "cached prefixes are always reused"},
     {" --no-context-shift ", Treatment::Switch, "a context is never shifted"},
     {" -fit --fit ", Treatment::OnOrOff, "what no flag sets is always fitted to memory"},
+    {" -fitt --fit-target -fitc --fit-ctx ", Treatment::Valued, "--vram caps memory, and -c sets the context"},
+    {" -v --verbose --log-verbose --verbose-prompt --log-disable --log-prefix --log-timestamps ", Treatment::Switch,
+     kOneLog},
+    {" -lv --verbosity --log-verbosity --log-file ", Treatment::Valued, kOneLog},
     {" -cnv --conversation -st --single-turn -i --interactive --no-display-prompt --simple-io --no-warmup --no-perf "
-     "--swa-full --no-mmproj --no-escape --log-disable ",
+     "--swa-full --no-mmproj --no-escape --warmup --perf -kvo --kv-offload --op-offload --no-op-offload ",
      Treatment::Switch, kNotNeeded},
-    {" -co --color ", Treatment::OnOrOff, kNotNeeded},
-    {" --keep --numa --prio --poll -dt --defrag-thold -ngld --gpu-layers-draft -cd --ctx-size-draft --draft-p-min ",
+    {" -co --color --log-colors ", Treatment::OnOrOff, kNotNeeded},
+    {" --keep --numa --prio --poll -dt --defrag-thold -ngld --gpu-layers-draft --n-gpu-layers-draft -cd "
+     "--ctx-size-draft --draft-p-min --cpu-strict ",
      Treatment::Valued, kNotNeeded},
     {" --metrics --webui --no-webui --slots --no-slots --props --cache-prompt ", Treatment::Switch,
      "the server's routes and its prompt cache are always the same"},
@@ -51,7 +58,12 @@ constexpr ForeignFlags kForeignFlags[] = {
      Treatment::Refused, "a model runs with the settings in its own files"},
     {" --mirostat --typical --dry-multiplier --xtc-probability --dynatemp-range --top-nsigma --samplers ",
      Treatment::Refused, "the samplers are --temp, --top-k, --top-p, --min-p and the three penalties"},
-};
+    {" --grammar --grammar-file -j --json-schema ", Treatment::Refused,
+     "send a JSON schema with a request to `sluice serve`"},
+    {" --chat-template ", Treatment::Refused, "give a Jinja file with --chat-template-file"},
+    {" -hff --hf-file -hft --hf-token --offline ", Treatment::Refused,
+     "use -hf REPO:QUANT, and set HF_TOKEN or HF_HUB_OFFLINE"},
+});
 
 }  // namespace
 

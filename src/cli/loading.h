@@ -1,8 +1,9 @@
 #pragma once
 
+// What the commands that use a model share.
+
 #include <filesystem>
 #include <memory>
-#include <utility>
 
 #include "setup/loading.h"
 
@@ -11,8 +12,10 @@ namespace sluice::cli {
 // Downloads it first, with a progress bar, if it is the hub's and not yet cached.
 std::filesystem::path locate(const ModelSource& source);
 
-inline std::unique_ptr<Model> open_model(const ModelArguments& arguments, ModelOptions options) {
-  return open_model_at(locate(arguments.source), std::move(options));
-}
+// Reads headers and plans memory; Model::start loads the weights.
+std::unique_ptr<Model> open_model(const ModelSource& source, ModelOptions options);
+
+// Waits for the end, and fails if the request did.
+Update wait_for(Generation generation);
 
 }  // namespace sluice::cli

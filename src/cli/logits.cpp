@@ -5,6 +5,7 @@
 
 #include "cli/commands.h"
 #include "cli/console.h"
+#include "cli/input.h"
 #include "cli/loading.h"
 
 namespace sluice::cli {
@@ -89,7 +90,7 @@ void execute(const LogitsArguments& arguments) {
     options.sizing.context =
         static_cast<int>(request.prompt.size()) * (options.sizing.unified ? 1 : options.sizing.parallel);
   }
-  const auto model = open_model(arguments.model, options);
+  const auto model = open_model(arguments.model.source, options);
   prepare(request, model->plan().vocabulary(), model->memory().model.limits.positions);
 
   NpyWriter output(arguments.output, request.prompt.size(), model->plan().vocabulary());

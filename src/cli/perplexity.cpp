@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "cli/commands.h"
 #include "cli/console.h"
+#include "cli/input.h"
 #include "cli/loading.h"
 #include "engine/logprobs.h"
 
@@ -47,7 +48,7 @@ void execute(const PerplexityArguments& arguments) {
   options.sizing.context = length;
   options.sizing.parallel = 1;
   options.sizing.scores_prompts = true;
-  const auto model = open_model(arguments.model, options);
+  const auto model = open_model(arguments.model.source, options);
   const Tokenizer& tokenizer = model->tokenizer();
   const std::vector<Token> tokens = tokenizer.encode(text, {.parse_special = false});
   int64_t chunks = std::ssize(tokens) / length;

@@ -1,65 +1,8 @@
-#include <algorithm>
-
-#include "base/log.h"
-#include "checkpoint/hub/hub.h"
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/loading.h"
 
 namespace sluice::cli {
-namespace {
-
-// At a terminal, one line a file, drawn over and over. In a log, a line now and then.
-class ProgressBar {
- public:
-  ~ProgressBar() {
-    if (line_open_) write_aside("\n");
-  }
-
-  void show(const hub::Progress& progress) {
-    const Clock::time_point now = Clock::now();
-    if (progress.file != file_) {
-      file_ = progress.file;
-      begun_ = drawn_ = now;
-      complete_ = false;
-    }
-    const bool ends = progress.done == progress.total;
-    if (complete_ || (!ends && seconds_between(drawn_, now) < (redraws_ ? 0.1 : 10))) return;
-    drawn_ = now;
-    complete_ = ends;
-
-    const double share =
-        ends ? 1 : std::min(1.0, static_cast<double>(progress.done) / static_cast<double>(progress.total));
-    const double speed = static_cast<double>(progress.done - std::min(progress.done, progress.resumed)) /
-                         std::max(seconds_between(begun_, now), 1e-3);
-    const std::string figures =
-        fmt::format("{:3.0f}% of {}, {}/s", 100 * share, format_bytes(static_cast<int64_t>(progress.total)),
-                    format_bytes(static_cast<int64_t>(speed)));
-    if (!redraws_) return log::info("{}: {}", file_, figures);
-    // Within 80 columns, since a line that wraps cannot be drawn over.
-    const std::string filled(static_cast<size_t>(share * kBarWidth), '=');
-    write_aside(fmt::format("\r{:28.28} [{:{}}] {}\x1b[K{}", file_, filled, kBarWidth, figures, ends ? "\n" : ""));
-    line_open_ = !ends;
-  }
-
- private:
-  static constexpr int kBarWidth = 16;
-
-  const bool redraws_ = is_terminal(stderr);
-  std::string file_;
-  Clock::time_point begun_;
-  Clock::time_point drawn_;
-  bool complete_ = false;
-  bool line_open_ = false;
-};
-
-}  // namespace
-
-std::filesystem::path locate(const ModelSource& source) {
-  if (source.repository.empty()) return source.path;
-  ProgressBar bar;
-  return hub::pull(source.repository, {.on_progress = [&](const hub::Progress& progress) { bar.show(progress); }});
-}
 
 void execute(const PullArguments& arguments) {
   require(!arguments.repository.empty(), "name a repository, as OWNER/NAME[:QUANT]");

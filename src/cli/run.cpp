@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "cli/commands.h"
 #include "cli/console.h"
+#include "cli/input.h"
 #include "cli/line_editor.h"
 #include "cli/loading.h"
 
@@ -172,7 +173,7 @@ void execute(const RunArguments& arguments) {
   const std::string prompt = interactive ? "" : read_text(arguments.prompt);
   require(interactive || arguments.raw || !prompt.empty(),
           "the prompt is empty; give one with -p, -f or standard input");
-  const auto model = open_model(arguments.model, model_options(arguments.model));
+  const auto model = open_model(arguments.model.source, model_options(arguments.model));
   Dialogue dialogue(arguments, *model);
   Turn turn = interactive ? Turn{} : dialogue.turn_for(prompt);  // fails before the weights are read
 
@@ -180,6 +181,10 @@ void execute(const RunArguments& arguments) {
   catch_interrupts();
   if (interactive) return chat(*engine, dialogue);
   stream_reply(*engine, std::move(turn));
+  if (interrupted) {  // so that a script stops too, and does not take the reply for a whole one
+    std::signal(SIGINT, SIG_DFL);
+    std::raise(SIGINT);
+  }
 }
 
 }  // namespace sluice::cli

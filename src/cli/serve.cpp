@@ -2,7 +2,7 @@
 #include <sstream>
 
 #include "cli/commands.h"
-#include "cli/console.h"
+#include "cli/input.h"
 #include "cli/loading.h"
 #include "server/server.h"
 
@@ -45,7 +45,7 @@ void execute(const ServeArguments& arguments) {
                          .port = arguments.port,
                          .access = {read_keys(arguments), arguments.allowed_hosts, arguments.allowed_origins},
                          .limits = {arguments.max_connections, to_duration("--timeout", arguments.timeout, 0.1)}});
-  const auto model = open_model(arguments.model, options);
+  const auto model = open_model(arguments.model.source, options);
   const auto codec = open_codec(*model, arguments.chat);
   const auto default_request = [&] {
     Request request = new_request(*model, arguments.sampling);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <charconv>
 #include <climits>
+#include <cstring>
 
 #include "backend/common/features.h"
 #include "base/log.h"
@@ -86,6 +87,17 @@ std::optional<int> gpu_layers(const std::string& text) {
   return *layers < 0 ? std::nullopt : layers;
 }
 
+// llama.cpp spells them CUDA0, Vulkan1 and none.
+std::string device_name(const ModelArguments& arguments) {
+  const std::string& name = arguments.device;
+  if (name == "none" || (name == "auto" && gpu_layers(arguments.placement.gpu_layers) == 0)) return "cpu";
+  for (const auto& [theirs, ours] : {std::pair{"CUDA", "cuda"}, {"Vulkan", "vulkan"}}) {
+    if (!name.starts_with(theirs)) continue;
+    if (const auto index = to_integer(name.substr(std::strlen(theirs)))) return fmt::format("{}:{}", ours, *index);
+  }
+  return name;
+}
+
 Offload::Worker expert_worker(const std::string& name) {
   if (name == "auto") return Offload::Worker::Faster;
   if (name == "cpu") return Offload::Worker::Cpu;
@@ -114,8 +126,7 @@ ModelOptions model_options(const ModelArguments& arguments) {
   const int64_t vram_mib = arguments.vram_mib.value_or(0);
   require(!arguments.vram_mib || (vram_mib >= 1 && vram_mib < int64_t{1} << 40), "--vram cannot be {} MiB", vram_mib);
   return {.draft_path = arguments.draft.model,
-          .device =
-              arguments.device == "auto" && gpu_layers(arguments.placement.gpu_layers) == 0 ? "cpu" : arguments.device,
+          .device = device_name(arguments),
           .backend = backend_options(arguments),
           .key_format = cache_format(arguments.key_format),
           .value_format = cache_format(arguments.value_format),
@@ -126,11 +137,6 @@ ModelOptions model_options(const ModelArguments& arguments) {
                      .memory_cap = vram_mib << 20,
                      .placement = placement(arguments.placement)},
           .engine = {.draft = draft_options(arguments.draft), .cache_ram = cache_ram(arguments)}};
-}
-
-std::unique_ptr<Model> open_model_at(std::filesystem::path path, ModelOptions options) {
-  options.path = std::move(path);
-  return std::make_unique<Model>(std::move(options));
 }
 
 std::unique_ptr<ChatCodec> open_codec(const Model& model, const ChatArguments& arguments) {
@@ -156,12 +162,6 @@ Request new_request(const Model& model, const SamplingArguments& sampling) {
   if (sampling.ignore_eos) request.stop_tokens.clear();
   check_sampler(sampler, request.penalty_window);
   return request;
-}
-
-Update wait_for(Generation generation) {
-  Update update = generation.take_all();
-  require(update.finish != FinishReason::Failed, "{}", update.error);
-  return update;
 }
 
 }  // namespace sluice

@@ -89,6 +89,12 @@ def test_a_llama_cpp_command_line_works(command):
         assert f"{flag} has no effect" in result.stderr
 
 
+def test_llama_cpp_names_of_devices(sluice, tiny):
+    assert json.loads(sluice("inspect", "-m", tiny, "--device", "none", "--json").stdout)["device"] == "cpu"
+    for theirs, ours in [("CUDA99", "cuda:99"), ("Vulkan99", "vulkan:99")]:
+        assert sluice.fails("inspect", "-m", tiny, "-dev", theirs) == sluice.fails("inspect", "-m", tiny, "-dev", ours)
+
+
 def test_a_value_is_never_taken_for_a_flag(sluice, tiny, tmp_path):
     for text in ("-hf", "--jinja", "[a,b]", "", " \n"):
         (tmp_path / "text").write_text(text)

@@ -178,3 +178,12 @@ def test_ctrl_c_stops_the_reply_and_not_the_program(chat):
     terminal.expect(r"generated \d+.*> $")
     terminal.type("/exit\n")
     assert terminal.process.wait(60) == 0
+
+
+def test_ctrl_c_ends_a_single_answer_by_the_signal(sluice, tiny):
+    flags = ["--device", sluice.device, "-t", "1", "-c", "200000", "-p", "Hi", "--raw", "--ignore-eos"]
+    with subprocess.Popen([sluice.binary, "run", "-m", tiny, *flags], stdout=subprocess.PIPE) as process:
+        process.stdout.read(1)
+        process.send_signal(signal.SIGINT)
+        process.communicate(timeout=60)
+    assert process.returncode == -signal.SIGINT

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+
+#include "cli/arguments.h"
+
+namespace sluice::cli {
+
+// As UTF-8 with \n for line ends, however it was saved. The file may be a pipe.
+std::string read_file(const std::string& path);
+
+// The text, or the file's, or else all of standard input: the bytes as they are, or read as read_file does.
+std::string read_bytes(const TextSource& source);
+std::string read_text(const TextSource& source);
+
+}  // namespace sluice::cli

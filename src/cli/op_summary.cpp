@@ -1,0 +1,119 @@
+#include "cli/op_summary.h"
+
+#include "base/overloaded.h"
+#include "cli/console.h"
+
+namespace sluice::cli {
+namespace {
+
+std::string show(const Weight& weight) {
+  return fmt::format("{} {} {}x{}", weight.name, traits(weight.format).name, weight.rows, weight.columns);
+}
+
+std::string show(const ExpertWeights& experts) {
+  return show(experts.matrices.front()) + (experts.bias.empty() ? "" : " + bias");
+}
+
+std::string show(const Routing& routing, int experts) {
+  std::string text = fmt::format("{} of {} by {}", routing.used, experts,
+                                 routing.scoring == Routing::Scoring::Softmax ? "softmax" : "sigmoid");
+  if (!routing.selection_bias.empty()) text += " + bias";
+  if (routing.groups > 1) text += fmt::format(", from {} of {} groups", routing.groups_used, routing.groups);
+  if (routing.renormalize) text += ", renormalized";
+  if (routing.scale != 1) text += fmt::format(", times {}", routing.scale);
+  return text;
+}
+
+std::string show(const Heads& heads) { return fmt::format("{}/{} heads of {}", heads.queries, heads.kv, heads.size); }
+
+const char* show(const Gating& gating) {
+  switch (gating.kind) {
+    case Gating::Kind::Silu: return "silu";
+    case Gating::Kind::Gelu: return "gelu";
+    case Gating::Kind::Sigmoid: return "sigmoid";
+    case Gating::Kind::ClampedSilu: return "clamped silu";
+  }
+  return "";
+}
+
+std::string show_unless_silu(const Gating& gating) {
+  return gating.kind == Gating::Kind::Silu ? "" : fmt::format(", {}", show(gating));
+}
+
+std::string show(const Combine& combine, int width) {
+  std::string text = fmt::format("{} columns", width);
+  if (combine.norm) text += ", norm";
+  if (combine.gate) text += fmt::format(", {} gate", show(combine.gating));
+  if (combine.residual) text += ", residual";
+  if (combine.scale != 1) text += fmt::format(", times {}", combine.scale);
+  if (combine.softcap != 0) text += fmt::format(", capped at {}", combine.softcap);
+  return text;
+}
+
+const char* show_norm(const Input& input) { return input.norm ? "norm, " : ""; }
+
+}  // namespace
+
+OpSummary summarise(const Plan& plan, const Op& op) {
+  const auto format_of = [&](const CacheView& view) { return traits(plan.slots[view.slot].format).name; };
+  return std::visit(
+      Overloaded{
+          [](const Embed& embed) {
+            return OpSummary{"embed", show(embed.table)};
+          },
+          [](const Linear& linear) {
+            const std::string parts = join(linear.parts, [](const Projection& part) {
+              return show(part.weight) + (part.bias.empty() ? "" : " + bias");
+            });
+            return OpSummary{"linear", show_norm(linear.in) + parts + (linear.residual ? ", residual" : "")};
+          },
+          [](const GatedLinear& gated) {
+            return OpSummary{"gated_linear", show_norm(gated.in) + show(gated.gate) + ", " + show(gated.up) +
+                                                 show_unless_silu(gated.gating)};
+          },
+          [](const HeadLinear& linear) {
+            return OpSummary{"head_linear",
+                             fmt::format("{} like {}", linear.matrices.size(), show(linear.matrices.front()))};
+          },
+          [&](const Combine& combine) {
+            return OpSummary{"combine", show(combine, plan[combine.out].width)};
+          },
+          [&](const Route& route) {
+            return OpSummary{"route", show(route, plan[route.logits].width)};
+          },
+          [](const Experts& experts) {
+            return OpSummary{"experts", fmt::format("{}{} like {}, {}, {}{}", show_norm(experts.in), experts.count(),
+                                                    show(experts.gate), show(experts.up),
+                                                    show(experts.down) + show_unless_silu(experts.gating),
+                                                    experts.residual ? ", residual" : "")};
+          },
+          [&](const RopeAndStore& store) {
+            if (!store.stores) return OpSummary{"rope_and_store", show(store.heads) + ", queries only"};
+            return OpSummary{"rope_and_store",
+                             fmt::format("{}{}, keys {}, values {}", store.query_norm ? "norm, " : "",
+                                         show(store.heads), format_of(store.keys), format_of(store.values))};
+          },
+          [](const Attention& attention) {
+            return OpSummary{
+                "attention",
+                show(attention.heads) + (attention.window > 0 ? fmt::format(", window {}", attention.window) : "")};
+          },
+          [&](const RopeAndStoreLatent& store) {
+            return OpSummary{"store_latent", fmt::format("{} {}", store.keys.width, format_of(store.keys))};
+          },
+          [](const ShortConvolution& convolution) {
+            return OpSummary{"convolution", fmt::format("{} taps", convolution.taps.size())};
+          },
+          [](const GatedDelta& delta) {
+            return OpSummary{"gated_delta", fmt::format("{} heads of {}x{}", delta.heads.values, delta.heads.key_size,
+                                                        delta.heads.value_size)};
+          },
+          [](const SelectRows&) { return OpSummary{"select_rows"}; },
+          [&](const Sample&) {
+            return OpSummary{"sample", fmt::format("{} tokens", plan.vocabulary())};
+          },
+      },
+      op);
+}
+
+}  // namespace sluice::cli
