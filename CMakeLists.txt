@@ -35,9 +35,7 @@ include(cmake/Precompile.cmake)
 
 # In include order: a component may use only those before it.
 foreach(component base checkpoint plan models backend cache text engine setup server cli api)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/src/${component}/CMakeLists.txt)
-    add_subdirectory(src/${component})
-  endif()
+  add_subdirectory(src/${component})
 endforeach()
 
 if(SLUICE_TESTS)

@@ -15,6 +15,7 @@ install(TARGETS sluice_shared EXPORT sluice INCLUDES DESTINATION ${CMAKE_INSTALL
 install(DIRECTORY include/ TYPE INCLUDE)
 install(DIRECTORY docs examples TYPE DOC)
 install(FILES README.md LICENSE TYPE DOC)
+install(FILES deploy/haproxy.cfg DESTINATION ${CMAKE_INSTALL_DOCDIR}/deploy)
 install(FILES deploy/completions/sluice.bash DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions
         RENAME sluice)
 install(FILES deploy/completions/sluice.fish DESTINATION ${CMAKE_INSTALL_DATADIR}/fish/vendor_completions.d)
