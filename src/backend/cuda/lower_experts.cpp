@@ -106,14 +106,15 @@ class ExpertLayer {
       ask_cpu(batch.queue, *cpu);
     }
 
-    ProductArgs product{
-        .matrix = cpu ? resident_gated_ : gated_,
-        .in = in_slots(inputs_, in_.operand().width),
-        .tokens = blocks * block_rows,
-        .blocks = direct ? ExpertBlocks{routes_.floats()} : ExpertBlocks{block_experts_, block_tokens_}};
+    ProductArgs product{.matrix = cpu ? resident_gated_ : gated_,
+                        .in = in_slots(inputs_, in_.operand().width),
+                        .tokens = blocks * block_rows,
+                        .blocks = direct ? ExpertBlocks{routes_.floats()}
+                                         : ExpertBlocks{block_experts_, block_tokens_, filled_blocks_}};
     const auto multiply = [&] { wide ? multiply_wide(batch, product) : narrow_product(batch.queue, product); };
     if (!direct) {
-      group_by_expert(batch.queue, {assignments, experts_, block_rows, blocks, block_experts_, block_tokens_});
+      group_by_expert(batch.queue,
+                      {assignments, experts_, block_rows, blocks, block_experts_, block_tokens_, filled_blocks_});
       in_.prepare(batch);
       scatter_to_slots(batch.queue, {assignments, in_.operand().operand(batch), product.in, in_.operand().token_scales,
                                      slot_scales_});
@@ -166,6 +167,7 @@ class ExpertLayer {
       slots_ = arena.take<int32_t>(assignments);
       block_experts_ = arena.take<float>(assignments);
       block_tokens_ = arena.take<int32_t>(assignments);
+      filled_blocks_ = arena.take<int32_t>(1);
       slot_scales_ = arena.take<float>(slots);
     });
   }
@@ -204,6 +206,7 @@ class ExpertLayer {
   int32_t* slots_ = nullptr;
   float* block_experts_ = nullptr;
   int32_t* block_tokens_ = nullptr;
+  int32_t* filled_blocks_ = nullptr;
 };
 
 }  // namespace

@@ -20,9 +20,9 @@ class Ring {
         first_stage_(kept_uniform(shared_address(memory))),
         stage_bytes_(kept_uniform(stage_bytes)) {}
 
-  // By the whole block, before any other use.
+  // By the whole block, before any other use. A warp sets up one stage, since its lanes would take turns.
   SLUICE_DEVICE void init(int arrivals_to_fill, int reading_warps) {
-    if (const uint32_t own = first_gates_ + threadIdx.x * sizeof(Gates); own < end_of_gates_) {
+    if (const uint32_t own = first_gates_ + warp_index() * sizeof(Gates); own < end_of_gates_ && lane_index() == 0) {
       shared_pointer<Gates>(own)->filled.init(arrivals_to_fill);
       shared_pointer<Gates>(own)->emptied.init(reading_warps);
       publish_shared_writes();

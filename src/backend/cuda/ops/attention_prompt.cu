@@ -216,6 +216,7 @@ __global__ void __launch_bounds__(T::kWarps * 32 + kCopiers, 1)
   if constexpr (T::kCompiled) {
     extern __shared__ __align__(1024) std::byte memory[];  // the queries, then the ring
     __shared__ Ring::Gates gates[T::kStages];
+    static_assert(T::kStages <= T::kWarps + kCopiers / 32);
     let_next_kernel_start();
     const QueryTile tile(args, T::kRows);
     Ring ring(gates, memory + T::kQueryBytes, T::kStages, T::kStageBytes);

@@ -11,10 +11,10 @@ struct TokenBlock {
   int begin;
   int end;
 
-  // The experts come from an earlier kernel, so for them this waits.
-  SLUICE_DEVICE TokenBlock(const ProductArgs& args, int index)
+  // The experts come from an earlier kernel, so for them this waits. A caller may know that there are none.
+  SLUICE_DEVICE TokenBlock(const ProductArgs& args, int index, bool dense = false)
       : begin(index << args.in.block_shift), end(min(begin + args.in.block_rows(), args.tokens)) {
-    if (args.blocks.experts == nullptr) return;
+    if (dense || args.blocks.experts == nullptr) return;
     if (!args.blocks.settled) wait_for_previous_kernel();
     expert = static_cast<int>(__ldcg(args.blocks.experts + index));
     if (args.blocks.tokens != nullptr) end = begin + __ldcg(args.blocks.tokens + index);

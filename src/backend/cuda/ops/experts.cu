@@ -130,6 +130,7 @@ __global__ void __launch_bounds__(kGroupThreads) group_kernel(const __grid_const
     for (int before = lane_index(); before < expert; before += 32) first += ceil_div(counts[before], args.block_rows);
     first = __reduce_add_sync(kAllLanes, first);
     if (lane_index() == 0) first_blocks[expert] = first;
+    if (expert == args.experts - 1) *args.filled_blocks = first + ceil_div(counts[expert], args.block_rows);
     for (int block = lane_index(); block * args.block_rows < counts[expert]; block += 32) {
       args.block_experts[first + block] = static_cast<float>(expert);
       args.block_tokens[first + block] = min(counts[expert] - block * args.block_rows, args.block_rows);

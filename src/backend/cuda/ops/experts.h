@@ -48,6 +48,7 @@ struct GroupArgs {
   int blocks = 0;
   float* block_experts = nullptr;
   int32_t* block_tokens = nullptr;
+  int32_t* filled_blocks = nullptr;
 
   // The most blocks that any routing can fill.
   static int blocks_for(int assignments, int experts, int block_rows);

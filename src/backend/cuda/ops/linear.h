@@ -48,6 +48,7 @@ struct Epilogue {
 struct ExpertBlocks {
   const float* experts = nullptr;   // null: a dense product
   const int32_t* tokens = nullptr;  // null: every block is full
+  const int32_t* filled = nullptr;  // how many blocks have rows, which then come first; null: not known
   bool settled = false;             // written before the previous kernel began, so they need no wait
 };
 

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <span>
 
 #include "backend/cuda/device/ring.cuh"
 #include "backend/cuda/ops/epilogue.cuh"
@@ -40,39 +41,87 @@ struct NarrowArgs {
   ProductArgs product;
   NormSource source;  // with rows: the block normalises its one token into shared memory, and streams no activations
   std::array<Staging, Matrix::kMaxParts> staging;
-  int tiles_per_block;
+  std::array<int, Matrix::kMaxParts> blocks;  // of the grid's x, for each part
+  int tiles_per_block;                        // unless the device counts the filled blocks of tokens
   int tiles_per_pass;
   int split_shift;
   bool bulk_copy;  // the copy engine fills the ring; without it, lanes copy 16 bytes at a time
 };
 
-// A block's tiles, which are all of one part.
-struct Share {
-  int part = 0;
-  int begin;
-  int end;
+// The tiles that a block's teams multiply at once, and by which tokens.
+struct Pass {
+  TokenBlock tokens;
+  int token_block;
+  int first_tile;
+  int tiles;
+};
 
-  SLUICE_DEVICE explicit Share(const NarrowArgs& args) : begin(blockIdx.x * args.tiles_per_block) {
-    const auto& parts = args.product.matrix.parts;
-    while (begin >= parts[part].tile_count) begin -= round_up(parts[part++].tile_count, args.tiles_per_block);
-    end = min(begin + args.tiles_per_block, parts[part].tile_count);
+// A block's tiles, which are all of one part. A batch fills more or fewer of its experts' blocks of tokens, so those
+// are laid end to end and shared out evenly here, where their number is known.
+template <bool kDense>
+class Share {
+ public:
+  SLUICE_DEVICE explicit Share(const NarrowArgs& args) : args_(args) {
+    while (index_ >= args.blocks[part_]) index_ -= args.blocks[part_++];
   }
+
+  SLUICE_DEVICE int part() const { return part_; }
+
+  SLUICE_DEVICE void for_each_pass(auto visit) const {
+    const ProductArgs& product = args_.product;
+    const int tile_count = product.matrix.parts[part_].tile_count;
+    int token_block = blockIdx.y;
+    int tile = index_ * args_.tiles_per_block;
+    int left = min(args_.tiles_per_block, tile_count - tile);
+    if constexpr (kDense)
+      return over_tiles(TokenBlock(product, token_block, kDense), token_block, tile, tile + left, visit);
+    if (product.blocks.filled != nullptr) {
+      if (!product.blocks.settled) wait_for_previous_kernel();
+      const unsigned total = __ldcg(product.blocks.filled) * tile_count;
+      const unsigned own = ceil_div(total, static_cast<unsigned>(args_.blocks[part_]));
+      token_block = index_ * own / tile_count;
+      tile = index_ * own % tile_count;
+      left = min(static_cast<int>(own), static_cast<int>(total - index_ * own));
+    }
+#pragma unroll 1
+    for (; left > 0; ++token_block, tile = 0) {
+      const TokenBlock tokens(product, token_block);
+      const int end = min(tile + left, tile_count);
+      left -= end - tile;
+      if (!tokens.empty()) over_tiles(tokens, token_block, tile, end, visit);
+    }
+  }
+
+ private:
+  SLUICE_DEVICE void over_tiles(const TokenBlock& tokens, int token_block, int tile, int end, auto visit) const {
+#pragma unroll 1
+    do {
+      visit(Pass{tokens, token_block, tile, min(args_.tiles_per_pass, end - tile)});
+      tile += args_.tiles_per_pass;
+    } while (tile < end);
+  }
+
+  const NarrowArgs& args_;
+  int part_ = 0;
+  int index_ = blockIdx.x;  // among the part's blocks
 };
 
 // Streams the weights, or else the activations, by one warp.
-SLUICE_DEVICE void fill_ring(const NarrowArgs& args, const Share& share, const TokenBlock& tokens, Ring& ring,
-                             bool weights) {
+template <bool kDense>
+SLUICE_DEVICE void fill_ring(const NarrowArgs& args, const Share<kDense>& share, Ring& ring, bool weights) {
   const Matrix& matrix = args.product.matrix;
-  const Part& part = matrix.parts[share.part];
-  const Staging staging = args.staging[share.part];
+  const Part& part = matrix.parts[share.part()];
+  const Staging staging = args.staging[share.part()];
   const TileGeometry geometry = weights ? part.geometry : TileGeometry{.slab_bytes = args.product.in.slab_bytes()};
   const int offset = weights ? 0 : staging.activations_offset;
   const int stride = geometry.bytes(matrix.slabs);
   const int lane = lane_index();
-#pragma unroll 1
-  for (int tile = share.begin; tile < share.end; tile += args.tiles_per_pass) {
-    const int pieces = weights ? min(args.tiles_per_pass, share.end - tile) : 1;
-    const std::byte* from = weights ? matrix.tile(part, tile, tokens.expert) : args.product.in.block(blockIdx.y);
+  share.for_each_pass([&](const Pass& pass) {
+    const int pieces = weights ? pass.tiles : 1;
+    const std::byte* from = !weights ? args.product.in.block(pass.token_block)
+                            : kDense ? part.tiles + int64_t{stride} * pass.first_tile
+                                     : matrix.tile(part, pass.first_tile, pass.tokens.expert);
+    if (!weights) wait_for_previous_kernel();
 #pragma unroll 1
     for (int left = stride; left > 0;) {
       const int bytes = min(left, geometry.bytes(staging.slabs));
@@ -96,7 +145,8 @@ SLUICE_DEVICE void fill_ring(const NarrowArgs& args, const Share& share, const T
       from += bytes;
       left -= bytes;
     }
-  }
+  });
+  if (!weights) wait_for_previous_kernel();  // in a block with nothing to do as well
   // A warp must not exit with copies pending.
   commit_copies();
   wait_for_copies<0>();
@@ -164,7 +214,8 @@ SLUICE_DEVICE void add_members(float4* exchange, int warp, int splits, bool lead
   }
 }
 
-template <int kGroups>
+// Known is the slab type of every part, or AnySlab. With kDense there are no experts, and the tiles follow one another.
+template <int kGroups, class Known, bool kDense>
 __global__ void __maxnreg__(register_limit(kGroups)) narrow_kernel(const __grid_constant__ NarrowArgs args) {
   extern __shared__ __align__(128) std::byte memory[];  // the exchange, the ring, a normalised row, a codebook
   __shared__ Ring::Gates gates[Ring::kMaxStages];
@@ -172,28 +223,23 @@ __global__ void __maxnreg__(register_limit(kGroups)) narrow_kernel(const __grid_
   __shared__ float row_scale;
   const ProductArgs& product = args.product;
   // A later kernel may count on the experts being settled.
-  const bool awaits_experts = product.blocks.experts != nullptr && !product.blocks.settled;
+  const bool awaits_experts = !kDense && product.blocks.experts != nullptr && !product.blocks.settled;
   if (!awaits_experts) let_next_kernel_start();
-  const Share share(args);
-  const Part& part = product.matrix.parts[share.part];
-  const Staging& staging = args.staging[share.part];
+  const Share<kDense> share(args);
+  const Part& part = product.matrix.parts[share.part()];
+  const Staging& staging = args.staging[share.part()];
   const bool normalizes = kGroups == 1 && args.source.rows != nullptr;
   std::byte* normalized = memory + kExchangeBytes + staging.stages * staging.stage_bytes;
   Ring ring(gates, memory + kExchangeBytes, staging.stages, staging.stage_bytes);
-  if (threadIdx.x == 0) row_ready.init(RowNormalizer::kThreads);
+  if (threadIdx.x == kThreads - 1) row_ready.init(RowNormalizer::kThreads);
   ring.init((normalizes ? 1 : 2) * (args.bulk_copy ? 1 : 32), kWarps);
-
-  if (product.blocks.tokens != nullptr && TokenBlock(product, blockIdx.y).empty()) return wait_for_previous_kernel();
 
   const int warp = warp_index();
   if (warp >= kWarps) {
-    if (warp != kWeightWarp && normalizes) return;
-    const TokenBlock tokens(product, blockIdx.y);
-    if (warp != kWeightWarp) wait_for_previous_kernel();
-    if (!tokens.empty()) fill_ring(args, share, tokens, ring, warp == kWeightWarp);
+    if (warp == kWeightWarp || !normalizes) fill_ring(args, share, ring, warp == kWeightWarp);
     return;
   }
-  stage_codebook<kWarps * 32>(part);
+  stage_codebook<kWarps * 32, Known>(part);
   if (normalizes && threadIdx.x < RowNormalizer::kThreads) {
     const RowNormalizer normalizer(args.source);
     wait_for_previous_kernel();
@@ -202,27 +248,27 @@ __global__ void __maxnreg__(register_limit(kGroups)) narrow_kernel(const __grid_
     if (threadIdx.x == 0) row_scale = scale;
     row_ready.arrive();
   }
-  const TokenBlock tokens(product, blockIdx.y);
-  if (awaits_experts) let_next_kernel_start();
-  if (tokens.empty()) return;
+  if (awaits_experts) {
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+  }
 
   const int splits = 1 << args.split_shift;
   const int team = warp >> args.split_shift;
   const int member = warp & (splits - 1);
-#pragma unroll 1
-  for (int first_tile = share.begin; first_tile < share.end; first_tile += args.tiles_per_pass) {
-    const bool has_tile = team < min(args.tiles_per_pass, share.end - first_tile);
+  share.for_each_pass([&](const Pass& pass) {
+    const bool has_tile = team < pass.tiles;
     const bool leads = has_tile && member == 0;
     const bool gated = product.epilogue.out == nullptr;
-    const Destination destination{product, share.part, first_tile + team, tokens};
+    const Destination destination{product, share.part(), pass.first_tile + team, pass.tokens};
     Sums sums[kGroups] = {};
-    with_slab_type(part.format, [&]<class Slab>(std::type_identity<Slab>) {
+    with_slab_of<Known>(part, [&]<class Slab>(std::type_identity<Slab>) {
       multiply<Slab>(args, staging, ring, normalizes ? shared_address(normalized) : 0, row_ready, team, member,
                      has_tile, sums);
     });
 #pragma unroll
     for (Sums& group : sums) add_members(reinterpret_cast<float4*>(memory), warp, splits, leads, group);
-    if (!leads) continue;
+    if (!leads) return;
     if (normalizes) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) sums[0][i] *= row_scale;
@@ -234,6 +280,32 @@ __global__ void __maxnreg__(register_limit(kGroups)) narrow_kernel(const __grid_
     } else {
       LinearWriter(destination).write(sums);
     }
+  });
+}
+
+using Kernel = void (*)(NarrowArgs);
+
+template <bool kDense>
+Kernel kernel_for_few_tokens(const Matrix& matrix) {
+  const std::span parts(matrix.parts.data(), matrix.part_count);
+  const Format format = parts.front().format;
+  Kernel kernel = narrow_kernel<1, AnySlab, kDense>;
+  if (std::ranges::all_of(parts, [&](const Part& part) { return part.format == format; })) {
+    with_slab_type(format, [&]<class Slab>(std::type_identity<Slab>) { kernel = narrow_kernel<1, Slab, kDense>; });
+  }
+  return kernel;
+}
+
+// For a few tokens a step waits for each instruction on the way to the first slab, and an instance without the code for
+// other formats and for experts saves about a microsecond.
+template <int kGroups>
+Kernel kernel_for(const ProductArgs& product) {
+  if constexpr (kGroups > 1) {
+    return narrow_kernel<kGroups, AnySlab, false>;
+  } else {
+    const Matrix& matrix = product.matrix;
+    const bool dense = product.blocks.experts == nullptr && matrix.parts.front().expert_tiles == nullptr;
+    return dense ? kernel_for_few_tokens<true>(matrix) : kernel_for_few_tokens<false>(matrix);
   }
 }
 
@@ -259,23 +331,37 @@ Staging plan_staging(const NarrowArgs& args, TileGeometry geometry, int ring_byt
   return larger.stages >= 3 ? larger : with_slabs(1 << args.split_shift);
 }
 
-template <int kGroups>
-void launch_groups(const Queue& queue, const ProductArgs& product, const NormSource& source) {
+// Decides which tiles each block takes, and returns the grid.
+dim3 share_out(NarrowArgs& args, int multiprocessors) {
+  const ProductArgs& product = args.product;
   const Matrix& matrix = product.matrix;
-  const int token_blocks = ceil_div(product.tokens, product.in.block_rows());
-  // Each expert has a matrix of its own, so their blocks share the card. Other blocks of tokens take turns on it.
   const bool has_experts = product.blocks.experts != nullptr;
-  const int multiprocessors = std::max(queue.gpu.multiprocessors / (has_experts ? token_blocks : 1), 1);
-  NarrowArgs args{.product = product,
-                  .source = source,
-                  .tiles_per_block = ceil_div(matrix.tile_count(), multiprocessors),
-                  .bulk_copy = queue.gpu.bulk_copy};
-  while (block_count(matrix, args.tiles_per_block) > std::max(multiprocessors, matrix.part_count))
-    ++args.tiles_per_block;
+  const bool shared_on_device = product.blocks.filled != nullptr;
+  const int token_blocks = shared_on_device ? 1 : ceil_div(product.tokens, product.in.block_rows());
+  // Each expert has a matrix of its own, so their blocks share the card. Other blocks of tokens take turns on it.
+  const int most = std::max(multiprocessors / (has_experts ? token_blocks : 1), matrix.part_count);
+  args.tiles_per_block = ceil_div(matrix.tile_count(), most);
+  while (block_count(matrix, args.tiles_per_block) > most) ++args.tiles_per_block;
+  int blocks = 0;
+  for (int index = 0; index < matrix.part_count; ++index) {
+    const int tiles = matrix.parts[index].tile_count;
+    blocks += args.blocks[index] =
+        shared_on_device ? std::max(most * tiles / matrix.tile_count(), 1) : ceil_div(tiles, args.tiles_per_block);
+  }
+
   // As many teams as the block has tiles. This fixes the order of the sums, so it must not depend on the tokens.
   const int teams = !has_experts && args.tiles_per_block <= 2 ? 2 : 4;
   args.split_shift = std::countr_zero(static_cast<unsigned>(kWarps / teams));
-  args.tiles_per_pass = ceil_div(args.tiles_per_block, ceil_div(args.tiles_per_block, teams));
+  args.tiles_per_pass =
+      shared_on_device ? teams : ceil_div(args.tiles_per_block, ceil_div(args.tiles_per_block, teams));
+  return dim3(blocks, token_blocks);
+}
+
+template <int kGroups>
+void launch_groups(const Queue& queue, const ProductArgs& product, const NormSource& source) {
+  const Matrix& matrix = product.matrix;
+  NarrowArgs args{.product = product, .source = source, .bulk_copy = queue.gpu.bulk_copy};
+  const dim3 grid = share_out(args, queue.gpu.multiprocessors);
 
   const int fixed_bytes = kExchangeBytes + (source.rows != nullptr ? matrix.slabs * kSlabRowBytes : 0);
   // A block takes over half of a multiprocessor's memory, or two could land on one and double the kernel's time. For a
@@ -289,10 +375,8 @@ void launch_groups(const Queue& queue, const ProductArgs& product, const NormSou
     const Staging& staging = args.staging[index] = plan_staging(args, geometry, ring_bytes - geometry.codebook_bytes);
     used_bytes = std::max(used_bytes, staging.stages * staging.stage_bytes + geometry.codebook_bytes);
   }
-  launch(queue, narrow_kernel<kGroups>,
-         {.blocks = dim3(block_count(matrix, args.tiles_per_block), token_blocks),
-          .threads = kThreads,
-          .shared_bytes = std::max(fixed_bytes + used_bytes, exclusive_bytes)},
+  launch(queue, kernel_for<kGroups>(product),
+         {.blocks = grid, .threads = kThreads, .shared_bytes = std::max(fixed_bytes + used_bytes, exclusive_bytes)},
          args);
 }
 

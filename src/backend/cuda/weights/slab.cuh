@@ -152,11 +152,23 @@ __host__ __device__ __forceinline__ void with_slab_type(Format format, Visitor v
   }
 }
 
+// For a kernel that has code for every format. One for a single slab type is smaller, and so starts sooner.
+struct AnySlab {};
+
+template <class Known>
+SLUICE_DEVICE void with_slab_of(const Part& part, auto visit) {
+  if constexpr (std::is_same_v<Known, AnySlab>) {
+    with_slab_type(part.format, visit);
+  } else {
+    visit(std::type_identity<Known>{});
+  }
+}
+
 // The block's first kThreads threads copy the part's codebook, if it has one, to the end of shared memory.
-template <int kThreads>
+template <int kThreads, class Known = AnySlab>
 SLUICE_DEVICE void stage_codebook(const Part& part) {
   if (part.geometry.codebook_bytes == 0) return;
-  with_slab_type(part.format, []<class Slab>(std::type_identity<Slab>) {
+  with_slab_of<Known>(part, []<class Slab>(std::type_identity<Slab>) {
     if constexpr (Slab::kGeometry.codebook_bytes != 0) {
       uint4 chunks[kCodebookBytes / 16 / kThreads];
       unsigned index = threadIdx.x;
