@@ -9,8 +9,8 @@
 namespace sluice {
 namespace {
 
-// Longer than the gaps between the loops of one step, and far shorter than a scheduler's time slice.
-constexpr std::chrono::microseconds kPollTime{200};
+// Longer than the gaps within a step and between steps, and shorter than a scheduler's time slice.
+constexpr std::chrono::milliseconds kPollTime{1};
 constexpr int kPollsPerYield = 256;
 // Ranges come in rounds of one for each thread. This is how much of a loop lies before each round, and after the last.
 constexpr std::array<int64_t, 5> kRoundStarts = {0, 20, 28, 31, 32};
@@ -101,12 +101,16 @@ void ThreadPool::run(const Loop& loop) {
   finished_.wait([this] { return unfinished_ == 0; });
 }
 
+// Each write to `unclaimed_` takes its cache line from every other thread, one after the other. So a thread looks
+// before it claims, and reads the loop, which lies on that line, only once.
 void ThreadPool::take_tasks(int thread) {
+  const auto claim = [this] { return unclaimed_ > 0 ? unclaimed_-- : 0; };
+  int64_t left = claim();
+  if (left <= 0) return;
+  const Loop loop = loop_;
   int64_t done = 0;
-  for (int64_t left = unclaimed_--; left > 0; left = unclaimed_--, ++done) {
-    loop_.call(loop_.body, loop_.tasks - left, thread);
-  }
-  if (done > 0 && (unfinished_ -= done) == 0) finished_.notify();
+  for (; left > 0; left = claim(), ++done) loop.call(loop.body, loop.tasks - left, thread);
+  if ((unfinished_ -= done) == 0) finished_.notify();
 }
 
 }  // namespace sluice

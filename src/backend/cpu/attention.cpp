@@ -188,11 +188,11 @@ class FlashAttention::Worker {
   Rows spare_;
 };
 
-FlashAttention::FlashAttention(const Sizing& sizing, Carver& carver) {
+FlashAttention::FlashAttention(const Capacity& capacity, Carver& carver) {
   int ratio = 0;
   int width = 0;
   int64_t token_floats = 0;
-  for (const Op& op : sizing.plan.ops) {
+  for (const Op& op : capacity.plan.ops) {
     const auto* attention = std::get_if<Attention>(&op);
     if (attention == nullptr) continue;
     const Heads& heads = attention->heads;
@@ -200,9 +200,9 @@ FlashAttention::FlashAttention(const Sizing& sizing, Carver& carver) {
     width = std::max(width, heads.size);
     token_floats = std::max(token_floats, heads.queries * Partials::stride(heads.size));
   }
-  blocks_ = carver.take<Block>(sizing.token_rows() * ceil_div(ratio, kBlockQueries));
-  scratch_ = {carver.take<float>(sizing.threads * Worker::scratch_floats(width)), Worker::scratch_floats(width)};
-  partial_floats_ = kSplitTokens * token_floats * ceil_div(int64_t{sizing.limits.positions}, kSegmentTokens);
+  blocks_ = carver.take<Block>(capacity.token_rows() * ceil_div(ratio, kBlockQueries));
+  scratch_ = {carver.take<float>(capacity.threads * Worker::scratch_floats(width)), Worker::scratch_floats(width)};
+  partial_floats_ = kSplitTokens * token_floats * ceil_div(int64_t{capacity.limits.positions}, kSegmentTokens);
   partials_ = carver.take<float>(partial_floats_);
 }
 

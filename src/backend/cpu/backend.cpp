@@ -5,9 +5,9 @@
 
 #include "backend/cpu/host_experts.h"
 #include "backend/cpu/program.h"
+#include "backend/cpu/support.h"
 #include "base/error.h"
 #include "base/machine.h"
-#include "base/overloaded.h"
 
 namespace sluice::cpu {
 namespace {
@@ -53,7 +53,7 @@ class CpuBackend final : public Backend {
             limits.pages.size(), plan.pools.size());
     Assessment assessment{.refusals = refusals(plan), .memory = memory_use({plan, limits, pool_.size()})};
     for (const Op& op : plan.ops) {
-      const std::string kernel = kernel_name(op);
+      const std::string kernel = kernel_name(kernels_, op);
       assessment.kernels.push_back({kernel, kernel});
     }
     return assessment;
@@ -88,66 +88,6 @@ class CpuBackend final : public Backend {
   }
 
  private:
-  static std::vector<std::string> refusals(const Plan& plan) {
-    std::vector<std::string> reasons;
-    const auto refuse = [&](const std::string& reason) {
-      if (std::ranges::find(reasons, reason) == reasons.end()) reasons.push_back(reason);
-    };
-    for (const CacheSlot& slot : plan.slots) {
-      if (plan.pools[slot.pool].rule == Retention::Rule::State) continue;
-      if (!Cache::supports(slot.format)) {
-        refuse(fmt::format("the CPU has no {} cache; use f16, bf16 or q8_0", traits(slot.format).name));
-      }
-      if (slot.width > kMaxHeadSize) {
-        refuse(fmt::format("the CPU takes heads of up to {}, and this model's are {}", kMaxHeadSize, slot.width));
-      }
-    }
-    for (const Op& op : plan.ops) {
-      const auto* delta = std::get_if<GatedDelta>(&op);
-      if (delta != nullptr && (delta->heads.key_size > kMaxHeadSize || delta->heads.value_size % kPanelRows != 0)) {
-        refuse(fmt::format("the CPU's delta rule takes keys of up to {}, and values of a multiple of {}", kMaxHeadSize,
-                           kPanelRows));
-      }
-    }
-    return reasons;
-  }
-
-  std::string kernel_name(const Op& op) const {
-    const auto product = [&](const std::vector<Format>& formats) {
-      const auto quantized = std::ranges::count_if(formats, [](Format f) { return traits(f).block_weights > 1; });
-      const char* kind = quantized == 0 ? "F32" : quantized == std::ssize(formats) ? "int8" : "int8 and F32";
-      return fmt::format("{} product ({})", kind, kernels_.name);
-    };
-    return std::visit(Overloaded{
-                          [](const Embed&) -> std::string { return "row lookup"; },
-                          [&](const Linear& linear) {
-                            std::vector<Format> formats(linear.parts.size());
-                            std::ranges::transform(linear.parts, formats.begin(),
-                                                   [](const Projection& part) { return part.weight.format; });
-                            return product(formats);
-                          },
-                          [&](const GatedLinear& gated) {
-                            return "gated " + product({gated.gate.format, gated.up.format});
-                          },
-                          [](const Route&) -> std::string { return "selection"; },
-                          [&](const Experts& experts) {
-                            return "grouped " +
-                                   product({experts.gate.matrices.front().format, experts.up.matrices.front().format,
-                                            experts.down.matrices.front().format});
-                          },
-                          [](const RopeAndStore&) -> std::string { return "rope and store"; },
-                          [&](const Attention&) { return fmt::format("flash attention ({})", kernels_.name); },
-                          [&](const HeadLinear& linear) { return product({linear.matrices.front().format}); },
-                          [](const RopeAndStoreLatent&) -> std::string { return "rope and store"; },
-                          [](const Combine&) -> std::string { return "row pass"; },
-                          [](const ShortConvolution&) -> std::string { return "row pass"; },
-                          [&](const GatedDelta&) { return fmt::format("recurrence ({})", kernels_.name); },
-                          [](const SelectRows&) -> std::string { return "row copy"; },
-                          [](const Sample&) -> std::string { return "host sampler"; },
-                      },
-                      op);
-  }
-
   const Kernels& kernels_;
   ThreadPool pool_;
   DeviceInfo device_;

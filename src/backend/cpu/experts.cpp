@@ -17,7 +17,8 @@ Factor factor(const Context& context, const ExpertWeights& weights, int expert) 
 template <class Groups, class Body>
 void for_group_panels(ThreadPool& pool, const Groups& groups, const Weight& like, const Body& body) {
   const int64_t panels = panel_count(like);
-  pool.for_ranges(std::ssize(groups) * panels, 1, [&](int64_t begin, int64_t end, int /*thread*/) {
+  share_panels(pool, std::ssize(groups) * panels, [&](PanelRange range) {
+    const auto [begin, end] = range;
     for (int64_t group = begin / panels; group * panels < end; ++group)
       body(groups[group], PanelRange{begin - group * panels, end - group * panels});
   });
@@ -32,16 +33,16 @@ void for_indices(ThreadPool& pool, int count, int grain, const Body& body) {
 
 }  // namespace
 
-Mixture::Mixture(const Sizing& sizing, Carver& carver) {
+Mixture::Mixture(const Capacity& capacity, Carver& carver) {
   int count = 0;
   int64_t slots = 0;
   int64_t outer = 0;
   int64_t hidden = 0;
-  for (const Op& op : sizing.plan.ops) {
+  for (const Op& op : capacity.plan.ops) {
     const auto* experts = std::get_if<Experts>(&op);
     if (experts == nullptr) continue;
-    const Plan& plan = sizing.plan;
-    const int64_t visits = sizing.rows(plan[experts->out]) * (plan[experts->routes].width / 2);
+    const Plan& plan = capacity.plan;
+    const int64_t visits = capacity.rows(plan[experts->out]) * (plan[experts->routes].width / 2);
     count = std::max(count, experts->count());
     slots = std::max(slots, visits);
     outer = std::max(outer, visits * std::max(plan[experts->in.value].width, plan[experts->out].width));
@@ -88,7 +89,7 @@ void Mixture::run(const Context& context, const Experts& op) const {
     operand.slice(group.first_slot, group.slots).quantize(kernels, visit.slot - group.first_slot);
   };
 
-  for_indices(context.pool, slots, 8, [&](int visit) {
+  for_indices(context.pool, slots, 2, [&](int visit) {
     const float* in = context[op.in.value][visit / used];
     float* copy = inputs.floats[visits_[visit].slot];
     if (const auto& norm = op.in.norm) {
@@ -103,7 +104,7 @@ void Mixture::run(const Context& context, const Experts& op) const {
                    factor(context, op.up, group.expert), op.gating, range,
                    {hidden.floats[group.first_slot], hidden.width});
   });
-  if (is_quantized(down)) for_indices(context.pool, slots, 16, [&](int visit) { quantize(hidden, visits_[visit]); });
+  if (is_quantized(down)) for_indices(context.pool, slots, 4, [&](int visit) { quantize(hidden, visits_[visit]); });
   for_group_panels(context.pool, groups, down, [&](const Group& group, PanelRange range) {
     multiply(kernels, hidden.slice(group.first_slot, group.slots), factor(context, op.down, group.expert), range,
              {results[group.first_slot], results.stride}, false);

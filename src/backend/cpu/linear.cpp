@@ -1,3 +1,5 @@
+// The ops that multiply by dense matrices.
+
 #include <algorithm>
 
 #include "backend/cpu/ops.h"
@@ -5,126 +7,37 @@
 namespace sluice::cpu {
 namespace {
 
-// Tokens that pass a panel together: enough to pay for decoding it, and few enough to stay in the core's own caches.
-constexpr int kBlockTokens = 48;
-constexpr int kFewTokens = 16;
-constexpr int kPatchRows = kStreams * kPanelRows;
-constexpr int kPrefetchBytes = 768;
-
-// The part of a product that is computed at one go: a block of tokens, and up to kStreams evenly spaced panels.
-struct Patch {
-  int token;
-  int tokens;
-  int64_t panel;
-  int64_t spacing;
-  int panels;
-  int64_t matrix_rows;
-
-  // Calls body(first sum, first row of the matrix, rows) for each panel.
-  template <class Body>
-  void for_panels(const Body& body) const {
-    for (int index = 0; index < panels; ++index) {
-      const int64_t row = (panel + index * spacing) * kPanelRows;
-      if (row + kPanelRows <= matrix_rows) {
-        body(index * kPanelRows, row, std::integral_constant<int, kPanelRows>{});
-      } else {
-        body(index * kPanelRows, row, static_cast<int>(matrix_rows - row));
-      }
-    }
-  }
-};
-
-// A patch's sums, a row for each token.
-struct alignas(64) Sums : std::array<float, size_t{kBlockTokens} * kPatchRows> {
-  Rows rows() { return {data(), kPatchRows}; }
-};
-
-// Covers every token and those of the panels in [begin, end) that the weight has. Few tokens wait for the weights, so
-// the range is cut into kStreams parts that are read side by side. Many wait for their outputs, so a patch's are
-// neighbours.
+// Shares a product among the threads, calling body(panels, first token, the operand's slice from there).
+// A prompt is cut along its tokens too. Cut by panels alone, a small matrix would leave each of many threads with a
+// panel or two, for which it would fetch every token from the other cores' caches.
 template <class Body>
-void for_patches(const Weight& weight, int64_t begin, int64_t end, int tokens, const Body& body) {
-  begin = std::max<int64_t>(begin, 0);
-  end = std::min(end, panel_count(weight));
-  const int64_t patches = ceil_div(end - begin, kStreams);
-  const bool few = tokens <= kFewTokens;
-  const int64_t spacing = few ? patches : 1;
-  for (int64_t index = 0; index < patches; ++index) {
-    const int64_t panel = begin + (few ? index : index * kStreams);
-    const auto panels = static_cast<int>(std::min<int64_t>(kStreams, ceil_div(end - panel, spacing)));
-    for (int token = 0; token < tokens; token += kBlockTokens) {
-      body(Patch{token, std::min(kBlockTokens, tokens - token), panel, spacing, panels, weight.rows});
+void share_product(ThreadPool& pool, const Operand& in, int64_t panels, const Body& body) {
+  const int blocks = ceil_div(in.tokens, kBlockTokens);
+  if (blocks <= 1) return share_panels(pool, panels, [&](PanelRange range) { body(range, 0, in); });
+  // kStreams neighbouring panels meet every block before the next ones do, so they are read from memory once.
+  pool.for_ranges(round_up(panels, kStreams) * blocks, 1, [&](int64_t begin, int64_t end, int /*thread*/) {
+    while (begin < end) {
+      const int64_t patch = begin / kStreams;
+      const int64_t panel = patch / blocks * kStreams + begin % kStreams;
+      const int64_t count = std::min(end, (patch + 1) * kStreams) - begin;
+      const int token = static_cast<int>(patch % blocks) * kBlockTokens;
+      body(PanelRange{panel, panel + count}, token, in.slice(token, std::min(kBlockTokens, in.tokens - token)));
+      begin += count;
     }
-  }
-}
-
-// Sets the patch's sums to its products and their bias.
-void multiply_patch(const Kernels& all, const Operand& in, const Factor& factor, const Patch& patch, Rows sums) {
-  const FormatKernels kernels = all.for_format(factor.weight.format);
-  const Panels& panels = factor.panels;
-  const PanelSet set{panels[patch.panel], patch.spacing * panels.panel_bytes, patch.panels, kPrefetchBytes};
-  const Operand block = in.slice(patch.token, patch.tokens);
-  if (kernels.float_product != nullptr) {
-    kernels.float_product({block.floats, patch.tokens, set, in.width, sums});
-  } else {
-    kernels.int_product({block.quantized, patch.tokens, set, in.width, sums});
-  }
-  for (int token = 0; token < patch.tokens && factor.bias != nullptr; ++token) {
-    patch.for_panels([&](int first, int64_t row, auto rows) {
-      float* __restrict to = sums[token] + first;
-      for (int i = 0; i < rows; ++i) to[i] += factor.bias[row + i];
-    });
-  }
+  });
 }
 
 }  // namespace
 
-void Operand::quantize(const Kernels& kernels, int token) const {
-  const int first = round_down(token, kBlockTokens);
-  const Operand block = slice(first, std::min(kBlockTokens, tokens - first));
-  kernels.quantize(floats[token], width / kSpan, block.quantized + (token - first), block.tokens);
-}
-
-void multiply(const Kernels& kernels, const Operand& in, const Factor& factor, PanelRange range, Rows out,
-              bool accumulate) {
-  Sums sums;
-  for_patches(factor.weight, range.begin, range.end, in.tokens, [&](const Patch& patch) {
-    multiply_patch(kernels, in, factor, patch, sums.rows());
-    for (int token = 0; token < patch.tokens; ++token) {
-      patch.for_panels([&](int first, int64_t row, auto rows) {
-        const float* from = sums.rows()[token] + first;
-        float* __restrict to = out[patch.token + token] + row;
-        for (int i = 0; i < rows; ++i) to[i] = accumulate ? from[i] + to[i] : from[i];
-      });
-    }
-  });
-}
-
-void multiply_gated(const Kernels& kernels, const Operand& in, const Factor& gate, const Factor& up,
-                    const Gating& gating, PanelRange range, Rows out) {
-  Sums gates;
-  Sums ups;
-  for_patches(gate.weight, range.begin, range.end, in.tokens, [&](const Patch& patch) {
-    multiply_patch(kernels, in, gate, patch, gates.rows());
-    multiply_patch(kernels, in, up, patch, ups.rows());
-    for (int token = 0; token < patch.tokens; ++token) {
-      kernels.apply_gate(gating, gates.rows()[token], ups.rows()[token], patch.panels * kPanelRows);
-      patch.for_panels([&](int first, int64_t row, auto rows) {
-        std::memcpy(out[patch.token + token] + row, gates.rows()[token] + first, rows * sizeof(float));
-      });
-    }
-  });
-}
-
-Products::Products(const Sizing& sizing, Carver& carver) {
+Products::Products(const Capacity& capacity, Carver& carver) {
   int64_t normalized = 0;
   int64_t quantized = 0;
   const auto admit = [&](const Input& input) {
-    const ValueInfo& value = sizing.plan[input.value];
-    if (input.norm) normalized = std::max(normalized, sizing.rows(value) * value.width);
-    quantized = std::max(quantized, sizing.rows(value) * (value.width / kSpan));
+    const ValueInfo& value = capacity.plan[input.value];
+    if (input.norm) normalized = std::max(normalized, capacity.rows(value) * value.width);
+    quantized = std::max(quantized, capacity.rows(value) * (value.width / kSpan));
   };
-  for (const Op& op : sizing.plan.ops) {
+  for (const Op& op : capacity.plan.ops) {
     if (const auto* linear = std::get_if<Linear>(&op)) admit(linear->in);
     if (const auto* gated = std::get_if<GatedLinear>(&op)) admit(gated->in);
     if (const auto* heads = std::get_if<HeadLinear>(&op)) admit({heads->in});
@@ -158,14 +71,16 @@ void Products::run(const Context& context, const Linear& linear) const {
   }
   const Operand operand = prepare(context, linear.in, quantize);
 
-  context.pool.for_ranges(panel_total, 1, [&](int64_t begin, int64_t end, int /*thread*/) {
-    Rows out = context[linear.out];
+  share_product(context.pool, operand, panel_total, [&](PanelRange range, int token, const Operand& in) {
+    Rows out{context[linear.out][token], context[linear.out].stride};
     for (const auto& [weight, bias] : linear.parts) {
-      // A residual is already in the output's buffer.
-      multiply(context.kernels, operand, {weight, context.weights[weight], bias.empty() ? nullptr : bias.data()},
-               {begin, end}, out, linear.residual.has_value());
-      begin -= panel_count(weight);
-      end -= panel_count(weight);
+      const int64_t panels = panel_count(weight);
+      if (range.begin < panels && range.end > 0) {
+        // A residual is already in the output's buffer.
+        multiply(context.kernels, in, {weight, context.weights[weight], bias.empty() ? nullptr : bias.data()}, range,
+                 out, linear.residual.has_value());
+      }
+      range = {range.begin - panels, range.end - panels};
       out.data += weight.rows;
     }
   });
@@ -175,8 +90,9 @@ void Products::run(const Context& context, const GatedLinear& gated) const {
   const Operand operand = prepare(context, gated.in, is_quantized(gated.gate) || is_quantized(gated.up));
   const Factor gate{gated.gate, context.weights[gated.gate]};
   const Factor up{gated.up, context.weights[gated.up]};
-  context.pool.for_ranges(panel_count(gated.gate), 1, [&](int64_t begin, int64_t end, int /*thread*/) {
-    multiply_gated(context.kernels, operand, gate, up, gated.gating, {begin, end}, context[gated.out]);
+  const Rows out = context[gated.out];
+  share_product(context.pool, operand, panel_count(gated.gate), [&](PanelRange range, int token, const Operand& in) {
+    multiply_gated(context.kernels, in, gate, up, gated.gating, range, {out[token], out.stride});
   });
 }
 

@@ -51,4 +51,11 @@ void FileMappings::release(const std::byte* data, int64_t bytes) const {
   }
 }
 
+void FileMappings::release_file(const std::byte* data) const {
+  const auto address = reinterpret_cast<uintptr_t>(data);
+  for (const auto& [begin, end] : ranges_) {
+    if (address >= begin && address < end) release(data - (address - begin), static_cast<int64_t>(end - begin));
+  }
+}
+
 }  // namespace sluice::cpu

@@ -55,6 +55,8 @@ class FileMappings {
 
   // Takes the bytes, and their neighbours in the file, out of resident memory. Leaves other kinds of memory alone.
   void release(const std::byte* data, int64_t bytes) const;
+  // The same for the whole file in which `data` lies.
+  void release_file(const std::byte* data) const;
 
  private:
   std::vector<std::pair<uintptr_t, uintptr_t>> ranges_;

@@ -15,7 +15,7 @@
 namespace sluice::cpu {
 
 // What a program is being sized for.
-struct Sizing {
+struct Capacity {
   const Plan& plan;
   const Limits& limits;
   int threads;
@@ -66,7 +66,7 @@ void run(const Context& context, const GatedDelta& op);
 
 class Products {
  public:
-  Products(const Sizing& sizing, Carver& carver);
+  Products(const Capacity& capacity, Carver& carver);
   void run(const Context& context, const Linear& linear) const;
   void run(const Context& context, const GatedLinear& gated) const;
   void run(const Context& context, const HeadLinear& linear) const;
@@ -81,7 +81,7 @@ class Products {
 
 class Router {
  public:
-  Router(const Sizing& sizing, Carver& carver);
+  Router(const Capacity& capacity, Carver& carver);
   void run(const Context& context, const Route& route) const;
 
  private:
@@ -90,7 +90,7 @@ class Router {
 
 class Mixture {
  public:
-  Mixture(const Sizing& sizing, Carver& carver);
+  Mixture(const Capacity& capacity, Carver& carver);
   void run(const Context& context, const Experts& op) const;
 
  private:
@@ -116,7 +116,7 @@ class Mixture {
 
 class Rotations {
  public:
-  Rotations(const Sizing& sizing, Carver& carver);
+  Rotations(const Capacity& capacity, Carver& carver);
   // Works out the step's angles, once for all the layers that share them.
   void prepare(const Context& context) const;
   void run(const Context& context, const RopeAndStore& op) const;
@@ -134,7 +134,7 @@ class Rotations {
 
 class FlashAttention {
  public:
-  FlashAttention(const Sizing& sizing, Carver& carver);
+  FlashAttention(const Capacity& capacity, Carver& carver);
   void run(const Context& context, const Attention& op) const;
 
  private:
@@ -149,7 +149,7 @@ class FlashAttention {
 
 class Sampler {
  public:
-  Sampler(const Sizing& sizing, Carver& carver);
+  Sampler(const Capacity& capacity, Carver& carver);
   // `last_drawn` has a token for each sequence.
   void run(const Context& context, const Sample& sample, std::span<Token> last_drawn, OutputResult* results) const;
 

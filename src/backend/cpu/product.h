@@ -1,11 +1,14 @@
 #pragma once
 
-// One thread's share of a product, which dense layers and experts have in common.
+// A product and how threads share it, which dense layers and experts have in common.
 
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/weights.h"
 
 namespace sluice::cpu {
+
+// Tokens that pass a panel together: enough to pay for decoding it, and few enough to stay in the core's own caches.
+constexpr int kBlockTokens = 64;
 
 inline bool is_quantized(const Weight& weight) { return traits(weight.format).block_weights > 1; }
 inline int64_t panel_count(const Weight& weight) { return ceil_div(weight.rows, kPanelRows); }
@@ -35,6 +38,22 @@ struct PanelRange {
   int64_t begin;
   int64_t end;
 };
+
+// Shares panels among the threads, calling body(range). Few tokens wait for memory, which a thread reads at full speed
+// only from kStreams panels at once, so a small matrix is cut into fewer ranges than a large one.
+template <class Body>
+void share_panels(ThreadPool& pool, int64_t panels, const Body& body) {
+  constexpr int64_t kEqualRange = int64_t{2} * kStreams;
+  constexpr int64_t kMostEqualRounds = 8;
+  const int64_t rounds = std::max<int64_t>(1, panels / (kEqualRange * pool.size()));
+  if (rounds > kMostEqualRounds || pool.size() == 1) {
+    return pool.for_ranges(panels, kStreams, [&](int64_t begin, int64_t end, int /*thread*/) { body({begin, end}); });
+  }
+  const int64_t ranges = std::min(panels, rounds * pool.size());
+  pool.for_each(ranges, [&](int64_t range, int /*thread*/) {
+    body({panels * range / ranges, panels * (range + 1) / ranges});
+  });
+}
 
 // out (+)= factor * in
 void multiply(const Kernels& kernels, const Operand& in, const Factor& factor, PanelRange range, Rows out,

@@ -4,12 +4,15 @@
 #include <cstring>
 
 #include "backend/common/step_checker.h"
+#include "backend/cpu/overlap.h"
 #include "base/error.h"
 #include "base/overloaded.h"
 #include "plan/buffers.h"
 
 namespace sluice::cpu {
 namespace {
+
+constexpr int kLineFloats = 64 / sizeof(float);
 
 // What a step leaves for collect.
 struct Delivery {
@@ -20,23 +23,27 @@ struct Delivery {
 
 // All the memory that steps write to, but for the cache.
 struct Workspace {
-  Workspace(const Sizing& sizing, Carver&& carver)
-      : products(sizing, carver),
-        router(sizing, carver),
-        mixture(sizing, carver),
-        rotations(sizing, carver),
-        attention(sizing, carver),
-        sampler(sizing, carver),
-        tokens(carver.take<TokenRow>(sizing.token_rows())),
-        buffers(sizing.plan.buffers),
-        logits_buffer(sizing.plan[std::get<Sample>(sizing.plan.ops.back()).logits].buffer) {
+  Workspace(const Capacity& capacity, Carver&& carver)
+      : products(capacity, carver),
+        router(capacity, carver),
+        mixture(capacity, carver),
+        rotations(capacity, carver),
+        attention(capacity, carver),
+        sampler(capacity, carver),
+        tokens(carver.take<TokenRow>(capacity.token_rows())),
+        buffers(capacity.plan.buffers),
+        logits_buffer(capacity.plan[std::get<Sample>(capacity.plan.ops.back()).logits].buffer) {
     std::vector<int64_t> floats(buffers.size());
-    for (const ValueInfo& value : sizing.plan.values) floats[value.buffer] = sizing.rows(value) * value.width;
-    for (int buffer = 0; buffer < sizing.plan.buffers; ++buffer) {
-      if (buffer != logits_buffer) buffers[buffer] = carver.take<float>(floats[buffer]);
+    for (const ValueInfo& value : capacity.plan.values) {
+      floats[value.buffer] = round_up(capacity.rows(value) * value.width, kLineFloats);
     }
     for (Delivery& delivery : deliveries) {
-      delivery = {carver.take<float>(floats[logits_buffer]), carver.take<OutputResult>(sizing.limits.outputs)};
+      delivery = {carver.take<float>(floats[logits_buffer]), carver.take<OutputResult>(capacity.limits.outputs)};
+    }
+    floats[logits_buffer] = 0;
+    const Overlap overlap = overlap_buffers(capacity.plan, floats);
+    if (float* const start = carver.take<float>(overlap.size)) {
+      std::ranges::transform(overlap.offsets, buffers.begin(), [&](int64_t offset) { return start + offset; });
     }
     bytes = carver.used();
   }
@@ -57,15 +64,15 @@ struct Workspace {
 // A step runs within submit, on the caller's thread and the pool's.
 class CpuProgram final : public Program {
  public:
-  CpuProgram(const Sizing& sizing, const Kernels& kernels, ThreadPool& pool)
-      : plan_(sizing.plan),
-        limits_(sizing.limits),
+  CpuProgram(const Capacity& capacity, const Kernels& kernels, ThreadPool& pool)
+      : plan_(capacity.plan),
+        limits_(capacity.limits),
         checker_(plan_, limits_),
         kernels_(kernels),
         pool_(pool),
         cache_(plan_, limits_.pages),
-        region_(Workspace(sizing, Carver()).bytes, Region::Pages::Small),
-        workspace_(sizing, Carver(region_.data())),
+        region_(Workspace(capacity, Carver()).bytes, Region::Pages::Small),
+        workspace_(capacity, Carver(region_.data())),
         weights_(plan_, pool),
         last_drawn_(limits_.sequences),
         ops_that_fill_cache_(ops_that_fill_cache(plan_)) {}
@@ -168,15 +175,15 @@ class CpuProgram final : public Program {
 
 }  // namespace
 
-MemoryUse memory_use(const Sizing& sizing) {
-  return {.weights = Weights::bytes(sizing.plan),
-          .cache = Cache::bytes(sizing.plan, sizing.limits.pages),
-          .workspace = Workspace(sizing, Carver()).bytes};
+MemoryUse memory_use(const Capacity& capacity) {
+  return {.weights = Weights::bytes(capacity.plan),
+          .cache = Cache::bytes(capacity.plan, capacity.limits.pages),
+          .workspace = Workspace(capacity, Carver()).bytes};
 }
 
 std::unique_ptr<Program> make_program(const Plan& plan, const Limits& limits, const Kernels& kernels,
                                       ThreadPool& pool) {
-  return std::make_unique<CpuProgram>(Sizing{plan, limits, pool.size()}, kernels, pool);
+  return std::make_unique<CpuProgram>(Capacity{plan, limits, pool.size()}, kernels, pool);
 }
 
 }  // namespace sluice::cpu

@@ -6,7 +6,7 @@
 
 namespace sluice::cpu {
 
-MemoryUse memory_use(const Sizing& sizing);
+MemoryUse memory_use(const Capacity& capacity);
 
 std::unique_ptr<Program> make_program(const Plan& plan, const Limits& limits, const Kernels& kernels, ThreadPool& pool);
 

@@ -44,12 +44,12 @@ const Rope* rope_of(const Op& op) {
 
 }  // namespace
 
-Rotations::Rotations(const Sizing& sizing, Carver& carver) {
-  for (const Op& op : sizing.plan.ops) {
+Rotations::Rotations(const Capacity& capacity, Carver& carver) {
+  for (const Op& op : capacity.plan.ops) {
     const Rope* rope = rope_of(op);
     if (rope == nullptr || find(*rope) != nullptr) continue;
     const int64_t width = 2 * std::ssize(rope->frequencies);
-    tables_.push_back({rope, {carver.take<float>(sizing.token_rows() * width), width}});
+    tables_.push_back({rope, {carver.take<float>(capacity.token_rows() * width), width}});
   }
 }
 

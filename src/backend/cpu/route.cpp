@@ -72,12 +72,12 @@ void choose(const Routing& routing, std::span<const float> logits, float* scratc
 
 }  // namespace
 
-Router::Router(const Sizing& sizing, Carver& carver) {
-  for (const Op& op : sizing.plan.ops) {
+Router::Router(const Capacity& capacity, Carver& carver) {
+  for (const Op& op : capacity.plan.ops) {
     if (const auto* route = std::get_if<Route>(&op))
-      scratch_.stride = std::max(scratch_.stride, int64_t{2} * sizing.plan[route->logits].width + route->groups);
+      scratch_.stride = std::max(scratch_.stride, int64_t{2} * capacity.plan[route->logits].width + route->groups);
   }
-  scratch_.data = carver.take<float>(sizing.threads * scratch_.stride);
+  scratch_.data = carver.take<float>(capacity.threads * scratch_.stride);
 }
 
 void Router::run(const Context& context, const Route& route) const {

@@ -38,24 +38,39 @@ void adjust(const Draw& draw, Token last_drawn, std::span<float> logits) {
   }
 }
 
-Token first_largest(std::span<const float> logits) {
-  size_t best = 0;
-  float largest = kDropped;
-  for (size_t token = 0; token < logits.size(); ++token) {
-    if (logits[token] > largest) [[unlikely]] {
-      largest = logits[token];
-      best = token;
+// Calls visit(token), in order, where the logit is at least `floor`, which a call may raise. Few are, so a block is
+// first tested as a whole: the other threads stand idle while a token is drawn.
+template <class Visitor>
+void for_each_at_least(const float& floor, std::span<const float> logits, const Visitor& visit) {
+  constexpr size_t kBlock = 64;
+  for (size_t first = 0; first < logits.size(); first += kBlock) {
+    const size_t end = std::min(first + kBlock, logits.size());
+    if (end - first == kBlock) {
+      int found = 0;
+      for (const float logit : logits.subspan(first).first<kBlock>()) found += logit >= floor ? 1 : 0;
+      if (found == 0) continue;
+    }
+    for (size_t token = first; token < end; ++token) {
+      if (logits[token] >= floor) visit(static_cast<Token>(token));
     }
   }
-  return static_cast<Token>(best);
+}
+
+Token first_largest(std::span<const float> logits) {
+  Token best = 0;
+  float largest = kDropped;
+  for_each_at_least(largest, logits, [&](Token token) {
+    if (logits[token] == largest) return;
+    largest = logits[token];
+    best = token;
+  });
+  return best;
 }
 
 // Copies the logits of at least `floor` to `spare`, which may be where they are.
 std::span<float> gather(std::span<const float> logits, float floor, float* spare) {
   size_t count = 0;
-  for (const float logit : logits) {
-    if (logit >= floor) spare[count++] = logit;
-  }
+  for_each_at_least(floor, logits, [&](Token token) { spare[count++] = logits[token]; });
   return {spare, count};
 }
 
@@ -64,12 +79,13 @@ float top_k_floor(std::span<const float> logits, int k, float* spare) {
   const std::span heap(spare, k);
   std::copy_n(logits.begin(), k, spare);
   std::ranges::make_heap(heap, std::greater{});
-  for (const float logit : logits.subspan(k)) {
-    if (logit <= heap.front()) continue;
+  const std::span rest = logits.subspan(k);
+  for_each_at_least(heap.front(), rest, [&](Token index) {
+    if (rest[index] == heap.front()) return;
     std::ranges::pop_heap(heap, std::greater{});
-    heap.back() = logit;
+    heap.back() = rest[index];
     std::ranges::push_heap(heap, std::greater{});
-  }
+  });
   return heap.front();
 }
 
@@ -113,14 +129,13 @@ Token draw_with_noise(const SamplerSettings& settings, int position, std::span<c
   double best_score = score(best, uniform_noise(settings.seed, position, best));
   // With noise below this, not even the largest logit would reach the best score. It saves nearly every logarithm.
   double hopeless = std::exp(-std::exp(-best_score));
-  for (Token token = 0; token < std::ssize(logits); ++token) {
-    if (logits[token] < floor) continue;
+  for_each_at_least(floor, logits, [&](Token token) {
     const double noise = uniform_noise(settings.seed, position, token);
-    if (noise < hopeless || score(token, noise) <= best_score) continue;
+    if (noise < hopeless || score(token, noise) <= best_score) return;
     best = token;
     best_score = score(token, noise);
     hopeless = std::exp(-std::exp(-best_score));
-  }
+  });
   return best;
 }
 
@@ -143,9 +158,9 @@ OutputResult draw_token(const Draw& draw, int position, Token last_drawn, std::s
 
 }  // namespace
 
-Sampler::Sampler(const Sizing& sizing, Carver& carver) {
-  const int64_t floats = int64_t{2} * sizing.plan.vocabulary();
-  scratch_ = {carver.take<float>(sizing.threads * floats), floats};
+Sampler::Sampler(const Capacity& capacity, Carver& carver) {
+  const int64_t floats = int64_t{2} * capacity.plan.vocabulary();
+  scratch_ = {carver.take<float>(capacity.threads * floats), floats};
 }
 
 void Sampler::run(const Context& context, const Sample& sample, std::span<Token> last_drawn,

@@ -8,7 +8,7 @@ namespace sluice::cpu {
 namespace {
 
 // How much of a file is resident beside its repacked copy.
-constexpr int64_t kSliceBytes = 8 << 20;
+constexpr int64_t kSliceBytes = 4 << 20;
 
 int64_t panel_bytes(const Weight& weight) {
   return visit_tile(weight.format, [&]<class Tile>(std::type_identity<Tile>) {
@@ -93,6 +93,8 @@ Weights::Weights(const Plan& plan, ThreadPool& pool)
   for (const Weight* weight : placement_.weights) {
     repack(*weight, region_.data() + placement_.offsets.at(key(*weight)), files, pool);
   }
+  // The header too, which is mostly a vocabulary that the tokenizer has copied.
+  if (!placement_.weights.empty()) files.release_file(placement_.weights.front()->data);
 }
 
 Panels Weights::operator[](const Weight& weight) const {

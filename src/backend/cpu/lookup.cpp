@@ -1,3 +1,5 @@
+// The ops that pick rows: of an embedding table, and of a step.
+
 #include <algorithm>
 
 #include "backend/cpu/ops.h"

@@ -1,0 +1,118 @@
+#include "backend/cpu/product.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace sluice::cpu {
+namespace {
+
+constexpr int kFewTokens = 16;
+constexpr int kPatchRows = kStreams * kPanelRows;
+constexpr int kPrefetchBytes = 768;
+
+// The part of a product that is computed at one go: a block of tokens, and up to kStreams evenly spaced panels.
+struct Patch {
+  int token;
+  int tokens;
+  int64_t panel;
+  int64_t spacing;
+  int panels;
+  int64_t matrix_rows;
+
+  // Calls body(first sum, first row of the matrix, rows) for each panel.
+  template <class Body>
+  void for_panels(const Body& body) const {
+    for (int index = 0; index < panels; ++index) {
+      const int64_t row = (panel + index * spacing) * kPanelRows;
+      if (row + kPanelRows <= matrix_rows) {
+        body(index * kPanelRows, row, std::integral_constant<int, kPanelRows>{});
+      } else {
+        body(index * kPanelRows, row, static_cast<int>(matrix_rows - row));
+      }
+    }
+  }
+};
+
+// A patch's sums, a row for each token.
+struct alignas(64) Sums : std::array<float, size_t{kBlockTokens} * kPatchRows> {
+  Rows rows() { return {data(), kPatchRows}; }
+};
+
+// Covers every token and those of the panels in [begin, end) that the weight has. Few tokens wait for the weights, so
+// the range is cut into kStreams parts that are read side by side. Many wait for their outputs, so a patch's are
+// neighbours.
+template <class Body>
+void for_patches(const Weight& weight, int64_t begin, int64_t end, int tokens, const Body& body) {
+  begin = std::max<int64_t>(begin, 0);
+  end = std::min(end, panel_count(weight));
+  const int64_t patches = ceil_div(end - begin, kStreams);
+  const bool few = tokens <= kFewTokens;
+  const int64_t spacing = few ? patches : 1;
+  for (int64_t index = 0; index < patches; ++index) {
+    const int64_t panel = begin + (few ? index : index * kStreams);
+    const auto panels = static_cast<int>(std::min<int64_t>(kStreams, ceil_div(end - panel, spacing)));
+    for (int token = 0; token < tokens; token += kBlockTokens) {
+      body(Patch{token, std::min(kBlockTokens, tokens - token), panel, spacing, panels, weight.rows});
+    }
+  }
+}
+
+// Sets the patch's sums to its products and their bias.
+void multiply_patch(const Kernels& all, const Operand& in, const Factor& factor, const Patch& patch, Rows sums) {
+  const FormatKernels kernels = all.for_format(factor.weight.format);
+  const Panels& panels = factor.panels;
+  const PanelSet set{panels[patch.panel], patch.spacing * panels.panel_bytes, patch.panels, kPrefetchBytes};
+  const Operand block = in.slice(patch.token, patch.tokens);
+  if (kernels.float_product != nullptr) {
+    kernels.float_product({block.floats, patch.tokens, set, in.width, sums});
+  } else {
+    kernels.int_product({block.quantized, patch.tokens, set, in.width, sums});
+  }
+  for (int token = 0; token < patch.tokens && factor.bias != nullptr; ++token) {
+    patch.for_panels([&](int first, int64_t row, auto rows) {
+      float* __restrict to = sums[token] + first;
+      for (int i = 0; i < rows; ++i) to[i] += factor.bias[row + i];
+    });
+  }
+}
+
+}  // namespace
+
+void Operand::quantize(const Kernels& kernels, int token) const {
+  const int first = round_down(token, kBlockTokens);
+  const Operand block = slice(first, std::min(kBlockTokens, tokens - first));
+  kernels.quantize(floats[token], width / kSpan, block.quantized + (token - first), block.tokens);
+}
+
+void multiply(const Kernels& kernels, const Operand& in, const Factor& factor, PanelRange range, Rows out,
+              bool accumulate) {
+  Sums sums;
+  for_patches(factor.weight, range.begin, range.end, in.tokens, [&](const Patch& patch) {
+    multiply_patch(kernels, in, factor, patch, sums.rows());
+    for (int token = 0; token < patch.tokens; ++token) {
+      patch.for_panels([&](int first, int64_t row, auto rows) {
+        const float* from = sums.rows()[token] + first;
+        float* __restrict to = out[patch.token + token] + row;
+        for (int i = 0; i < rows; ++i) to[i] = accumulate ? from[i] + to[i] : from[i];
+      });
+    }
+  });
+}
+
+void multiply_gated(const Kernels& kernels, const Operand& in, const Factor& gate, const Factor& up,
+                    const Gating& gating, PanelRange range, Rows out) {
+  Sums gates;
+  Sums ups;
+  for_patches(gate.weight, range.begin, range.end, in.tokens, [&](const Patch& patch) {
+    multiply_patch(kernels, in, gate, patch, gates.rows());
+    multiply_patch(kernels, in, up, patch, ups.rows());
+    for (int token = 0; token < patch.tokens; ++token) {
+      kernels.apply_gate(gating, gates.rows()[token], ups.rows()[token], patch.panels * kPanelRows);
+      patch.for_panels([&](int first, int64_t row, auto rows) {
+        std::memcpy(out[patch.token + token] + row, gates.rows()[token] + first, rows * sizeof(float));
+      });
+    }
+  });
+}
+
+}  // namespace sluice::cpu

@@ -1,0 +1,19 @@
+#pragma once
+
+// Which plans the CPU runs, and with what.
+
+#include <string>
+#include <vector>
+
+#include "backend/cpu/kernels.h"
+#include "plan/plan.h"
+
+namespace sluice::cpu {
+
+// Empty if the plan can run.
+std::vector<std::string> refusals(const Plan& plan);
+
+// As `sluice inspect` prints it.
+std::string kernel_name(const Kernels& kernels, const Op& op);
+
+}  // namespace sluice::cpu
