@@ -42,6 +42,8 @@ class Handler(BaseHTTPRequestHandler):
         hub.tokens_seen["hub" if at_hub else "store"].add(self.headers["Authorization"])
         if not at_hub:
             self.send_file(path[1:])
+        elif hub.rate_limits:
+            self.reply(429, headers=hub.rate_limits.pop(0))
         elif hub.status or hub.repository not in path:
             self.reply(hub.status or 404)
         elif "/tree/" in path:
@@ -64,7 +66,7 @@ class Handler(BaseHTTPRequestHandler):
             entries.append({"type": "file", "path": name, "oid": git_hash(content), "size": len(content)})
             if is_large(name):
                 oid = hub.listed_hash or blob_hash(name, content)
-                entries[-1]["lfs"] = {"oid": oid, "size": len(content), "pointerSize": 134}
+                entries[-1]["lfs"] = {"oid": oid, "size": hub.listed_size or len(content), "pointerSize": 134}
         more = start + PAGE < len(entries)
         link = {"Link": f'<{hub.urls[0]}{path}?cursor={start + PAGE}>; rel="next"'} if more else {}
         self.reply(200, json.dumps(entries[start : start + PAGE]).encode(), link)
@@ -88,7 +90,9 @@ class MockHub:
         self.commit = "a" * 40
         # Faults.
         self.status = None  # of every answer
+        self.rate_limits = []  # the headers of the next answers, each a 429
         self.listed_hash = None
+        self.listed_size = None
         self.ranges = True
         self.cuts = []  # after how many bytes each of the next downloads breaks off
         self.damage = lambda content: content

@@ -3,6 +3,8 @@
 import json
 import os
 import random
+import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -123,6 +125,13 @@ def test_folder_has_only_the_files_needed(sluice, pull, hub):
     assert "no GGUF files" in sluice.fails("pull", f"{REPO}:Q8_0")
 
 
+def test_folder_brings_every_chat_template(pull, hub):
+    names = ["chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja"]
+    hub.files = FOLDER | named(names)
+    folder = pull()
+    assert [(folder / name).read_text() for name in names] == names
+
+
 def test_sharded_folder(pull, hub):
     index = json.dumps({"weight_map": {"a": "1.safetensors", "b": "2.safetensors", "c": "1.safetensors"}}).encode()
     needed = named(["config.json", "tokenizer.json", "1.safetensors", "2.safetensors"])
@@ -176,17 +185,61 @@ def test_continues_an_earlier_download(pull, hub, cache, partial, ranges, starts
     assert hub.downloads == [(GGUF, start) for start in starts]
 
 
-def test_interrupt_keeps_the_bytes(binary, pull, hub):
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_killed_pull_keeps_its_bytes_and_leaves_no_model(binary, sluice, pull, hub, how):
     stalled, release = threading.Event(), threading.Event()
     hub.cuts = [1000]
     hub.before_download = lambda: len(hub.downloads) == 2 and (stalled.set(), release.wait(60))
     with subprocess.Popen([binary, "pull", REPO]) as process:
         assert stalled.wait(60)
-        process.send_signal(signal.SIGINT)
+        process.send_signal(how)
         assert process.wait(20) != 0
     release.set()
+    assert "not in the cache" in sluice.fails("pull", REPO, env={"HF_HUB_OFFLINE": "1"})
     assert pull().read_bytes() == WEIGHTS
     assert hub.downloads[-1] == (GGUF, 1000)
+
+
+@pytest.mark.parametrize("files", [{GGUF: WEIGHTS}, FOLDER], ids=["gguf", "folder"])
+def test_disk_that_fills_up_leaves_no_model(binary, sluice, pull, hub, files):
+    hub.files = files
+    result = subprocess.run(
+        [binary, "pull", REPO],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000)),
+        restore_signals=False,  # so that the write fails, as on a full disk, and no signal is sent
+        capture_output=True,
+        check=False,
+    )
+    assert result.returncode == 1
+    assert b"cannot write" in result.stderr
+    assert "not in the cache" in sluice.fails("pull", REPO, env={"HF_HUB_OFFLINE": "1"})
+    path = pull()
+    assert (path if path.is_file() else path / "model.safetensors").read_bytes() == WEIGHTS
+    assert hub.downloads[-1][1] == 100_000
+
+
+def test_room_for_all_shards_is_checked_first(sluice, hub, tmp_path):
+    hub.files = named(f"m-0000{index}-of-00003.gguf" for index in (1, 2, 3))
+    hub.listed_size = shutil.disk_usage(tmp_path).free // 2
+    assert "HF_HOME moves the cache" in sluice.fails("pull", REPO)
+    assert hub.downloads == []
+
+
+def test_failed_update_leaves_the_cached_model_in_use(sluice, pull, hub, cache):
+    path = pull()
+    hub.commit, hub.files, hub.damage = "b" * 40, {GGUF: WEIGHTS + b"new"}, lambda content: content[::-1]
+    result = sluice("pull", REPO)
+    assert "does not match the hub's hash" in result.stderr
+    assert Path(result.stdout.strip()) == path == pull(HF_HUB_OFFLINE="1")
+    assert (cache / "refs/main").read_text() == "a" * 40
+
+
+@pytest.mark.parametrize("header", [{"RateLimit": '"api";r=0;t=1'}, {"Retry-After": 1}])
+def test_waits_out_a_rate_limit(sluice, hub, header):
+    hub.rate_limits = [header]
+    assert "waiting 1 s" in sluice("pull", REPO).stderr
+    hub.rate_limits = [{"Retry-After": 3600}]
+    assert "HTTP 429" in sluice.fails("pull", f"{REPO}:Q8_0")
 
 
 @pytest.mark.parametrize("files", [{GGUF: WEIGHTS}, FOLDER], ids=["sha256", "git"])
@@ -208,6 +261,41 @@ def test_racing_pulls_download_once(pull, hub):
     with ThreadPoolExecutor() as pool:
         assert [path.read_bytes() for path in pool.map(pull, [REPO] * 3)] == [WEIGHTS] * 3
     assert hub.downloads == [(GGUF, 0)]
+
+
+def test_races_huggingface_hub(pull, hub):
+    with ThreadPoolExecutor() as pool:
+        ours = []
+        hub.before_download = lambda: ours or (ours.append(pool.submit(pull)), time.sleep(0.3))
+        theirs = run_huggingface_hub()
+        assert ours[0].result() == theirs
+    assert theirs.read_bytes() == WEIGHTS
+
+
+def test_what_another_program_appends_is_caught(pull, hub, cache):
+    leave_partial(cache, WEIGHTS[:5000])
+    (partial,) = (cache / "blobs").iterdir()
+    hub.before_download = lambda: len(hub.downloads) == 1 and partial.write_bytes(WEIGHTS[:5000] + WEIGHTS)
+    assert pull().read_bytes() == WEIGHTS
+
+
+def test_racing_pulls_where_locks_exclude_nobody(pull, hub, cache, tmp_path):
+    source = "int flock(int file, int how) { return 0; }"
+    library = tmp_path / "no_locks.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-o", library, "-"], input=source, text=True, check=True)
+    hub.before_download = threading.Barrier(2, timeout=60).wait
+    env = {"LD_PRELOAD": str(library), "ASAN_OPTIONS": "verify_asan_link_order=0"}
+    with ThreadPoolExecutor() as pool:
+        paths = list(pool.map(lambda _: pull(**env), range(2)))
+    assert [path.read_bytes() for path in paths] == [WEIGHTS] * 2
+    assert [path.name for path in (cache / "blobs").iterdir()] == [blob_hash(GGUF, WEIGHTS)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
+def test_token_file_as_windows_saves_it(pull, hub, tmp_path, encoding):
+    (tmp_path / "token").write_bytes("\ufefffrom-file\r\n".encode(encoding))
+    pull()
+    assert hub.tokens_seen["hub"] == {"Bearer from-file"}
 
 
 @pytest.mark.parametrize(("env", "token"), [({"HF_TOKEN": "from-env"}, "from-env"), ({}, "from-file")])

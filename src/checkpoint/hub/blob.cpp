@@ -14,10 +14,19 @@
 #include "base/error.h"
 
 namespace sluice::hub {
+namespace {
+
+struct stat status_of(const OpenFile& file) {
+  struct stat status {};
+  file.checked(fstat(file.descriptor(), &status));
+  return status;
+}
+
+}  // namespace
 
 OpenFile::OpenFile(std::filesystem::path path) : path_(std::move(path)) {
   std::filesystem::create_directories(path_.parent_path());
-  descriptor_ = static_cast<int>(checked(open(path_.c_str(), O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0666)));
+  descriptor_ = static_cast<int>(checked(open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666)));
 }
 
 OpenFile::~OpenFile() { close(descriptor_); }
@@ -30,11 +39,8 @@ int64_t OpenFile::checked(int64_t result) const {
 std::unique_ptr<OpenFile> lock_file(const std::filesystem::path& path, const std::function<void()>& while_waiting) {
   for (;; while_waiting()) {
     auto file = std::make_unique<OpenFile>(path);
-    // Where the file system has no locks, the hash still catches two writers.
     if (flock(file->descriptor(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) continue;
-    struct stat status {};
-    file->checked(fstat(file->descriptor(), &status));
-    if (status.st_nlink > 0) return file;  // its last holder may have deleted it
+    if (status_of(*file).st_nlink > 0) return file;  // its last holder may have deleted it
   }
 }
 
@@ -47,7 +53,7 @@ PartialBlob::PartialBlob(const std::filesystem::path& path, Blob blob, const std
     size_ += count;
     while_reading();
   }
-  if (size_ > blob_.size) clear();
+  if (size_ > blob_.size) restart();
 }
 
 void PartialBlob::start_hash() {
@@ -60,12 +66,17 @@ void PartialBlob::start_hash() {
 
 void PartialBlob::append(std::string_view bytes) {
   EVP_DigestUpdate(hash_.get(), bytes.data(), bytes.size());
-  size_ += bytes.size();
-  while (!bytes.empty()) bytes.remove_prefix(file_.checked(write(file_.descriptor(), bytes.data(), bytes.size())));
+  while (!bytes.empty()) {
+    const int64_t count =
+        file_.checked(pwrite(file_.descriptor(), bytes.data(), bytes.size(), static_cast<off_t>(size_)));
+    bytes.remove_prefix(count);
+    size_ += count;
+  }
 }
 
-void PartialBlob::clear() {
-  file_.checked(ftruncate(file_.descriptor(), 0));
+void PartialBlob::restart() {
+  const auto whole = static_cast<off_t>(blob_.size);
+  if (status_of(file_).st_size > whole) file_.checked(ftruncate(file_.descriptor(), whole));
   size_ = 0;
   start_hash();
 }
@@ -76,7 +87,8 @@ bool PartialBlob::verify() {
   EVP_DigestFinal_ex(hash_.get(), digest.data(), &digest_size);
   std::string hash;
   for (unsigned i = 0; i < digest_size; ++i) hash += fmt::format("{:02x}", digest[i]);
-  if (hash != blob_.hash) return false;
+  // The hash is of what this process wrote, and another program may have appended to the file.
+  if (hash != blob_.hash || std::cmp_not_equal(status_of(file_).st_size, blob_.size)) return false;
   file_.checked(fdatasync(file_.descriptor()));
   return true;
 }

@@ -38,14 +38,16 @@ class OpenFile {
 std::unique_ptr<OpenFile> lock_file(const std::filesystem::path& path, const std::function<void()>& while_waiting);
 
 // A blob on its way to disk, hashed as it arrives. It continues from what the file already holds.
+// On some cluster file systems a lock excludes nobody. So each byte is written at its own offset and none of the blob
+// is ever cut off: two writers then store the same bytes twice.
 class PartialBlob {
  public:
   PartialBlob(const std::filesystem::path& path, Blob blob, const std::function<void()>& while_reading);
 
   uint64_t size() const { return size_; }
   void append(std::string_view bytes);
-  void clear();
-  // Whether the bytes have the blob's hash; if so they are on the disk. Only clear() may follow.
+  void restart();
+  // Whether the file holds the blob and nothing else; if so it is on the disk. Only restart() may follow.
   bool verify();
 
  private:

@@ -35,10 +35,12 @@ std::vector<fs::path> RepositoryCache::snapshots() const {
 void RepositoryCache::link(std::string_view commit, std::string_view name, std::string_view hash) const {
   const fs::path path = snapshot(commit) / name;
   fs::create_directories(path.parent_path());
+  std::error_code error;
+  if (fs::equivalent(path, blob(hash), error)) return;
   fs::remove(path);
-  std::error_code no_links;  // on exFAT and some network drives
-  fs::create_symlink(blob(hash).lexically_relative(path.parent_path()), path, no_links);
-  if (no_links) fs::rename(blob(hash), path);
+  fs::create_symlink(blob(hash).lexically_relative(path.parent_path()), path, error);
+  // exFAT and some network drives have no links. Where locks do not hold, another pull may have made this one.
+  if (error && error != std::errc::file_exists) fs::rename(blob(hash), path);
 }
 
 void RepositoryCache::set_main(std::string_view commit) const {

@@ -15,6 +15,7 @@ class RepositoryCache {
   RepositoryCache(const std::filesystem::path& cache, std::string repository);
 
   std::filesystem::path blob(std::string_view hash) const { return folder_ / "blobs" / hash; }
+  std::filesystem::path partial_blob(const std::string& hash) const { return blob(hash + ".incomplete"); }
   std::filesystem::path lock_file(const std::string& hash) const { return locks_ / (hash + ".lock"); }
   std::filesystem::path snapshot(std::string_view commit) const { return folder_ / "snapshots" / commit; }
 

@@ -3,12 +3,14 @@
 #include <strings.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <fstream>
 #include <initializer_list>
 #include <sstream>
 
 #include "base/error.h"
+#include "base/saved_text.h"
 
 namespace sluice::hub {
 namespace {
@@ -37,8 +39,10 @@ bool is_true(const std::string& value) {
 }  // namespace
 
 std::string read_word(const fs::path& path) {
+  std::array<char, 4096> start{};
+  const size_t size = std::ifstream(path, std::ios::binary).read(start.data(), start.size()).gcount();
   std::string word;
-  std::ifstream(path) >> word;
+  std::istringstream(decode_saved_text({start.data(), size}, path.string())) >> word;
   return word;
 }
 

@@ -4,8 +4,8 @@
 #include <dlfcn.h>
 #include <strings.h>
 
-#include <array>
 #include <cctype>
+#include <charconv>
 #include <exception>
 #include <utility>
 
@@ -51,6 +51,19 @@ const Curl& curl() {
 // Scheme, host and port, as spelled. Another spelling of the same place only loses the token.
 std::string_view origin(std::string_view url) { return url.substr(0, url.find_first_of("/?#", url.find("://") + 3)); }
 
+bool is_header(std::string_view line, std::string_view name) {
+  return line.size() >= name.size() && strncasecmp(line.data(), name.data(), name.size()) == 0;
+}
+
+// 0 if no number follows `mark`.
+int number_after(std::string_view mark, std::string_view line) {
+  const size_t at = line.find(mark);
+  const size_t digits = at == std::string_view::npos ? at : line.find_first_not_of(' ', at + mark.size());
+  int number = 0;
+  if (digits != std::string_view::npos) std::from_chars(line.data() + digits, line.data() + line.size(), number);
+  return number;
+}
+
 // One request and its response. Exceptions must not pass through libcurl, so the first is kept for later.
 struct Transfer {
   CURL* handle;
@@ -58,6 +71,7 @@ struct Transfer {
   const std::function<bool()>& cancelled;
   Response response;
   uint64_t received = 0;
+  int wait_seconds = 0;
   std::exception_ptr failure;
 
   template <class Action>
@@ -71,7 +85,9 @@ struct Transfer {
   }
 
   void take_header(std::string_view line) {
-    if (line.size() < 5 || strncasecmp(line.data(), "link:", 5) != 0) return;
+    if (is_header(line, "retry-after:")) wait_seconds = number_after(":", line);
+    if (is_header(line, "ratelimit:")) wait_seconds = number_after("t=", line);  // "api";r=0;t=55
+    if (!is_header(line, "link:")) return;
     const size_t relation = line.find(R"(rel="next")");
     const size_t close = line.rfind('>', relation);
     const size_t open = line.rfind('<', close);
@@ -119,7 +135,12 @@ struct Transfer {
     }
     if (code != CURLE_OK) throw NetworkError(fmt::format("no answer from {}: {}", origin(url), api.describe(code)));
     api.info(handle, CURLINFO_RESPONSE_CODE, &response.status);
-    if (response.status == 408 || response.status == 429 || response.status >= 500) {
+    if (response.status == 429) {
+      throw NetworkError(
+          fmt::format("{} limits the rate of requests (HTTP 429); set HF_TOKEN, or try again later", origin(url)),
+          wait_seconds);
+    }
+    if (response.status == 408 || response.status >= 500) {
       throw NetworkError(fmt::format("{} answered with HTTP {}; try again later", origin(url), response.status));
     }
   }

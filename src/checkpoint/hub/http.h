@@ -14,7 +14,10 @@ namespace sluice::hub {
 // A failure that may pass: no connection, a broken or stalled one, or a busy server.
 class NetworkError : public Error {
  public:
-  using Error::Error;
+  explicit NetworkError(const std::string& message, int wait_seconds = 0)
+      : Error(message), wait_seconds(wait_seconds) {}
+
+  int wait_seconds;  // that the server asks for before another try
 };
 
 class Cancelled : public Error {

@@ -17,10 +17,15 @@ namespace fs = std::filesystem;
 
 constexpr long kUpdateCheckSeconds = 3;  // how long a cached model waits for the hub
 constexpr int kMaxRetries = 4;           // in a row that bring no new bytes
-constexpr std::chrono::milliseconds kTick{100};
+constexpr int kMaxWaitSeconds = 300;     // the hub's window for rate limits
+constexpr int kTicksPerSecond = 10;
 
 fs::path model_path(const fs::path& snapshot, const Selection& selection) {
   return selection.gguf.empty() ? snapshot : snapshot / selection.gguf;
+}
+
+[[noreturn]] void fail_using(const fs::filesystem_error& error) {
+  fail("cannot use {}: {}", error.path1().string(), error.code().message());
 }
 
 bool has_size(const fs::path& path, uint64_t size) {
@@ -57,13 +62,13 @@ class Pull {
     }
     try {
       list(kUpdateCheckSeconds);
+      return download_model();
     } catch (const Cancelled&) {
       throw;
     } catch (const Error& error) {
       log::warn("{}; using the cached {}", error.what(), cached->string());
       return *cached;
     }
-    return download_model();
   }
 
  private:
@@ -78,7 +83,7 @@ class Pull {
     listing_ = fetch_listing(client_, environment_.endpoint, reference_.repository, limit_seconds);
   }
 
-  fs::path download_model() {
+  fs::path download_model() try {
     std::set<std::string> names;
     for (const auto& file : listing_.files) names.insert(file.first);
     const Selection selection = select_files(reference_, names);
@@ -90,6 +95,8 @@ class Pull {
     }
     cache_.set_main(listing_.commit);
     return model_path(snapshot, selection);
+  } catch (const fs::filesystem_error& error) {
+    fail_using(error);
   }
 
   void fetch_all(const std::vector<std::string>& names) {
@@ -99,43 +106,65 @@ class Pull {
               "the hub withholds the hash of {}: if {} is gated, get access and set HF_TOKEN", name,
               reference_.repository);
     }
+    require_room(names);
     for (const std::string& name : names) fetch(name, listing_.files.at(name));
   }
 
+  bool is_present(const std::string& name, const Blob& blob) const {
+    return has_size(cache_.snapshot(listing_.commit) / name, blob.size);
+  }
+
+  // For all the files at once, so that a split model does not fill the disk before it fails.
+  void require_room(const std::vector<std::string>& names) const {
+    uint64_t needed = 0;
+    for (const std::string& name : names) {
+      const Blob& blob = listing_.files.at(name);
+      if (is_present(name, blob) || has_size(cache_.blob(blob.hash), blob.size)) continue;
+      std::error_code absent;
+      const uint64_t begun = fs::file_size(cache_.partial_blob(blob.hash), absent);
+      needed += blob.size - (absent ? 0 : std::min(begun, blob.size));
+    }
+    if (needed == 0) return;
+    fs::create_directories(cache_.blob(""));
+    const fs::space_info space = fs::space(cache_.blob(""));
+    require(needed <= space.available || space.capacity == 0,  // some network drives do not tell
+            "{} needs {} MiB more, but {} has {} MiB free; HF_HOME moves the cache", reference_.repository,
+            needed >> 20, environment_.cache.string(), space.available >> 20);
+  }
+
   void fetch(const std::string& name, const Blob& blob) {
-    const auto present = [&] { return has_size(cache_.snapshot(listing_.commit) / name, blob.size); };
-    if (present()) return;
+    if (is_present(name, blob)) return;
     bool announced = false;
     const auto lock = lock_file(cache_.lock_file(blob.hash), [&] {
       if (!std::exchange(announced, true)) log::info("waiting for another download of {}", name);
       pause(1);
     });
-    if (present()) return;
+    if (is_present(name, blob)) return;
     if (!has_size(cache_.blob(blob.hash), blob.size)) download(name, blob);
     cache_.link(listing_.commit, name, blob.hash);
   }
 
   void download(const std::string& name, const Blob& blob) {
-    const fs::path path = cache_.blob(blob.hash + ".incomplete");
+    const fs::path path = cache_.partial_blob(blob.hash);
     PartialBlob partial(path, blob, [&] { check_cancelled(); });
-    const uint64_t free = fs::space(path).available;
-    require(blob.size - partial.size() <= free, "{} needs {} MiB more, but {} has {} MiB free; HF_HOME moves the cache",
-            name, (blob.size - partial.size()) >> 20, environment_.cache.string(), free >> 20);
     while (true) {
       const uint64_t resumed = partial.size();
       retry([&] { transfer(name, blob, resumed, partial); }, [&] { return partial.size(); });
       if (partial.verify()) break;
-      partial.clear();
+      partial.restart();
       if (resumed > 0) continue;  // the bytes that were already there may be the wrong ones
       fs::remove(path);
       fail("{} does not match the hub's hash, so it was discarded; try again", name);
     }
-    fs::rename(path, cache_.blob(blob.hash));
+    // Where locks do not hold, another pull may have finished first.
+    std::error_code error;
+    if (!has_size(cache_.blob(blob.hash), blob.size)) fs::rename(path, cache_.blob(blob.hash), error);
+    require(has_size(cache_.blob(blob.hash), blob.size), "cannot rename {}: {}", path.string(), error.message());
   }
 
   void transfer(const std::string& name, const Blob& blob, uint64_t resumed, PartialBlob& partial) {
     const auto store = [&](uint64_t at, std::string_view bytes) {
-      if (at == 0) partial.clear();
+      if (at == 0) partial.restart();
       require(bytes.size() <= blob.size - at, "the hub sent more than the {} bytes it lists for {}", blob.size, name);
       partial.append(bytes);
       if (options_.on_progress) options_.on_progress({name, partial.size(), blob.size, std::min(resumed, at)});
@@ -154,9 +183,13 @@ class Pull {
     for (int retries = 0;; ++retries) {
       try {
         return attempt();
-      } catch (const NetworkError&) {
+      } catch (const NetworkError& error) {
         if (bytes_done() > most_done) retries = 0;
-        if (retries == kMaxRetries) throw;
+        if (retries == kMaxRetries || error.wait_seconds > kMaxWaitSeconds) throw;
+        if (error.wait_seconds > 0) {
+          log::info("waiting {} s for the hub's rate limit", error.wait_seconds);
+          pause(error.wait_seconds * kTicksPerSecond);
+        }
       }
       most_done = std::max(most_done, bytes_done());
       pause(1 << retries);
@@ -166,7 +199,7 @@ class Pull {
   void pause(int ticks) const {
     for (; ticks > 0; --ticks) {
       check_cancelled();
-      std::this_thread::sleep_for(kTick);
+      std::this_thread::sleep_for(std::chrono::milliseconds(1000 / kTicksPerSecond));
     }
   }
 
@@ -187,7 +220,7 @@ class Pull {
 fs::path pull(std::string_view reference, const PullOptions& options) try {
   return Pull(reference, options).run();
 } catch (const fs::filesystem_error& error) {
-  fail("cannot use {}: {}", error.path1().string(), error.code().message());
+  fail_using(error);
 }
 
 }  // namespace sluice::hub

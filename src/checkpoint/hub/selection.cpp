@@ -92,8 +92,8 @@ Selection select_safetensors(const Reference& reference, const std::set<std::str
   require(!selection.sharded || names.contains(std::string(kShardIndex)), "{} has neither GGUF nor safetensors weights",
           reference.repository);
   require(reference.quant.empty(), "{} has no GGUF files, so leave out :{}", reference.repository, reference.quant);
-  for (const char* name :
-       {"generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"}) {
+  for (const char* name : {"generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
+                           "chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja"}) {
     if (names.contains(name)) selection.files.emplace_back(name);
   }
   selection.files.emplace_back(selection.sharded ? kShardIndex : "model.safetensors");
