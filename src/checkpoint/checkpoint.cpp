@@ -6,6 +6,7 @@
 #include "checkpoint/folder.h"
 #include "checkpoint/folder_names.h"
 #include "checkpoint/gguf.h"
+#include "checkpoint/model_file.h"
 
 namespace sluice {
 namespace {
@@ -29,9 +30,8 @@ Checkpoint Checkpoint::open(const std::filesystem::path& path) {
 
 std::optional<std::string> Checkpoint::side_file(std::string_view name) const {
   const std::filesystem::path path = path_ / name;
-  std::error_code ignored;
-  if (!is_folder_ || !std::filesystem::exists(std::filesystem::symlink_status(path, ignored))) return std::nullopt;
-  const MappedFile file(path);
+  if (!is_folder_ || !is_listed(path)) return std::nullopt;
+  const MappedFile file = map_model_file(path);
   require(file.text().size() <= kMaxSideFileBytes, "{} is too large: it has {} bytes", path.string(),
           file.text().size());
   return decode_saved_text(file.text(), path.string());

@@ -5,18 +5,13 @@
 #include "checkpoint/compressed_tensors.h"
 #include "checkpoint/folder_names.h"
 #include "checkpoint/json.h"
+#include "checkpoint/model_file.h"
 #include "checkpoint/safetensors.h"
 
 namespace sluice {
 namespace {
 
 namespace fs = std::filesystem;
-
-// A dangling link counts, so that opening it names the fault.
-bool is_listed(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(fs::symlink_status(path, ignored));
-}
 
 // The hub's cache keeps a model in models--OWNER--NAME/snapshots/COMMIT.
 std::string model_name(const fs::path& folder) {
@@ -33,6 +28,8 @@ std::string model_name(const fs::path& folder) {
     require(entry.path().extension() != ".gguf", "{} has no config.json; to run a GGUF file, pass the file, such as {}",
             folder.string(), entry.path().string());
   }
+  require(!is_listed(folder / "snapshots"), "{} is a repository in the hub's cache; use -hf, or pass a model in {}",
+          folder.string(), (folder / "snapshots").string());
   fail("{} is not a model folder: it has no config.json", folder.string());
 }
 

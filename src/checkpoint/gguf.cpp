@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "checkpoint/gguf_file.h"
+#include "checkpoint/model_file.h"
 
 namespace sluice {
 namespace {
@@ -13,8 +14,7 @@ std::string shard_suffix(int index, int count) {
 
 Contents read_shard(const std::string& stem, int index, int count) {
   const std::string path = stem + shard_suffix(index, count);
-  std::error_code ignored;
-  require(std::filesystem::exists(path, ignored), "shard {} of {} is missing: {}", index + 1, count, path);
+  require(is_listed(path), "shard {} of {} is missing: {}", index + 1, count, path);
   Contents shard = read_gguf_file(path);
   require(shard.settings.find<int>("split.no") == index && shard.settings.find<int>("split.count") == count,
           "{} is not shard {} of {}, as its name says", path, index + 1, count);

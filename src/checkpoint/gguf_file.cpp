@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "base/arithmetic.h"
+#include "checkpoint/model_file.h"
 #include "checkpoint/printable.h"
 
 namespace sluice {
@@ -58,7 +59,6 @@ enum class ValueType : uint32_t { U8, I8, U16, I16, U32, I32, F32, Bool, String,
 // Says what a file is instead, since a wrong download is the usual cause.
 std::string_view other_kind(std::string_view start) {
   if (start.empty()) return ": it is empty";
-  if (start.starts_with("version https://git-lfs")) return ": it is a Git LFS pointer; run git lfs pull";
   if (start.starts_with('<')) return ": it looks like a web page; download the file itself";
   if (start.starts_with("PK")) return ": it is a zip archive or a PyTorch file";
   if (start.starts_with("tjgg") || start.starts_with("lmgg")) return ": it has the older GGML format";
@@ -248,7 +248,7 @@ class Parser {
 
 Contents read_gguf_file(const std::filesystem::path& path) {
   Contents contents;
-  Parser(contents.files.emplace_back(path), path.string()).parse(contents.settings, contents.tensors);
+  Parser(contents.files.emplace_back(map_model_file(path)), path.string()).parse(contents.settings, contents.tensors);
   return contents;
 }
 

@@ -4,8 +4,8 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 
-#include "base/mapped_file.h"
 #include "base/saved_text.h"
+#include "checkpoint/model_file.h"
 #include "checkpoint/printable.h"
 
 namespace sluice {
@@ -58,7 +58,7 @@ json parse_json_object(std::string_view text, std::string_view source) {
 }
 
 Settings read_json_settings(const std::filesystem::path& path) {
-  const json document = parse_json_object(MappedFile(path).text(), path.string());
+  const json document = parse_json_object(map_model_file(path).text(), path.string());
   Settings settings;
   for (const auto& item : document.items()) flatten(item.value(), item.key(), path, settings);
   return settings;

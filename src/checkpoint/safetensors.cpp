@@ -6,6 +6,7 @@
 #include <set>
 
 #include "checkpoint/json.h"
+#include "checkpoint/model_file.h"
 #include "checkpoint/printable.h"
 
 namespace sluice {
@@ -72,8 +73,7 @@ void require_disjoint(const Tensors& tensors, std::string_view path) {
 
 void add_file(const fs::path& file_path, Contents& contents) {
   const std::string path = file_path.string();
-  const MappedFile& file = contents.files.emplace_back(file_path);
-  require(!file.text().starts_with("version https://git-lfs"), "{} is a Git LFS pointer; run git lfs pull", path);
+  const MappedFile& file = contents.files.emplace_back(map_model_file(file_path));
   uint64_t header_bytes = 0;
   require(file.text().size() > sizeof header_bytes && file.text()[sizeof header_bytes] == '{',
           "{} is truncated, or is not a safetensors file", path);
@@ -93,7 +93,7 @@ void add_file(const fs::path& file_path, Contents& contents) {
 }
 
 void add_shards(const fs::path& index_path, Contents& contents) {
-  const json index = parse_json_object(MappedFile(index_path).text(), index_path.string());
+  const json index = parse_json_object(map_model_file(index_path).text(), index_path.string());
   const json& weight_map = member(index, "weight_map");
   require(weight_map.is_object(), "{} has no weight_map", index_path.string());
   std::set<std::string> shards;
@@ -102,11 +102,10 @@ void add_shards(const fs::path& index_path, Contents& contents) {
     shards.insert(shard.get<std::string>());
   }
   for (const std::string& shard : shards) {
-    require(shard == printable(shard) && shard.find('/') == std::string::npos,
+    require(std::ranges::none_of(shard, [](unsigned char c) { return c < ' ' || c == '/'; }),
             "{} lists {}, which is not the name of a file beside it", index_path.string(), printable(shard));
     const fs::path path = index_path.parent_path() / shard;
-    std::error_code ignored;
-    require(fs::exists(path, ignored), "a shard is missing: {}", path.string());
+    require(is_listed(path), "a shard is missing: {}", path.string());
     add_file(path, contents);
   }
 }
@@ -115,10 +114,9 @@ void add_shards(const fs::path& index_path, Contents& contents) {
 
 Contents read_safetensors(const fs::path& folder) {
   Contents contents;
-  std::error_code ignored;
-  if (const fs::path whole = folder / "model.safetensors"; fs::exists(fs::symlink_status(whole, ignored))) {
+  if (const fs::path whole = folder / "model.safetensors"; is_listed(whole)) {
     add_file(whole, contents);
-  } else if (const fs::path index = folder / "model.safetensors.index.json"; fs::exists(index, ignored)) {
+  } else if (const fs::path index = folder / "model.safetensors.index.json"; is_listed(index)) {
     add_shards(index, contents);
   }
   return contents;
