@@ -24,6 +24,8 @@ TEST(Sources, ComeFromAFolderInTheOrderOfTransformers) {
   folder.write("config.json", R"({"model_type": "llama"})");
   folder.write("model.safetensors", safetensors_file({{"model.embed_tokens.weight", filled({4, 2})}}));
   EXPECT_EQ(sources_at(folder.path()), "|");
+  folder.write("chat_template.json", "{");
+  EXPECT_THAT([&] { sources_at(folder.path()); }, fails_with("chat_template.json must be a JSON object"));
   folder.write("chat_template.json", R"({"chat_template": "a"})");
   EXPECT_EQ(sources_at(folder.path()), "a|");
   folder.write("tokenizer_config.json",
@@ -40,6 +42,7 @@ TEST(Sources, ComeFromAFile) {
   const TempFolder folder;
   EXPECT_EQ(read_chat_template_file(folder.write("t.jinja", "\xef\xbb\xbf{{ x }}\n")).chat, "{{ x }}\n");
   EXPECT_THAT([&] { read_chat_template_file(folder.write("t.jinja", "")); }, fails_with("is empty"));
+  EXPECT_THAT([&] { read_chat_template_file(folder.write("t.jinja", "caf\xe9 ")); }, fails_with("not UTF-8 at byte 3"));
   EXPECT_THAT([&] { read_chat_template_file(folder.path()); }, fails_with("cannot read"));
 }
 

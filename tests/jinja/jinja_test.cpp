@@ -63,13 +63,19 @@ TEST(Origin, FollowsEveryWayOfBuildingText) {
 TEST(Limits, StopEndlessWork) {
   for (const char* source : {
            "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}",
-           "{% set r = range(9999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}",
+           "{% set r = range(9999) %}{% for a in r %}{% for b in r %}{% set c = a + b %}{% endfor %}{% endfor %}",
            "{% set s = 'a' * 50000 %}{% for a in range(9999) %}{{ 'b' in s }}{% endfor %}",
            "{% macro m(n) %}{% if n %}{{ m(n - 1) }}{{ m(n - 1) }}{% endif %}{% endmacro %}{{ m(60) }}",
            "{% set n = namespace(x=1) %}{% for a in range(99) %}{% set n.x = [n.x, n.x] %}{% endfor %}{{ n.x == n.x }}",
        }) {
     EXPECT_THAT(error_of(source), HasSubstr("limit of 200000 steps")) << source;
   }
+}
+
+TEST(Limits, ChargeNothingForTheRestOfASearchThatHasEnded) {
+  EXPECT_EQ(error_of("{% set r = range(999) %}{% for a in r %}{% set n = namespace(found=false) %}{% for b in r %}"
+                     "{% if not n.found %}{% set n.found = b == 2 %}{% endif %}{% endfor %}{% endfor %}"),
+            "no error");
 }
 
 TEST(Limits, StopHugeValuesBeforeTheyAreMade) {
@@ -89,7 +95,8 @@ TEST(Limits, StopHugeValuesBeforeTheyAreMade) {
 }
 
 TEST(Limits, CountOnlyMemoryThatIsStillHeld) {
-  EXPECT_EQ(error_of("{% set s = 'a' * 9999 %}{% for a in range(300) %}{% set t = s + s %}{% endfor %}"), "no error");
+  EXPECT_EQ(error_of("{% set s = 'a' * 9999 %}{% for a in range(300) %}{% set t = s + s ~ a %}{% endfor %}"),
+            "no error");
 }
 
 TEST(Limits, StopDeepRecursion) {

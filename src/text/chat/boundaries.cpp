@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "text/chat/characters.h"
 #include "text/tokenizer/tokenizer.h"
 
 namespace sluice {
@@ -10,18 +11,12 @@ namespace {
 
 using jinja::Text;
 
-std::string_view trimmed(std::string_view text) {
-  constexpr std::string_view kSpace = " \t\r\n";
-  text.remove_prefix(std::min(text.find_first_not_of(kSpace), text.size()));
-  return text.substr(0, text.find_last_not_of(kSpace) + 1);
-}
-
 // The prompt knows which of its bytes are input, so no template's markers need to be known. A message begins where the
 // template's own text ends, before or after a run of input that is some message's content.
 std::vector<size_t> boundary_offsets(const Text& prompt, std::span<const ChatMessage> messages,
                                      std::string_view reasoning_tag) {
   std::unordered_set<std::string_view> contents;
-  for (const ChatMessage& message : messages) contents.insert(trimmed(message.content));
+  for (const ChatMessage& message : messages) contents.insert(trim(message.content));
   const auto part = [&](size_t begin, size_t end) { return prompt.view().substr(begin, end - begin); };
 
   std::vector<size_t> offsets;
@@ -32,7 +27,7 @@ std::vector<size_t> boundary_offsets(const Text& prompt, std::span<const ChatMes
     offsets.push_back(tag == Text::kEnd ? end : gap + tag);
   };
   for (const Text::Range& range : prompt.input_ranges()) {
-    const bool is_content = contents.contains(trimmed(part(range.begin, range.end)));
+    const bool is_content = contents.contains(trim(part(range.begin, range.end)));
     if (is_content || follows_content) end_gap(range.begin);
     follows_content = is_content;
     gap = range.end;

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "text/chat/json_mender.h"
+#include "text/chat/characters.h"
 #include "text/chat/tools.h"
 #include "text/jinja/json.h"
 
@@ -155,6 +155,8 @@ Text ChatTemplate::render(const std::vector<Turn>& turns, const std::vector<Tool
   const Dict all = variables(turns, tools, add_generation_prompt, options);
   try {
     return template_.render(all);
+  } catch (const jinja::OverBudget& error) {
+    throw jinja::OverBudget(fmt::format("the chat template was stopped at {}; shorten the conversation", error.what()));
   } catch (const Error& error) {
     fail("the chat template failed at {}", error.what());
   }

@@ -197,6 +197,8 @@ Text ChatCodec::Parts::render(const ChatTemplate& source, const std::vector<Turn
                   help == Help::Tools ? "" : " and called in the Hermes format");
       });
       return text;
+    } catch (const jinja::OverBudget&) {
+      throw;  // another form would take as long
     } catch (const Error& error) {
       if (help == most || conversation.tools.empty()) throw;
       reason = error.what();  // published templates stumble over unusual schemas

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "text/chat/json_mender.h"
+#include "text/chat/characters.h"
 
 namespace sluice {
 

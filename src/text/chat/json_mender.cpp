@@ -1,7 +1,5 @@
 #include "text/chat/json_mender.h"
 
-#include <fmt/core.h>
-
 #include <charconv>
 #include <utility>
 
@@ -29,22 +27,6 @@ Escape check_escape(std::string_view escape) {
 }
 
 }  // namespace
-
-void append_escaped(std::string& out, char c) {
-  if (const size_t i = std::string_view("\"\\\n\r\t").find(c); i != std::string_view::npos) {
-    out += {'\\', "\"\\nrt"[i]};
-  } else if (static_cast<unsigned char>(c) < 0x20) {
-    out += fmt::format("\\u{:04x}", static_cast<int>(c));
-  } else {
-    out += c;
-  }
-}
-
-std::string json_string(std::string_view text) {
-  std::string out = "\"";
-  for (const char c : text) append_escaped(out, c);
-  return out + '"';
-}
 
 bool JsonMender::push(char c, std::string& out) {
   if (at_quote_ && !is_json_space(c)) settle_quote(c, out);

@@ -1,25 +1,14 @@
 #pragma once
 
-#include <algorithm>
 #include <string>
 #include <string_view>
+
+#include "text/chat/characters.h"
 
 namespace sluice {
 
 // Whoever parses the arguments again has a limit too.
 constexpr int kMaxArgumentNesting = 48;
-
-inline bool is_one_of(char c, std::string_view set) { return set.find(c) != std::string_view::npos; }
-inline bool is_json_space(char c) { return c == ' ' || c == '\n' || c == '\t' || c == '\r'; }
-
-inline std::string_view trim(std::string_view text, std::string_view set = " \n\t\r") {
-  text.remove_prefix(std::min(text.find_first_not_of(set), text.size()));
-  return text.substr(0, text.find_last_not_of(set) + 1);
-}
-
-// Appends one byte of a JSON string's contents.
-void append_escaped(std::string& out, char c);
-std::string json_string(std::string_view text);
 
 // Copies one JSON value as a model writes it. Valid JSON passes unchanged, and anything else comes out valid: raw line
 // breaks, bad escapes, stray quotes, Python's quotes and constants, and missing or spare punctuation are mended.

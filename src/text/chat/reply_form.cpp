@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "text/chat/json_mender.h"
+#include "text/chat/characters.h"
 #include "text/chat/tools.h"
 #include "text/jinja/json.h"
 

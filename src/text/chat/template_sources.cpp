@@ -4,18 +4,20 @@
 
 #include "base/error.h"
 #include "base/saved_text.h"
+#include "base/utf8.h"
 #include "checkpoint/checkpoint.h"
 #include "text/chat/codec.h"
-#include "text/jinja/json.h"
+#include "text/chat/tools.h"
 #include "text/jinja/template.h"
 
 namespace sluice {
 namespace {
 
 // Its "chat_template" is one source, or a list of {"name", "template"}.
-ChatTemplates from_config(std::string_view json) {
-  const jinja::Value config = jinja::parse_json(json, jinja::Origin::Template).value_or(jinja::Value());
-  const jinja::Value entry = config.is_dict() ? config.dict().get("chat_template") : jinja::Value();
+ChatTemplates from_config(const Checkpoint& checkpoint, std::string_view name) {
+  const jinja::Value config = parse_object(checkpoint.side_file(name).value_or("{}"), jinja::Origin::Template,
+                                           (checkpoint.path() / name).string());
+  const jinja::Value entry = config.dict().get("chat_template");
   if (entry.is_string()) return {std::string(entry.string())};
   ChatTemplates templates;
   if (!entry.is_list()) return templates;
@@ -29,6 +31,18 @@ ChatTemplates from_config(std::string_view json) {
   return templates;
 }
 
+// An editor's older encoding would garble the template's tags, and with them every prompt.
+std::string checked_source(std::string source, const std::filesystem::path& path) {
+  const size_t valid = valid_utf8_prefix(source);
+  require(valid == source.size(), "the chat template {} is not UTF-8 at byte {}; save it as UTF-8", path.string(),
+          valid);
+  return source;
+}
+
+std::string folder_source(const Checkpoint& checkpoint, std::string_view name) {
+  return checked_source(checkpoint.side_file(name).value_or(""), checkpoint.path() / name);
+}
+
 }  // namespace
 
 ChatTemplates find_chat_templates(const Checkpoint& checkpoint) {
@@ -36,13 +50,12 @@ ChatTemplates find_chat_templates(const Checkpoint& checkpoint) {
     return {checkpoint.settings().get<std::string>("tokenizer.chat_template", ""),
             checkpoint.settings().get<std::string>("tokenizer.chat_template.tool_use", "")};
   }
-  if (std::optional<std::string> source = checkpoint.side_file("chat_template.jinja")) {
-    return {*std::move(source), checkpoint.side_file("additional_chat_templates/tool_use.jinja").value_or("")};
+  if (std::string source = folder_source(checkpoint, "chat_template.jinja"); !source.empty()) {
+    return {std::move(source), folder_source(checkpoint, "additional_chat_templates/tool_use.jinja")};
   }
-  ChatTemplates templates = from_config(checkpoint.side_file("tokenizer_config.json").value_or(""));
-  return templates.chat.empty() && templates.tool_use.empty()
-             ? from_config(checkpoint.side_file("chat_template.json").value_or(""))
-             : templates;
+  ChatTemplates templates = from_config(checkpoint, "tokenizer_config.json");
+  return templates.chat.empty() && templates.tool_use.empty() ? from_config(checkpoint, "chat_template.json")
+                                                              : templates;
 }
 
 ChatTemplates read_chat_template_file(const std::filesystem::path& path) {
@@ -55,7 +68,7 @@ ChatTemplates read_chat_template_file(const std::filesystem::path& path) {
   source.resize(file.gcount());
   require(source.size() <= jinja::kMaxSourceBytes, "the chat template {} is larger than {} MiB", path.string(),
           jinja::kMaxSourceBytes >> 20);
-  source = decode_saved_text(source, path.string());
+  source = checked_source(decode_saved_text(source, path.string()), path);
   require(!source.empty(), "the chat template {} is empty", path.string());
   return {source};
 }

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "text/chat/call_parser.h"
-#include "text/chat/json_mender.h"
+#include "text/chat/characters.h"
 #include "text/chat/unquoted_value.h"
 
 namespace sluice {

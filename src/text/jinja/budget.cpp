@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/error.h"
-
 namespace sluice::jinja {
 namespace {
 
@@ -25,13 +23,15 @@ Budget::~Budget() { meter = {}; }
 void spend(size_t steps) {
   if (!meter.limits) return;
   meter.steps += static_cast<int64_t>(steps);
-  require(meter.steps <= meter.limits->steps, "it takes more than the limit of {} steps", meter.limits->steps);
+  if (meter.steps <= meter.limits->steps) return;
+  throw OverBudget(fmt::format("it takes more than the limit of {} steps", meter.limits->steps));
 }
 
 void require_room(size_t count, size_t size) {
   if (!meter.limits || size == 0) return;
   const auto room = static_cast<size_t>(std::max<int64_t>(0, meter.limits->memory - meter.bytes));
-  require(count <= room / size, "it needs more than the limit of {} bytes of memory", meter.limits->memory);
+  if (count <= room / size) return;
+  throw OverBudget(fmt::format("it needs more than the limit of {} bytes of memory", meter.limits->memory));
 }
 
 Charge& Charge::operator=(Charge other) noexcept {

@@ -5,12 +5,20 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "base/error.h"
+
 namespace sluice::jinja {
 
 struct Limits {
   int64_t steps = 50'000'000;  // a step is one node evaluated, or a few bytes of text handled
   int64_t memory = 256 << 20;  // bytes alive at once, the output included
   int depth = 600;             // of nested statements, expressions and calls together
+};
+
+// A template needs more steps or memory than its limits allow.
+class OverBudget : public Error {
+ public:
+  using Error::Error;
 };
 
 // Applies the limits to this thread while it lives. Without one, nothing is refused.

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "text/jinja/builtins.h"
+#include "text/jinja/formatting.h"
 #include "text/jinja/json.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/printing.h"

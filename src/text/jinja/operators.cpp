@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "text/jinja/builtins.h"
+#include "text/jinja/formatting.h"
 #include "text/jinja/printing.h"
 
 namespace sluice::jinja {

@@ -6,8 +6,8 @@
 
 #include "base/error.h"
 #include "text/jinja/builtins.h"
+#include "text/jinja/formatting.h"
 #include "text/jinja/operators.h"
-#include "text/jinja/printing.h"
 
 namespace sluice::jinja {
 namespace {

@@ -18,6 +18,7 @@ struct Scope {
   std::shared_ptr<Scope> outer;
   std::vector<std::pair<std::string_view, Value>> variables;
   bool captured = false;  // by a macro or a recursive loop
+  bool was_read = false;  // one of its variables
   Charge charge;
 
   Value* find(std::string_view name) {
@@ -175,6 +176,7 @@ class Renderer {
       const Value owner = evaluate(target.operands[0], scope);
       auto* space = dynamic_cast<Namespace*>(owner.object());
       if (!space) owner.fail_expecting("a namespace");
+      ++effects_;
       return space->attributes.set(target.value, std::move(value));
     }
     const Value parts = iterate(value);
@@ -212,10 +214,17 @@ class Renderer {
     if (items.empty()) return run(statement.otherwise, inner, out);
     for (size_t i = 0; i < items.size(); ++i) {
       state->index = i;
+      const std::pair before(effects_, out.size());
       inner->variables.clear();
+      inner->was_read = false;
       inner->set("loop", {state});
       assign(statement.target, items[i], inner);
       if (run(statement.body, inner, out) == Flow::Break) break;
+      // Templates search the messages, for each message, with a flag in place of `break`. A turn that neither looked
+      // at its item nor changed anything is the same as all that follow it.
+      const bool saw_item = inner->was_read || statement.target.kind != Expression::Kind::Variable;
+      const bool turn_is_shared = inner->captured || state.use_count() > 2;
+      if (!saw_item && !turn_is_shared && before == std::pair(effects_, out.size())) break;
     }
     return Flow::Next;
   }
@@ -260,7 +269,10 @@ class Renderer {
 
   Value look_up(std::string_view name, const ScopePointer& innermost) {
     for (Scope* scope = innermost.get(); scope; scope = scope->outer.get()) {
-      if (const Value* value = scope->find(name)) return *value;
+      if (const Value* value = scope->find(name)) {
+        scope->was_read = true;
+        return *value;
+      }
     }
     if (const Value* value = variables_.find_name(name)) return *value;
     if (const Builtin global = find_global(name)) return bind(global);
@@ -360,6 +372,7 @@ class Renderer {
     Arguments arguments = arguments_of(expression, scope);
     if (!caller.is_undefined()) arguments.named.set("caller", caller);
     line_ = expression.line;
+    ++effects_;
     return callee.object()->call(arguments);
   }
 
@@ -370,6 +383,7 @@ class Renderer {
   int max_depth_;
   int depth_ = 0;
   int line_ = 1;
+  size_t effects_ = 0;  // calls, and assignments to namespaces
   std::vector<std::shared_ptr<Namespace>> namespaces_;
   std::vector<ScopePointer> captured_;
 };
@@ -386,6 +400,8 @@ Text Template::render(const Dict& variables, const Limits& limits) const {
   Renderer renderer(variables, limits);
   try {
     return renderer.render(*body_, scope_inside(nullptr));
+  } catch (const OverBudget& error) {
+    throw OverBudget(fmt::format("line {}: {}", renderer.line(), error.what()));
   } catch (const Error& error) {
     fail("line {}: {}", renderer.line(), error.what());
   }

@@ -1,10 +1,9 @@
 #include "text/jinja/text.h"
 
-#include <utf8proc.h>
-
 #include <algorithm>
-#include <array>
 #include <cstring>
+
+#include "base/utf8.h"
 
 namespace sluice::jinja {
 namespace {
@@ -60,12 +59,9 @@ Text Text::slice(size_t begin, size_t end) const {
 }
 
 Character character_at(std::string_view bytes, size_t offset) {
-  const auto* first = reinterpret_cast<const utf8proc_uint8_t*>(bytes.data() + offset);
-  if (*first < 0x80) return {*first, 1};
-  utf8proc_int32_t code = 0;
-  const utf8proc_ssize_t size = utf8proc_iterate(first, static_cast<utf8proc_ssize_t>(bytes.size() - offset), &code);
-  if (size <= 0) return {kReplacementCharacter, 1};
-  return {static_cast<char32_t>(code), static_cast<size_t>(size)};
+  const Utf8Unit unit = first_utf8_unit(bytes.substr(offset));
+  if (!unit.valid()) return {kReplacementCharacter, 1};
+  return {decode_utf8(bytes.substr(offset, unit.size)), unit.size};
 }
 
 size_t count_characters(std::string_view bytes) {
@@ -76,10 +72,10 @@ size_t count_characters(std::string_view bytes) {
 }
 
 std::string to_utf8(char32_t code) {
-  if (!utf8proc_codepoint_valid(static_cast<utf8proc_int32_t>(code))) code = kReplacementCharacter;
-  std::array<utf8proc_uint8_t, 4> bytes{};
-  const utf8proc_ssize_t size = utf8proc_encode_char(static_cast<utf8proc_int32_t>(code), bytes.data());
-  return {bytes.begin(), bytes.begin() + size};
+  const bool valid = code < 0xd800 || (code >= 0xe000 && code <= 0x10ffff);
+  std::string text;
+  append_utf8(text, valid ? code : kReplacementCharacter);
+  return text;
 }
 
 bool is_space(char32_t code) {
