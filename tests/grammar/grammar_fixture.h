@@ -42,6 +42,11 @@ class GrammarTest : public testing::Test {
     return std::all_of(text.begin(), text.end(), [&](uint8_t byte) { return matcher.accept(byte); });
   }
 
+  bool may_begin(const Form& form, std::string_view text) const {
+    Matcher matcher(compiler.compile(form));
+    return feed(matcher, text);
+  }
+
   bool matches(const Form& form, std::string_view text) const {
     Matcher matcher(compiler.compile(form));
     return feed(matcher, text) && matcher.complete();

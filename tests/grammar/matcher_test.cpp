@@ -52,46 +52,35 @@ TEST_F(Matching, MasksExactlyTheTokensWhoseBytesFit) {
                            Form::json(R"({"items":{"type":"string","pattern":"^[^c]{2,30}c?$"}})"),
                            Form::text_through("bc"), parameters(R"({"properties":{"a":{"maxLength":3},"b":{}}})")}) {
     Matcher matcher(compiler.compile(form));
+    std::string reply;
     for (int step = 0; step < 150; ++step) {
       const std::vector<Token> tokens = allowed(matcher);
       for (Token t = 256; t <= token("<call>"); ++t) {
-        const std::string_view bytes = tokenizer.bytes(t);
-        int fed = 0;
-        while (fed < std::ssize(bytes) && matcher.accept(static_cast<uint8_t>(bytes[fed]))) ++fed;
-        matcher.roll_back(fed);
-        ASSERT_EQ(std::binary_search(tokens.begin(), tokens.end(), t), fed == std::ssize(bytes)) << bytes;
+        const std::string text = reply + std::string(tokenizer.bytes(t));
+        ASSERT_EQ(std::binary_search(tokens.begin(), tokens.end(), t), may_begin(form, text)) << text;
       }
       const Token next = tokens[random() % tokens.size()];
       ASSERT_TRUE(matcher.accept(next));
-      if (tokenizer.ends_generation(next)) matcher = Matcher(compiler.compile(form));
+      reply += tokenizer.bytes(next);
+      if (!tokenizer.ends_generation(next)) continue;
+      matcher = Matcher(compiler.compile(form));
+      reply.clear();
     }
   }
 }
 
 TEST_F(Matching, AllowsInAStringExactlyTheBytesThatKeepItValid) {
-  Matcher matcher(compiler.compile(Form::json(R"({"type":"string"})")));
-  ASSERT_TRUE(matcher.accept('"'));
+  const Form form = Form::json(R"({"type":"string"})");
   for (int lead = 0x80; lead < 256; ++lead) {
     const std::string text(1, static_cast<char>(lead));
     const bool starts = first_utf8_unit(text).kind != Utf8Unit::Kind::Invalid;
-    ASSERT_EQ(matcher.accept(lead), starts) << lead;
+    ASSERT_EQ(may_begin(form, '"' + text), starts) << lead;
     for (int next = 0; starts && next < 256; ++next) {
-      const bool fits = first_utf8_unit(text + static_cast<char>(next)).kind != Utf8Unit::Kind::Invalid;
-      ASSERT_EQ(matcher.accept(next), fits) << lead << " " << next;
-      matcher.roll_back(fits ? 1 : 0);
+      const std::string pair = text + static_cast<char>(next);
+      const bool fits = first_utf8_unit(pair).kind != Utf8Unit::Kind::Invalid;
+      ASSERT_EQ(may_begin(form, '"' + pair), fits) << lead << " " << next;
     }
-    matcher.roll_back(starts ? 1 : 0);
   }
-}
-
-TEST_F(Matching, RollsBack) {
-  Matcher matcher(compiler.compile(Form::json_object()));
-  ASSERT_TRUE(feed(matcher, R"({"a":)"));
-  const std::vector<Token> before = allowed(matcher);
-  ASSERT_TRUE(feed(matcher, "[1]}") && matcher.complete());
-  matcher.roll_back(4);
-  EXPECT_EQ(allowed(matcher), before);
-  EXPECT_THROW(matcher.roll_back(6), Error);
 }
 
 // Each character of this string makes new states, far more than are kept.
@@ -99,8 +88,6 @@ TEST_F(Matching, KeepsItsPlaceWhenItForgetsStates) {
   Matcher matcher(compiler.compile(Form::json(R"({"type":"string","maxLength":3000})")));
   ASSERT_TRUE(feed(matcher, '"' + std::string(3000, 'x')));
   EXPECT_FALSE(matcher.accept('x'));
-  matcher.roll_back(Matcher::kMaxRollBack);
-  EXPECT_TRUE(feed(matcher, std::string(Matcher::kMaxRollBack, 'x')) && !matcher.accept('x'));
   EXPECT_TRUE(feed(matcher, "\"") && matcher.complete());
 }
 

@@ -151,21 +151,19 @@ Automaton::State Automaton::find_transition(State state, uint8_t byte) {
   return transitions_[static_cast<size_t>(state) * classes_ + class_of_[byte]] = last_target_;
 }
 
-void Automaton::adopt(const Automaton& other, std::span<State> states) {
+Automaton::State Automaton::adopt(const Automaton& other, State state) {
   std::unordered_map<Stack, Stack> copies = {{kEmpty, kEmpty}};
   std::vector<Stack> missing;
-  for (State& state : states) {
-    std::vector<Stack> ready = *other.stacks_[state];
-    for (Stack& stack : ready) {
-      for (Stack at = stack; !copies.contains(at); at = other.frames_[at].below) missing.push_back(at);
-      for (; !missing.empty(); missing.pop_back()) {
-        const Frame& frame = other.frames_[missing.back()];
-        copies[missing.back()] = push(frame.rule, copies[frame.below], frame.position);
-      }
-      stack = copies[stack];
+  std::vector<Stack> ready = *other.stacks_[state];
+  for (Stack& stack : ready) {
+    for (Stack at = stack; !copies.contains(at); at = other.frames_[at].below) missing.push_back(at);
+    for (; !missing.empty(); missing.pop_back()) {
+      const Frame& frame = other.frames_[missing.back()];
+      copies[missing.back()] = push(frame.rule, copies[frame.below], frame.position);
     }
-    state = state_of(std::move(ready));
+    stack = copies[stack];
   }
+  return state_of(std::move(ready));
 }
 
 Automaton::State Automaton::next(State state, std::string_view bytes) {

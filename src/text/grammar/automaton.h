@@ -3,7 +3,6 @@
 #include <array>
 #include <cstdint>
 #include <map>
-#include <span>
 #include <string_view>
 #include <unordered_map>
 #include <vector>
@@ -31,8 +30,8 @@ class Automaton {
   State next(State state, std::string_view bytes);
   bool accepts(State state) const;
 
-  // Turns states of another automaton for the same rules into states of this one.
-  void adopt(const Automaton& other, std::span<State> states);
+  // The state of this automaton that equals one of another for the same rules.
+  State adopt(const Automaton& other, State state);
 
   // The ways to go on. Finding a transition takes time in proportion.
   size_t width(State state) const { return stacks_[state]->size(); }
@@ -46,8 +45,8 @@ class Automaton {
   struct Frame {
     Rule rule;
     Stack below;
-    uint64_t
-        position;  // bytes or parts done; a bit for each part of a Shuffle; characters << 8 | progress in a Through
+    // Bytes or parts done; a bit for each part of a Shuffle; characters << 8 | progress in a Through.
+    uint64_t position;
 
     bool operator==(const Frame&) const = default;
   };

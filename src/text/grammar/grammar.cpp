@@ -86,10 +86,10 @@ class Grammar {
     return explored_;
   }
 
-  // Forgets all but these states of `old`, which the caller has locked. Its other matchers keep it alive.
-  std::shared_ptr<Explored> explore_afresh(const Explored& old, std::span<Automaton::State> states) const {
+  // Forgets all but this state of `old`, which the caller has locked. Its other matchers keep it alive.
+  std::shared_ptr<Explored> explore_afresh(const Explored& old, Automaton::State& state) const {
     auto fresh = std::make_shared<Explored>(rules_, root_);
-    fresh->automaton.adopt(old.automaton, states);
+    state = fresh->automaton.adopt(old.automaton, state);
     fresh->memory_limit += 2 * fresh->memory_bytes();
     const std::lock_guard lock(mutex_);
     return explored_ = fresh;
@@ -153,7 +153,7 @@ std::shared_ptr<const Grammar> Compiler::compile(const Form& form) const {
 struct Matcher::State {
   std::shared_ptr<const Grammar> grammar;
   std::shared_ptr<Explored> explored = grammar->explored();
-  std::vector<Automaton::State> states = {explored->automaton.start()};  // the current one last
+  Automaton::State current = explored->automaton.start();
 };
 
 Matcher::Matcher(std::shared_ptr<const Grammar> grammar) : state_(new State{std::move(grammar)}) {}
@@ -163,34 +163,26 @@ Matcher::~Matcher() = default;
 
 void Matcher::fill_mask(std::span<uint32_t> mask) {
   const std::lock_guard lock(state_->explored->mutex);
-  const Mask& allowed = state_->grammar->mask(*state_->explored, state_->states.back());
+  const Mask& allowed = state_->grammar->mask(*state_->explored, state_->current);
   std::fill(std::copy_n(allowed.begin(), std::min(allowed.size(), mask.size()), mask.begin()), mask.end(), 0);
 }
 
 bool Matcher::accept(Token token) {
   const Grammar& grammar = *state_->grammar;
   const Tokenizer& tokenizer = grammar.tokenizer();
-  std::vector<Automaton::State>& states = state_->states;
+  Automaton::State& current = state_->current;
   const std::shared_ptr<Explored> explored = state_->explored;
   const std::lock_guard lock(explored->mutex);
-  if (token < 0 || token >= tokenizer.size() || !allows(grammar.mask(*explored, states.back()), token)) return false;
-  states.push_back(
-      explored->automaton.next(states.back(), tokenizer.ends_generation(token) ? "" : tokenizer.bytes(token)));
-  if (states.size() > kMaxRollBack + 1) states.erase(states.begin());
+  if (token < 0 || token >= tokenizer.size() || !allows(grammar.mask(*explored, current), token)) return false;
+  if (!tokenizer.ends_generation(token)) current = explored->automaton.next(current, tokenizer.bytes(token));
   // Counted repetitions and nesting make new states without end.
-  if (explored->memory_bytes() > explored->memory_limit) state_->explored = grammar.explore_afresh(*explored, states);
+  if (explored->memory_bytes() > explored->memory_limit) state_->explored = grammar.explore_afresh(*explored, current);
   return true;
-}
-
-void Matcher::roll_back(int tokens) {
-  std::vector<Automaton::State>& states = state_->states;
-  require(tokens >= 0 && tokens < std::ssize(states), "cannot take back {} tokens, only {}", tokens, states.size() - 1);
-  states.resize(states.size() - tokens);
 }
 
 bool Matcher::complete() const {
   const std::lock_guard lock(state_->explored->mutex);
-  return state_->explored->automaton.accepts(state_->states.back());
+  return state_->explored->automaton.accepts(state_->current);
 }
 
 }  // namespace sluice::grammar

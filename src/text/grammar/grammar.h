@@ -36,8 +36,6 @@ constexpr size_t mask_words(int logits_width) { return (static_cast<size_t>(logi
 // Follows one reply through a grammar.
 class Matcher {
  public:
-  static constexpr int kMaxRollBack = 64;
-
   explicit Matcher(std::shared_ptr<const Grammar> grammar);
   Matcher(Matcher&& other) noexcept;
   Matcher& operator=(Matcher&& other) noexcept;
@@ -48,8 +46,6 @@ class Matcher {
   void fill_mask(std::span<uint32_t> mask);
   // Moves past the token if the mask allows it; otherwise returns false and changes nothing.
   bool accept(Token token);
-  // Undoes the last `tokens` accepted tokens, to at most kMaxRollBack before the furthest point reached.
-  void roll_back(int tokens);
   // Whether the reply may end here.
   bool complete() const;
 
