@@ -33,6 +33,7 @@ Conversation read_conversation(const Field& body, Toolbox& toolbox) {
   for (const Field& message : body["messages"].items()) conversation.messages.push_back(read_message(message));
   if (conversation.messages.empty()) body["messages"].refuse("must have at least one message");
   if (!body["functions"].items().empty()) body["functions"].refuse("is not supported; send `tools`, which replaced it");
+  if (body["audio"]) body["audio"].refuse("is not supported: this server writes text only");
   toolbox.add(body["tools"]);
   toolbox.offer(body["tool_choice"], conversation);
   conversation.response_format = read_format(body["response_format"]);
@@ -89,7 +90,8 @@ class ChatWriter final : public ChoicesWriter {
   Json whole_choice(const Choice& choice) const override {
     const Reply& reply = choice.reply();
     const bool only_calls = reply.content.empty() && !reply.tool_calls.empty();
-    Json message = object({{"role", "assistant"}, {"content", only_calls ? Json() : Json(reply.content)}});
+    Json message =
+        object({{"role", "assistant"}, {"content", only_calls ? Json() : Json(reply.content)}, {"refusal", nullptr}});
     if (!reply.reasoning.empty()) message.add("reasoning_content", reply.reasoning);
     Json calls = array();
     for (size_t index = 0; index < reply.tool_calls.size(); ++index) calls.push(whole_call(choice, index));

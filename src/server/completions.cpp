@@ -51,10 +51,12 @@ class LogprobColumns {
     for (const GeneratedToken& each : tokens) {
       Json top = object();
       std::vector<std::string> names;  // parts of characters all read U+FFFD, and the likeliest keeps the key
-      for (const TokenLogprob& other : each.top) {
-        const std::string name = repair_utf8(tokenizer_.bytes(other.token));
-        if (std::ranges::count(names, name) == 0) top.add(names.emplace_back(name), other.logprob);
-      }
+      const auto add_top = [&](Token token, float logprob) {
+        const std::string name = repair_utf8(tokenizer_.bytes(token));
+        if (std::ranges::count(names, name) == 0) top.add(names.emplace_back(name), logprob);
+      };
+      for (const TokenLogprob& other : each.top) add_top(other.token, other.logprob);
+      add_top(each.token, each.logprob);
       add(each.token, each.logprob, top);
     }
   }

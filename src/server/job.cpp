@@ -4,6 +4,7 @@
 #include <charconv>
 #include <cmath>
 #include <ctime>
+#include <random>
 
 #include "base/log.h"
 #include "engine/engine.h"
@@ -201,7 +202,7 @@ void Job::take(Choice& choice, Update update, ReplyWriter& writer) const {
 
   write(choice.reader->finish());
   if (!choice.reader->stopped() && update.finish != FinishReason::Stop) {
-    choice.ending = Ending::Length;
+    choice.ending = choice.generated < settings_.max_tokens ? Ending::FullContext : Ending::MaxTokens;
   } else if (!choice.reply().tool_calls.empty()) {
     choice.ending = Ending::ToolCalls;
   } else {
@@ -240,7 +241,8 @@ void Job::log_result() const {
 }
 
 std::string new_id(std::string_view prefix) {
-  return fmt::format("{}{:012x}{:012x}", prefix, random_seed() >> 16, random_seed() >> 16);
+  std::random_device random;
+  return fmt::format("{}{:08x}{:08x}{:08x}", prefix, random(), random(), random());
 }
 
 }  // namespace sluice::server

@@ -24,7 +24,7 @@ struct ChatPrompt;
 
 namespace sluice::server {
 
-enum class Ending { EndToken, StopString, ToolCalls, Length };
+enum class Ending { EndToken, StopString, ToolCalls, MaxTokens, FullContext };
 
 // One of the replies that a request asks for.
 struct Choice {
@@ -39,6 +39,7 @@ struct Choice {
   size_t tokens_written = 0;                                   // as part of an event
   std::shared_ptr<std::vector<GeneratedToken>> prompt_tokens;  // after score_prompts: all but the first
 
+  bool was_cut_off() const { return ending == Ending::MaxTokens || ending == Ending::FullContext; }
   const Reply& reply() const { return reader->reply(); }
 };
 

@@ -86,7 +86,8 @@ const char* stop_reason(Ending ending) {
   switch (ending) {
     case Ending::StopString: return "stop_sequence";
     case Ending::ToolCalls: return "tool_use";
-    case Ending::Length: return "max_tokens";
+    case Ending::MaxTokens: return "max_tokens";
+    case Ending::FullContext: return "model_context_window_exceeded";
     default: return "end_turn";
   }
 }

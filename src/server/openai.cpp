@@ -12,7 +12,7 @@ constexpr float kLeastLogprob = -9999;
 
 Json finish_reason(const Choice& choice) {
   if (!choice.ending) return nullptr;
-  return choice.ending == Ending::Length ? "length" : choice.ending == Ending::ToolCalls ? "tool_calls" : "stop";
+  return choice.was_cut_off() ? "length" : choice.ending == Ending::ToolCalls ? "tool_calls" : "stop";
 }
 
 Json completed(Json members, const Choice& choice) {
@@ -79,6 +79,7 @@ Json ChoicesWriter::usage() const {
 void ChoicesWriter::send_chunk(const Choice& choice, Json members) {
   Json chunk = chunk_envelope_;
   chunk.add("choices", array({completed(std::move(members), choice)}));
+  if (includes_usage_) chunk.add("usage", nullptr);
   if (choice.ending || (times_every_chunk_ && choice.generated > 0)) chunk.add("timings", timings(choice));
   job_.send(chunk);
 }

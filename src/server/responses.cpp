@@ -1,6 +1,7 @@
 // OpenAI's POST /v1/responses. Nothing is stored, so each request brings its whole history.
 
 #include <algorithm>
+#include <ctime>
 
 #include "server/chat_fields.h"
 #include "server/openai.h"
@@ -48,7 +49,7 @@ void read_item(const Field& item, const Toolbox& toolbox, std::vector<ChatMessag
 }
 
 Conversation read_conversation(const Field& body, Toolbox& toolbox) {
-  for (const char* name : {"previous_response_id", "conversation"}) {
+  for (const char* name : {"previous_response_id", "conversation", "prompt"}) {
     if (body[name]) body[name].refuse(kStateless);
   }
   if (body["background"].boolean() == true) body["background"].refuse("is not supported: this server stores nothing");
@@ -157,11 +158,12 @@ class ResponseWriter final : public ReplyWriter {
     std::string_view status = "in_progress";
   };
 
-  std::string_view status() const { return job_.choices()[0].ending == Ending::Length ? "incomplete" : "completed"; }
+  std::string_view status() const { return job_.choices()[0].was_cut_off() ? "incomplete" : "completed"; }
 
   Json snapshot(std::string_view status, const Json& error = {}) const {
     return Json(settings_).add(
         {{"status", status},
+         {"completed_at", status == "completed" ? Json(std::time(nullptr)) : Json()},
          {"error", error},
          {"incomplete_details", status == "incomplete" ? object({{"reason", "max_output_tokens"}}) : Json()},
          {"output", array_of(items_, [&](const Item& item) { return item_json(item); })},

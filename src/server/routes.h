@@ -3,9 +3,9 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
-#include <span>
 #include <string_view>
 
+#include "server/api_error.h"
 #include "server/field.h"
 #include "server/http.h"
 #include "server/service.h"
@@ -26,6 +26,19 @@ struct Call {
   int connections = 0;
 };
 
+struct Route {
+  std::string_view method;
+  std::string_view path;  // a last / stands for any name
+  void (*answer)(const Call&);
+};
+
+// Without any /v1 before it, or / after it.
+std::string_view route_path(std::string_view path);
+// Throws the 404 or 405.
+const Route& find_route(Exchange& exchange);
+void check_method(Exchange& exchange, std::string_view method);
+Dialect dialect_of(const Exchange& exchange);
+
 void chat_completions(const Call& call);
 void apply_template(const Call& call);
 
@@ -45,13 +58,5 @@ void props(const Call& call);
 void health(const Call& call);
 
 void metrics(const Call& call);
-
-// The chat page, which the build embeds from web/.
-struct WebFile {
-  std::string_view path;
-  std::string_view content_type;
-  std::string_view content;
-};
-std::span<const WebFile> web_files();
 
 }  // namespace sluice::server

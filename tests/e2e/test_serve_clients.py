@@ -191,6 +191,12 @@ def test_a_prompt_that_is_too_long_is_refused_in_each_apis_words(serve, ask):
     assert ask(server, max_tokens=10_000, ignore_eos=True, seed=1)[3]  # more than the room left is no fault
 
 
+def test_messages_tells_a_full_context_from_the_limit_on_tokens(say):
+    client = claude(say("a" * 500, context=256, parallel=1))
+    reasons = [client.messages.create(model="x", messages=HI, max_tokens=most).stop_reason for most in (5, 1000)]
+    assert reasons == ["max_tokens", "model_context_window_exceeded"]
+
+
 def test_each_client_knows_a_wrong_key_and_lists_the_model(serve):
     server = serve("--api-key", "right", "--alias", "org/name")
     for make, module in ((gpt, openai), (claude, anthropic)):
@@ -359,6 +365,8 @@ def test_log_probabilities_are_those_of_the_logits(serve, sluice, speaker):
     assert [entry.logprob for entry in response.output[0].content[0].logprobs] == drawn
     columns = client.completions.create(**options, prompt=prompt, logprobs=1).choices[0].logprobs
     assert (columns.token_logprobs, columns.text_offset) == (drawn, list(range(6)))
+    # The drawn token is listed beside the likeliest, as OpenAI documents.
+    assert [top[token] for token, top in zip(columns.tokens, columns.top_logprobs, strict=True)] == drawn
     echoed = server.json("/v1/completions", options | {"prompt": prompt, "logprobs": 1, "echo": True})["choices"][0]
     assert echoed["text"] == server.json("/detokenize", {"tokens": tokens})["content"]
     assert echoed["logprobs"]["token_logprobs"] == pytest.approx([None, *expected], abs=1e-5)

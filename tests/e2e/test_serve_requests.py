@@ -164,6 +164,8 @@ def test_a_bad_field_is_named(serve):
         (COMPLETIONS, {"prompt": None}, "`prompt` is required"),
         (MESSAGES, {"tools": [{"input_schema": {}}]}, "`tools[0].name` is required"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "stores nothing"),
+        (RESPONSES, {"prompt": {"id": "pmpt_1"}}, "stores nothing"),
+        (CHAT, {"audio": {"voice": "ash", "format": "wav"}}, "writes text only"),
     ]:
         assert complaint in server.json(path, request_for(path, **fields), status=400)["error"]["message"]
 
