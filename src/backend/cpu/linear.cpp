@@ -29,12 +29,23 @@ void share_product(ThreadPool& pool, const Operand& in, int64_t panels, const Bo
 
 }  // namespace
 
+struct Products::Reads {
+  bool floats = false;
+  bool bytes = false;
+
+  Reads& add(const Weight& weight) {
+    (is_quantized(weight) ? bytes : floats) = true;
+    return *this;
+  }
+};
+
 Products::Products(const Capacity& capacity, Carver& carver) {
   int64_t normalized = 0;
   int64_t quantized = 0;
   const auto admit = [&](const Input& input) {
     const ValueInfo& value = capacity.plan[input.value];
-    if (input.norm) normalized = std::max(normalized, capacity.rows(value) * value.width);
+    if (input.norm)
+      normalized = std::max(normalized, std::max<int64_t>(capacity.rows(value), capacity.threads) * value.width);
     quantized = std::max(quantized, capacity.rows(value) * (value.width / kSpan));
   };
   for (const Op& op : capacity.plan.ops) {
@@ -46,17 +57,20 @@ Products::Products(const Capacity& capacity, Carver& carver) {
   quantized_ = carver.take<QuantizedSpan>(quantized);
 }
 
-Operand Products::prepare(const Context& context, const Input& input, bool quantize) const {
+Operand Products::prepare(const Context& context, const Input& input, Reads reads) const {
   const int width = context.plan[input.value].width;
   const Rows in = context[input.value];
   const Operand operand{input.norm ? Rows{normalized_, width} : in, quantized_, width, context.rows(input.value)};
-  if (!input.norm && !quantize) return operand;
-  context.pool.for_ranges(operand.tokens, 4, [&](int64_t begin, int64_t end, int /*thread*/) {
+  if (!input.norm && !reads.bytes) return operand;
+  context.pool.for_ranges(operand.tokens, 4, [&](int64_t begin, int64_t end, int thread) {
+    // Where no weight reads the floats, a thread's tokens pass through one row, which stays in its cache.
+    Operand mine = operand;
+    if (input.norm && !reads.floats) mine.floats = {operand.floats[thread], 0};
     for (auto token = static_cast<int>(begin); token < end; ++token) {
       if (const auto& norm = input.norm) {
-        context.kernels.rms_norm(in[token], norm->weight.data(), norm->epsilon, width, operand.floats[token]);
+        context.kernels.rms_norm(in[token], norm->weight.data(), norm->epsilon, width, mine.floats[token]);
       }
-      if (quantize) operand.quantize(context.kernels, token);
+      if (reads.bytes) mine.quantize(context.kernels, token);
     }
   });
   return operand;
@@ -64,12 +78,12 @@ Operand Products::prepare(const Context& context, const Input& input, bool quant
 
 void Products::run(const Context& context, const Linear& linear) const {
   int64_t panel_total = 0;
-  bool quantize = false;
+  Reads reads;
   for (const Projection& part : linear.parts) {
     panel_total += panel_count(part.weight);
-    quantize |= is_quantized(part.weight);
+    reads.add(part.weight);
   }
-  const Operand operand = prepare(context, linear.in, quantize);
+  const Operand operand = prepare(context, linear.in, reads);
 
   share_product(context.pool, operand, panel_total, [&](PanelRange range, int token, const Operand& in) {
     Rows out{context[linear.out][token], context[linear.out].stride};
@@ -87,7 +101,7 @@ void Products::run(const Context& context, const Linear& linear) const {
 }
 
 void Products::run(const Context& context, const GatedLinear& gated) const {
-  const Operand operand = prepare(context, gated.in, is_quantized(gated.gate) || is_quantized(gated.up));
+  const Operand operand = prepare(context, gated.in, Reads().add(gated.gate).add(gated.up));
   const Factor gate{gated.gate, context.weights[gated.gate]};
   const Factor up{gated.up, context.weights[gated.up]};
   const Rows out = context[gated.out];

@@ -72,8 +72,9 @@ class Products {
   void run(const Context& context, const HeadLinear& linear) const;
 
  private:
-  // Normalises the input, and rounds it to 8 bits if asked.
-  Operand prepare(const Context& context, const Input& input, bool quantize) const;
+  struct Reads;  // the forms of the input that an op's weights multiply
+  // Normalises the input, and rounds it to 8 bits if that is read.
+  Operand prepare(const Context& context, const Input& input, Reads reads) const;
 
   float* normalized_;
   QuantizedSpan* quantized_;

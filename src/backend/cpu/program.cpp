@@ -81,6 +81,7 @@ class CpuProgram final : public Program {
     require(submitted_ - collected_ < kMaxStepsInFlight, "more than {} steps are in flight", kMaxStepsInFlight);
     checker_.check(step);
     const std::span<const TokenRow> tokens = list_tokens(step);
+    if (collected_ == submitted_) collected_ = submitted_ = 0;  // so one step at a time needs one delivery's memory
     Delivery& delivery = workspace_.deliveries[submitted_++ % kMaxStepsInFlight];
     delivery.count = step.outputs.size();
     workspace_.buffers[workspace_.logits_buffer] = delivery.logits;
