@@ -147,7 +147,7 @@ void chat_completions(const Call& call) {
   job.set_choices(call.body["n"]);
   if (call.body["logprobs"].boolean() == true) job.set_logprobs(call.body["top_logprobs"]);
   Toolbox toolbox;
-  job.add(call.service.codec.encode(read_conversation(call.body, toolbox)));
+  job.add(read_conversation(call.body, toolbox));
   ChatWriter writer(job, toolbox);
   job.run(writer);
 }

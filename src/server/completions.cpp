@@ -6,6 +6,7 @@
 #include "engine/model.h"
 #include "server/chat_fields.h"
 #include "server/openai.h"
+#include "server/prompt_size.h"
 #include "text/stream/utf8_repairer.h"
 
 namespace sluice::server {
@@ -16,8 +17,13 @@ struct Prompt {
   std::vector<Token> tokens;
 };
 
-Prompt read_prompt(const Field& field, const Tokenizer& tokenizer) {
-  if (!field.is_array()) return {field.string(), tokenizer.encode(field.string())};
+Prompt read_prompt(const Field& field, const Service& service) {
+  const Tokenizer& tokenizer = service.model.tokenizer();
+  if (!field.is_array()) {
+    const std::string text = field.string();
+    refuse_if_far_too_long(std::array{std::string_view(text)}, service);
+    return {text, tokenizer.encode(text)};
+  }
   Prompt prompt;
   for (const Field& token : field.items()) prompt.tokens.push_back(token.integer_in(0, INT_MAX));
   prompt.text = tokenizer.decode(prompt.tokens);
@@ -148,7 +154,7 @@ void completions(const Call& call) {
 
   std::vector<Prompt> echoed;
   for (const Field& field : list_prompts(body["prompt"])) {
-    Prompt prompt = read_prompt(field, call.service.model.tokenizer());
+    Prompt prompt = read_prompt(field, call.service);
     job.add(prompt.tokens);
     if (echoes) echoed.push_back(std::move(prompt));
   }

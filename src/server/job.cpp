@@ -10,6 +10,7 @@
 #include "engine/engine.h"
 #include "engine/logprobs.h"
 #include "engine/model.h"
+#include "server/prompt_size.h"
 #include "text/chat/codec.h"
 
 namespace sluice::server {
@@ -110,7 +111,15 @@ void Job::set_choices(const Field& count) { per_prompt_ = count ? count.integer_
 
 void Job::set_logprobs(const Field& top) { settings_.top_logprobs = top ? top.integer_in(0, kMaxTopLogprobs) : 0; }
 
-void Job::add(const ChatPrompt& prompt) { add_choices(prompt.tokens, &prompt); }
+void Job::add(const Conversation& conversation) {
+  std::vector<std::string_view> texts;
+  for (const ChatMessage& message : conversation.messages) {
+    if (message.role != MessageRole::Assistant) texts.push_back(message.content);  // templates drop old reasoning
+  }
+  refuse_if_far_too_long(texts, call_.service);
+  const ChatPrompt prompt = call_.service.codec.encode(conversation);
+  add_choices(prompt.tokens, &prompt);
+}
 
 void Job::add(const std::vector<Token>& prompt) { add_choices(prompt, nullptr); }
 

@@ -3,7 +3,7 @@
 // What all four generating APIs share: the sampling fields, and the loop from the engine's tokens to the client.
 //
 //   Job job(call);
-//   job.add(call.service.codec.encode(conversation));
+//   job.add(conversation);
 //   MessageWriter writer(job);
 //   job.run(writer);
 
@@ -83,7 +83,7 @@ class Job {
   void set_logprobs(const Field& top);
   void score_prompts() { scores_prompts_ = true; }
 
-  void add(const ChatPrompt& prompt);
+  void add(const Conversation& conversation);
   void add(const std::vector<Token>& prompt);
 
   void run(ReplyWriter& writer);

@@ -206,7 +206,7 @@ class MessageWriter final : public ReplyWriter {
 
 void messages(const Call& call) {
   Job job(call);
-  job.add(call.service.codec.encode(read_conversation(call.body)));
+  job.add(read_conversation(call.body));
   MessageWriter writer(job);
   job.run(writer);
 }

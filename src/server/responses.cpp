@@ -259,7 +259,7 @@ void responses(const Call& call) {
   Job job(call);
   if (asks_for_logprobs(call.body)) job.set_logprobs(call.body["top_logprobs"]);
   Toolbox toolbox;
-  job.add(call.service.codec.encode(read_conversation(call.body, toolbox)));
+  job.add(read_conversation(call.body, toolbox));
   ResponseWriter writer(job, toolbox);
   job.run(writer);
 }

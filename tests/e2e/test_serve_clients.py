@@ -68,10 +68,11 @@ def ask_messages(server, stream, text, tools, choice, schema, max_tokens, extra)
     else:
         result = claude(server).messages.create(**options)
     calls = [(block.name, block.input) for block in result.content if block.type == "tool_use"]
-    assert result.stop_reason in ("max_tokens", "tool_use" if calls else "end_turn")
+    cut_short = result.stop_reason in ("max_tokens", "model_context_window_exceeded")
+    assert cut_short or result.stop_reason == ("tool_use" if calls else "end_turn")
     reasoning = "".join(block.thinking for block in result.content if block.type == "thinking")
     content = "".join(block.text for block in result.content if block.type == "text")
-    return reasoning, content, calls, result.stop_reason == "max_tokens"
+    return reasoning, content, calls, cut_short
 
 
 def ask_responses(server, stream, text, tools, choice, schema, max_tokens, extra):

@@ -1,12 +1,13 @@
 """HTTP itself: who is let in, the limits, and clients that are slow or wrong."""
 
 import json
+import re
 import select
 import socket
 import time
 
 import pytest
-from serving import CHAT, COMPLETIONS, MESSAGES, request_for, wait_until
+from serving import APIS, CHAT, COMPLETIONS, MESSAGES, request_for, wait_until
 
 TOKENIZE = b'{"content": "a"}'
 
@@ -133,6 +134,16 @@ def test_the_bodies_of_all_requests_together_are_limited(serve):
     for connection in held:
         connection.close()
     wait_until(lambda: server.fetch("/tokenize", TOKENIZE + b" " * 1000).status == 200)
+
+
+@pytest.mark.parametrize("path", APIS)
+def test_a_prompt_far_beyond_the_context_is_refused_without_being_tokenized(serve, path):
+    server = serve("-c", 4096)
+    tokens_in_a_thousand = len(server.json("/tokenize", {"content": "th" * 1000})["tokens"])
+    before = server.memory_mib("VmHWM")
+    message = server.json(path, request_for(path, "th" * 8_000_000), status=400)["error"]["message"]
+    assert max(map(int, re.findall(r"\d+", message))) == pytest.approx(8000 * tokens_in_a_thousand, rel=0.01)
+    assert server.memory_mib("VmHWM") - before < 200  # merging so long a word would take over 500
 
 
 def test_a_long_name_is_not_copied_for_each_use(serve):
