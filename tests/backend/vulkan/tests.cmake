@@ -29,5 +29,4 @@ vulkan_tests(vulkan_subgroups_of_4 128 Ops.*/vulkan0)
 vulkan_tests(vulkan_subgroups_of_8 256 Ops.*/vulkan0)
 set_tests_properties(vulkan_subgroups_of_4 vulkan_subgroups_of_8 PROPERTIES COST 1000) # the longest start first
 vulkan_tests(vulkan 256 Vulkan*)
-set(layer Ops.AttendsToAnEarlierLayersNormalisedValues/vulkan0)
-vulkan_tests(vulkan_options 256 ${layer}_no_f*:${layer}_no_graphs:${layer}_textures)
+vulkan_tests(vulkan_options 256 Ops.AttendsToAnEarlierLayersNormalisedValues/vulkan0_*)
