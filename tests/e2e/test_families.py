@@ -151,6 +151,8 @@ def save_random_model(folder, model_type, settings, dtype="float32", shard="1GB"
                 values.normal_(1 if "norm" in name else 0, 0.3)
             if model_type == "gemma4_text" and "k_norm" in name:
                 values.mul_(len(values) ** -0.5)  # the family does not scale its scores
+            if model_type == "gemma3_text" and name.endswith(("q_norm.weight", "k_norm.weight")):
+                values.sub_(1)  # the family adds 1, and scores four times as large would magnify every rounding
         for name, values in model.named_buffers():
             if name.endswith(("layer_scalar", "e_score_correction_bias")):
                 values.normal_(1, 0.1)
@@ -191,6 +193,36 @@ def reference_logits(folder, tokens, kind=transformers.AutoModelForCausalLM):
         return model(torch.tensor([tokens])).logits[0].numpy()
 
 
+class NearTies(torch.overrides.TorchFunctionMode):
+    """Collects the positions at which a router's last choice is within 1% of its scores' range of the next."""
+
+    def __init__(self):
+        super().__init__()
+        self.positions = set()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if function in (torch.topk, torch.Tensor.topk) and (used := result.values.shape[-1]) < args[0].shape[-1]:
+            scores = args[0].reshape(len(TOKENS), -1, args[0].shape[-1]).sort(descending=True).values
+            lowest = scores.nan_to_num(neginf=float("inf")).amin(-1)
+            near = scores[..., used - 1] - scores[..., used] < 0.01 * (scores[..., 0] - lowest)
+            self.positions.update(near.any(-1).nonzero().flatten().tolist())
+        return result
+
+
+def clearly_routed_text(folder):
+    """Tokens and their logits. At a near tie, rounding may rightly choose another expert, so those are redrawn."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    tokens, random = list(TOKENS), np.random.default_rng(1)
+    while True:
+        with torch.no_grad(), NearTies() as ties:
+            logits = model(torch.tensor([tokens])).logits[0].numpy()
+        if not ties.positions:
+            return tokens, logits
+        for position in ties.positions:
+            tokens[position] = int(random.integers(SHAPE["vocab_size"]))
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_match_transformers(sluice, tmp_path, name):
     model_type, settings, saving = MODELS[name]
@@ -198,11 +230,11 @@ def test_logits_match_transformers(sluice, tmp_path, name):
     within = saving.pop("within", None)
     save_random_model(tmp_path, model_type, settings, **saving)
     assert (tmp_path / "model.safetensors.index.json").exists() == ("shard" in saving)
-    expected = reference_logits(tmp_path, TOKENS)
+    tokens, expected = clearly_routed_text(tmp_path)
     if within:
         rewrite_as_multimodal(tmp_path, within)
-    assert relative_error(sluice.logits(tmp_path, TOKENS), expected) < LIMIT
-    assert relative_error(sluice.logits(tmp_path, TOKENS, "--decode-from", 5), expected) < LIMIT
+    assert relative_error(sluice.logits(tmp_path, tokens), expected) < LIMIT
+    assert relative_error(sluice.logits(tmp_path, tokens, "--decode-from", 5), expected) < LIMIT
 
 
 ENCODER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -271,5 +271,7 @@ def test_flags_are_the_defaults_of_requests_and_props_shows_them(serve, device):
 
 def test_a_missing_gpu_is_an_error_if_named_and_shown_if_not(sluice, start, binary, tiny, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    for drivers in ("VK_DRIVER_FILES", "VK_ICD_FILENAMES"):
+        monkeypatch.setenv(drivers, "/dev/null")
     assert "cuda" in sluice.fails("serve", "-m", tiny, "--port", 0, "--device", "cuda").lower()
     assert start(binary, "serve", "-m", tiny, "--port", 0).json("/props")["device"] == "cpu"
