@@ -85,6 +85,13 @@ def test_a_models_folder(behaviour, tmp_path, place, encoding):
     assert behaviour(write_folder(place, lambda text: saved(text, encoding))) == clean
 
 
+@pytest.mark.parametrize("number", [1.5, 2e56])
+def test_an_id_that_is_no_integer_is_refused(sluice, place, number):
+    tokenizer = {"model": {"vocab": {"a": 0}, "merges": []}, "added_tokens": [{"id": number, "content": "b"}]}
+    (place / "tokenizer.json").write_text(json.dumps(tokenizer))
+    assert "id is not an integer" in sluice.fails("tokenize", "-m", place, "-p", "a")
+
+
 def test_a_folder_in_the_hubs_cache(sluice, behaviour, tmp_path, place):
     clean = behaviour(write_folder(tmp_path / "clean"))
     snapshot = into_hub_cache((tmp_path / "clean").iterdir(), place)

@@ -24,7 +24,8 @@ void add_file(const Json& entry, Listing& listing) {
   const bool large = entry.contains("lfs") && entry["lfs"].is_object();
   const Json& content = large ? entry["lfs"] : entry;
   const auto hash = content.at("oid").get<std::string>();
-  listing.files[name] = {content.at("size").get<uint64_t>(), is_hash(hash, large ? 64 : 40) ? hash : ""};
+  const uint64_t size = content.at("size").get_ref<const Json::number_unsigned_t&>();  // get would cast a fraction
+  listing.files[name] = {size, is_hash(hash, large ? 64 : 40) ? hash : ""};
 }
 
 }  // namespace

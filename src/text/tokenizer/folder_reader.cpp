@@ -22,6 +22,12 @@ Token checked_id(int64_t id) {
   return static_cast<Token>(id);
 }
 
+// The library would cast any other number, whatever its size.
+Token read_id(const Json& id) {
+  require(id.is_number_integer(), "the tokenizer has a token whose id is not an integer");
+  return checked_id(id.get<int64_t>());
+}
+
 void define_token(TokenizerSpec& spec, Token token, std::string spelling, TokenKind kind) {
   if (token >= std::ssize(spec.spellings)) {
     spec.spellings.resize(token + 1);
@@ -218,7 +224,7 @@ void read_template(const Json& step, TokenizerSpec& spec) {
       continue;
     }
     const std::string name = text(item.at("SpecialToken"), "id");
-    for (const Json& id : step.at("special_tokens").at(name).at("ids")) side->push_back(checked_id(id));
+    for (const Json& id : step.at("special_tokens").at(name).at("ids")) side->push_back(read_id(id));
   }
 }
 
@@ -279,7 +285,7 @@ void read_special_tokens(const Checkpoint& checkpoint, TokenizerSpec& spec) {
   const Json generation = read_side_file(checkpoint, "generation_config.json");
 
   for (const auto& entry : member(config, "added_tokens_decoder").items()) {
-    const Token token = checked_id(Json::parse(entry.key()));
+    const Token token = read_id(Json::parse(entry.key()));
     const bool known = token < std::ssize(spec.kinds) && spec.kinds[token] != TokenKind::Unused;
     if (!known) read_added_token(entry.value(), token, spec);
   }
@@ -312,7 +318,7 @@ TokenizerSpec read_folder_tokenizer(const Checkpoint& checkpoint) try {
   TokenizerParser parser(document, spec);
   Json::sax_parse(*content, &parser);
 
-  for (const Json& entry : member(document, "added_tokens")) read_added_token(entry, checked_id(entry.at("id")), spec);
+  for (const Json& entry : member(document, "added_tokens")) read_added_token(entry, read_id(entry.at("id")), spec);
   read_model(document.at("model"), spec);
   read_normalizer(member(document, "normalizer"), spec.normalizer);
   read_pre_tokenizer(member(document, "pre_tokenizer"), spec);
