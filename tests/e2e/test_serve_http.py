@@ -143,7 +143,7 @@ def test_a_prompt_far_beyond_the_context_is_refused_without_being_tokenized(serv
     before = server.memory_mib("VmHWM")
     message = server.json(path, request_for(path, "th" * 8_000_000), status=400)["error"]["message"]
     assert max(map(int, re.findall(r"\d+", message))) == pytest.approx(8000 * tokens_in_a_thousand, rel=0.01)
-    assert server.memory_mib("VmHWM") - before < 200  # merging so long a word would take over 500
+    assert server.memory_mib("VmHWM") - before < 150  # tokenizing so long a word takes over 250
 
 
 def test_a_long_name_is_not_copied_for_each_use(serve):

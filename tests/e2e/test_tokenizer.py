@@ -1,5 +1,6 @@
 """`sluice tokenize` against the `tokenizers` package, on real and seeded random text."""
 
+import itertools
 import json
 import random
 import re
@@ -237,6 +238,38 @@ def test_megabyte_runs(tokenize, make_gguf, pre):
     """In quadratic time these would take hours. No two of these characters merge, and byte b is id 3 + b."""
     text = "".join(character * 250_000 + "1" for character in "Z \t!z")
     assert tokenize(make_gguf(pre=pre), text) == [3 + byte for byte in text.encode()]
+
+
+def merging(alphabet, merges):
+    spellings = dict.fromkeys([*alphabet, *map("".join, merges)])
+    return Tokenizer(models.BPE({spelling: index for index, spelling in enumerate(spellings)}, merges))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_long_word_under_random_merges(tokenize, folder, seed):
+    rng = random.Random(seed)
+    spellings, merges = list("abc"), []
+    while len(merges) < 10 + 30 * seed:
+        pair = tuple(rng.choices(spellings, [len(spelling) ** -3 for spelling in spellings], k=2))
+        if pair not in merges:
+            merges.append(pair)
+            spellings.append("".join(pair))
+    if seed % 2:
+        rng.shuffle(merges)  # a merge may then outrank those that make its halves
+    reference = merging("abc", merges)
+    reference.save(str(folder / "tokenizer.json"))
+    text = "".join(rng.choice(spellings) * rng.choice([1] * 200 + [2, 3, 700]) for _ in range(5000))
+    assert tokenize(folder, text) == reference.encode(text).ids
+
+
+@pytest.mark.parametrize("length", [40, 41, 1500, 5001])
+def test_a_long_words_last_letter_may_decide_its_first_token(tokenize, folder, length):
+    """Each pair outranks the one to its left, so the letters pair up from wherever the chain ends."""
+    chain = [chr(0x4E00 + index) for index in range(length)]
+    reference = merging(chain, [*reversed([*itertools.pairwise(chain)]), (chain[-1], chain[0])])
+    reference.save(str(folder / "tokenizer.json"))
+    text = "".join(chain) * (20_000 // length)
+    assert tokenize(folder, text) == reference.encode(text).ids
 
 
 @pytest.mark.parametrize(("add", "expected"), [(True, [2]), (False, [])])

@@ -13,6 +13,10 @@ namespace {
 // SentencePiece's own limit is 512 characters. Trying every cut of a longer spelling would take quadratic time.
 constexpr size_t kLongestScoredSpelling = 2048;
 
+// A heap over more symbols than a window's would leave the processor's cache.
+constexpr int kWindowSymbols = 1024;
+constexpr size_t kOverlapTokens = 8;
+
 uint64_t hash_of(std::string_view spelling) { return std::hash<std::string_view>()(spelling); }
 uint64_t hash_of(Token left, Token right) { return left * 0x9e3779b97f4a7c15U + right * 0xc2b2ae3d27d4eb4fU; }
 
@@ -109,25 +113,57 @@ void Merger::encode(std::string_view word, std::vector<Token>& tokens, Scratch& 
     } else if (std::all_of(character.begin(), character.end(), has_byte_token)) {
       for (const char byte : character) append_symbol(byte_token(byte), tokens, scratch);
     } else if (unknown_) {
-      merge(tokens, scratch);
+      merge_run(tokens, scratch);
       if (!fuse) tokens.push_back(*unknown_);
       after_unknown = true;
     }
   }
-  merge(tokens, scratch);
+  merge_run(tokens, scratch);
 }
 
-// SentencePiece makes one word of a whole text. Merging up to each seam that nothing crosses keeps the heap small.
+// SentencePiece makes one word of a whole text. A run ends at each seam that no merge crosses.
 void Merger::append_symbol(Token token, std::vector<Token>& tokens, Scratch& scratch) const {
-  if (!scratch.symbols.empty() && !seams_[seam(scratch.symbols.back().token, token)]) merge(tokens, scratch);
-  const auto index = static_cast<int>(scratch.symbols.size());
-  scratch.symbols.push_back({token, index - 1, index + 1});
+  if (!scratch.run.empty() && !seams_[seam(scratch.run.back(), token)]) merge_run(tokens, scratch);
+  scratch.run.push_back(token);
 }
 
-void Merger::merge(std::vector<Token>& tokens, Scratch& scratch) const {
+// Each window starts some tokens before the last one's end. If its first token comes out as before, the result is
+// exact: tokens are their text's encoding whenever each two neighbours are. If not, it starts further back.
+void Merger::merge_run(std::vector<Token>& tokens, Scratch& scratch) const {
+  const std::span<const Token> run = scratch.run;
+  const std::vector<Symbol>& symbols = scratch.symbols;
+  std::vector<int>& bounds = scratch.bounds;
+  bounds.assign(1, 0);
+  for (size_t overlap = kOverlapTokens; bounds.back() < std::ssize(run);) {
+    const size_t redone = std::min(overlap, bounds.size() - 1);
+    const size_t kept = bounds.size() - 1 - redone;
+    const int start = bounds[kept];
+    const int behind = bounds.back() - start;
+    // Going at least as far ahead as behind keeps the work that is redone in proportion.
+    const size_t size = behind + std::max(kWindowSymbols, behind);
+    merge_window(run.subspan(start, std::min(size, run.size() - start)), scratch);
+    if (kept > 0 && start + symbols.front().next != bounds[kept + 1]) {
+      overlap *= 2;
+      continue;
+    }
+    overlap = kOverlapTokens;
+    tokens.resize(tokens.size() - redone);
+    bounds.resize(kept + 1);
+    for (int index = 0; index < std::ssize(symbols); index = symbols[index].next) {
+      tokens.push_back(symbols[index].token);
+      bounds.push_back(start + symbols[index].next);
+    }
+  }
+  scratch.run.clear();
+}
+
+// Leaves the tokens as a linked list in `scratch.symbols`.
+void Merger::merge_window(std::span<const Token> window, Scratch& scratch) const {
   std::vector<Symbol>& symbols = scratch.symbols;
   std::vector<Candidate>& heap = scratch.heap;
-  const auto count = static_cast<int>(symbols.size());
+  const auto count = static_cast<int>(window.size());
+  symbols.clear();
+  for (int index = 0; index < count; ++index) symbols.push_back({window[index], index - 1, index + 1});
   const auto pair_at = [&](int left) {
     if (left < 0 || symbols[left].token == kNone || symbols[left].next == count) return Pair{};
     return find_pair(symbols[left].token, symbols[symbols[left].next].token);
@@ -154,8 +190,6 @@ void Merger::merge(std::vector<Token>& tokens, Scratch& scratch) const {
     consider(left.previous);
     consider(best.left);
   }
-  for (int index = 0; index < count; index = symbols[index].next) tokens.push_back(symbols[index].token);
-  symbols.clear();
 }
 
 }  // namespace sluice

@@ -3,6 +3,7 @@
 #include <array>
 #include <bitset>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -30,6 +31,8 @@ class Merger {
   };
   // Reused from word to word.
   struct Scratch {
+    std::vector<Token> run;   // symbols not yet merged
+    std::vector<int> bounds;  // where in the run its tokens so far start and end
     std::vector<Symbol> symbols;
     std::vector<Candidate> heap;
   };
@@ -60,7 +63,8 @@ class Merger {
   Pair find_pair(Token left, Token right) const;
   size_t seam(Token left, Token right) const;
   void append_symbol(Token token, std::vector<Token>& tokens, Scratch& scratch) const;
-  void merge(std::vector<Token>& tokens, Scratch& scratch) const;
+  void merge_run(std::vector<Token>& tokens, Scratch& scratch) const;
+  void merge_window(std::span<const Token> window, Scratch& scratch) const;
 
   bool ignore_merges_;
   std::optional<Token> unknown_;
