@@ -187,8 +187,16 @@ def rewrite_as_transformers_4(path):
     path.write_text(json.dumps(config))
 
 
-def reference_logits(folder, tokens, kind=transformers.AutoModelForCausalLM):
+def load_reference(folder, kind=transformers.AutoModelForCausalLM):
     model = kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    if model.config.model_type == "gpt_oss":
+        for layer in model.model.layers:
+            layer.mlp.experts.limit = model.config.swiglu_limit  # transformers 5.17 ignores the setting
+    return model
+
+
+def reference_logits(folder, tokens, kind=transformers.AutoModelForCausalLM):
+    model = load_reference(folder, kind)
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].numpy()
 
@@ -212,7 +220,7 @@ class NearTies(torch.overrides.TorchFunctionMode):
 
 def clearly_routed_text(folder):
     """Tokens and their logits. At a near tie, rounding may rightly choose another expert, so those are redrawn."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    model = load_reference(folder)
     tokens, random = list(TOKENS), np.random.default_rng(1)
     while True:
         with torch.no_grad(), NearTies() as ties:
