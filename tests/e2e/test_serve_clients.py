@@ -227,6 +227,7 @@ def test_chat_streams_calls_as_openai_does(say):
     assert server.fetch(CHAT, body).data.endswith(b"\n\ndata: [DONE]\n\n")
     *chunks, usage = (chunk.to_dict() for chunk in gpt(server).chat.completions.create(**body))
     assert usage["choices"] == []
+    assert [chunk["usage"] for chunk in chunks] == [None] * len(chunks)
     assert usage["usage"]["completion_tokens"] == usage["timings"]["predicted_n"] > 0
     assert [chunk["choices"][0]["finish_reason"] for chunk in chunks] == [None] * (len(chunks) - 1) + ["tool_calls"]
     deltas = [delta for chunk in chunks for delta in chunk["choices"][0]["delta"].get("tool_calls", [])]
@@ -275,11 +276,13 @@ def test_responses_numbers_and_places_its_events(say):
     for event in events[2:-1]:
         assert final.output[event.output_index].id == (event.item.id if "output_item" in event.type else event.item_id)
     assert (final.output[1].id[:3], final.output[1].call_id[:5]) == ("fc_", "call_")
+    assert (events[0].response.usage, events[0].response.completed_at) == (None, None)
+    assert final.completed_at >= final.created_at
 
     with client.responses.stream(**body, max_output_tokens=1) as stream:
         last = list(stream)[-1]
     assert (last.type, last.response.status, last.response.output_text) == ("response.incomplete", "incomplete", "y")
-    assert last.response.incomplete_details.reason == "max_output_tokens"
+    assert (last.response.incomplete_details.reason, last.response.completed_at) == ("max_output_tokens", None)
 
 
 def test_namespaced_and_free_form_tools(say):
@@ -348,6 +351,7 @@ def test_log_probabilities_are_those_of_the_logits(serve, sluice, speaker):
     chat = options | {"messages": HI, "logprobs": True, "top_logprobs": 3}
     choice = client.chat.completions.create(**chat).choices[0]
     entries = choice.logprobs.content
+    assert (choice.message.to_dict()["refusal"], choice.logprobs.to_dict()["refusal"]) == (None, None)
     assert set(choice.message.content) <= set("abcdefgh")
     assert bytes(byte for entry in entries for byte in entry.bytes).decode() == choice.message.content
 
