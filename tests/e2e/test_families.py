@@ -189,7 +189,7 @@ def rewrite_as_transformers_4(path):
 
 def load_reference(folder, kind=transformers.AutoModelForCausalLM):
     model = kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
-    if model.config.model_type == "gpt_oss":
+    if model.config.model_type == "gpt_oss" and hasattr(model.config, "swiglu_limit"):
         for layer in model.model.layers:
             layer.mlp.experts.limit = model.config.swiglu_limit  # transformers 5.17 ignores the setting
     return model
