@@ -39,7 +39,8 @@ def lavapipe():
 @pytest.mark.parametrize("part", range(ORACLE_PARTS))
 def test_reference_models_with_the_validation_layers(vulkan, shared, tmp_path, monkeypatch, part):
     monkeypatch.setenv("VK_INSTANCE_LAYERS", "VK_LAYER_KHRONOS_validation")
-    if "VK_LAYER_KHRONOS_validation" not in vulkan("devices", env={"VK_LOADER_DEBUG": "layer"}).stderr:
+    # The loader repeats the name that was asked for, found or not; the library's appears only once it is loaded.
+    if "libVkLayer_khronos_validation" not in vulkan("devices", env={"VK_LOADER_DEBUG": "layer"}).stderr:
         pytest.skip("the validation layers are absent")
     # The layers complain on standard output, which the checker drops.
     complaints, wrapper = tmp_path / "complaints", tmp_path / "sluice"
