@@ -39,6 +39,8 @@ def lavapipe():
 @pytest.mark.parametrize("part", range(ORACLE_PARTS))
 def test_reference_models_with_the_validation_layers(vulkan, shared, tmp_path, monkeypatch, part):
     monkeypatch.setenv("VK_INSTANCE_LAYERS", "VK_LAYER_KHRONOS_validation")
+    # sluice never calls vkGetDeviceProcAddr, so this warning is about the loader.
+    monkeypatch.setenv("VK_LAYER_MESSAGE_ID_FILTER", "WARNING-vkGetDeviceProcAddr-device")
     # The loader repeats the name that was asked for, found or not; the library's appears only once it is loaded.
     if "libVkLayer_khronos_validation" not in vulkan("devices", env={"VK_LOADER_DEBUG": "layer"}).stderr:
         pytest.skip("the validation layers are absent")
