@@ -1,4 +1,4 @@
-/* The C API of sluice, which docs/embedding.md describes.
+/* The C API of sluice, which docs/library.md describes.
  *
  * Zero every struct, and set its `size` to its sizeof. New fields go at the end, so a program works with any later
  * library. An earlier one refuses a field that it does not know, unless that is 0.

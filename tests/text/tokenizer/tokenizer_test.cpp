@@ -10,7 +10,7 @@
 
 #include "base/error.h"
 #include "checkpoint/checkpoint.h"
-#include "tokenizer/tiny_tokenizer.h"
+#include "text/tokenizer/tiny_tokenizer.h"
 
 namespace sluice {
 namespace {

@@ -10,7 +10,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "text/chat/codec.h"
-#include "tokenizer/tiny_tokenizer.h"
+#include "text/tokenizer/tiny_tokenizer.h"
 
 namespace sluice {
 

@@ -8,7 +8,7 @@
 
 #include "base/log.h"
 #include "text/grammar/grammar.h"
-#include "tokenizer/tiny_tokenizer.h"
+#include "text/tokenizer/tiny_tokenizer.h"
 
 namespace sluice::grammar {
 

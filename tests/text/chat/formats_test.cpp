@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <random>
 
-#include "chat/fixture.h"
+#include "text/chat/fixture.h"
 #include "text/jinja/json.h"
 
 namespace sluice {

@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "grammar/grammar_fixture.h"
+#include "text/grammar/grammar_fixture.h"
 
 namespace sluice::grammar {
 namespace {

@@ -1,6 +1,6 @@
 #include <random>
 
-#include "chat/fixture.h"
+#include "text/chat/fixture.h"
 #include "text/jinja/json.h"
 #include "text/stream/utf8_repairer.h"
 

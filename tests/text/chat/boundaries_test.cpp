@@ -1,6 +1,6 @@
 #include <filesystem>
 
-#include "chat/fixture.h"
+#include "text/chat/fixture.h"
 
 namespace sluice {
 namespace {

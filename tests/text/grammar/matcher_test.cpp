@@ -2,7 +2,7 @@
 
 #include "base/error.h"
 #include "base/utf8.h"
-#include "grammar/grammar_fixture.h"
+#include "text/grammar/grammar_fixture.h"
 
 namespace sluice::grammar {
 namespace {

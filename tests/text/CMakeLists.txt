@@ -1,0 +1,3 @@
+foreach(part tokenizer stream jinja grammar chat)
+  add_subdirectory(${part})
+endforeach()
