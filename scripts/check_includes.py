@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Checks that includes point one way, and that no back end knows a family's name.
+"""Checks that includes point one way, that only base/os/ knows the system, and that no back end knows a family's name.
 
 Usage: check_includes.py FILES, with paths from the root of the project.
 """
@@ -23,6 +23,11 @@ LAYERS = [
 RANKS = {component: rank for rank, layer in enumerate(LAYERS) for component in layer}
 BACKENDS = {"cpu", "cuda", "vulkan"}
 INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')
+# Of the headers named <....h>, these are portable libraries' and the processors'. Any other is taken for the system's.
+PORTABLE_HEADER = re.compile(
+    r"(fmt|curl|openssl|vulkan|sluice|unicode)/.*|(cuda\w*|mma|cooperative_groups|\w+intrin|arm_neon|pcre2|utf8proc|histedit|xxhash)\.h"
+)
+SYSTEM_HEADER = re.compile(r"\s*#\s*include\s*<([^>]+\.h|csignal)>")
 FAMILY = re.compile(r"llama(?!\.cpp)|mistral|qwen|gemma|deepseek", re.IGNORECASE)
 
 
@@ -47,6 +52,9 @@ def faults(path: Path) -> Iterator[str]:
         include = INCLUDE.match(line)
         if include and (fault := include_fault(source, Path(include[1]))):
             yield f"{path}:{number}: {fault}"
+        system = SYSTEM_HEADER.match(line)
+        if system and not PORTABLE_HEADER.fullmatch(system[1]) and source.parts[:2] != ("base", "os"):
+            yield f"{path}:{number}: only base/os/ may include <{system[1]}>"
         if source.parts[0] == "backend" and FAMILY.search(line.partition("//")[0]):
             yield f"{path}:{number}: a back end may not know a family's name"
 

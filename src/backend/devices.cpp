@@ -1,10 +1,10 @@
 #include "backend/devices.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <filesystem>
+#include <system_error>
 
 #include "backend/cpu/backend.h"
 #include "base/error.h"
@@ -44,8 +44,9 @@ std::unique_ptr<Backend> open_vulkan(int /*index*/, const BackendOptions& /*opti
 
 // The driver's files are there even when CUDA_VISIBLE_DEVICES hides every card.
 bool has_nvidia_driver() {
+  std::error_code unreadable;
   return std::ranges::any_of(std::array{"/proc/driver/nvidia/version", "/dev/nvidiactl"},
-                             [](const char* path) { return access(path, F_OK) == 0; });
+                             [&](const char* path) { return std::filesystem::exists(path, unreadable); });
 }
 
 std::string_view kind_of(std::string_view name) { return name.substr(0, name.find(':')); }

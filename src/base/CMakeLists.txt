@@ -1,1 +1,1 @@
-sluice_library(base USES fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
+sluice_library(base RECURSE USES fmt::fmt nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})

@@ -1,12 +1,9 @@
 #include "checkpoint/compressed_tensors.h"
 
-#include <sys/mman.h>
-
 #include <cmath>
-#include <cstdio>
 #include <cstring>
-#include <memory>
 
+#include "base/os/file.h"
 #include "checkpoint/blocks.h"
 #include "checkpoint/printable.h"
 
@@ -52,7 +49,7 @@ void convert_row(const std::byte* codes, std::span<const float> scales, std::spa
   }
 }
 
-Tensor convert(const Tensor& codes, const Tensor& scales, std::FILE* out) {
+Tensor convert(const Tensor& codes, const Tensor& scales, os::File& out) {
   const int64_t columns = codes.columns * kCodesInWord;
   require(codes.type == "I32" && scales.format && scales.rows == codes.rows,
           "the tensors {} and {} do not fit each other", codes.source_name, scales.source_name);
@@ -60,12 +57,13 @@ Tensor convert(const Tensor& codes, const Tensor& scales, std::FILE* out) {
     refuse(fmt::format("groups that are not a multiple of {} in {}", Block::kWeights, codes.source_name));
   std::vector<float> row_scales(scales.columns);
   std::vector<Block> row(columns / Block::kWeights);
+  const uint64_t start = out.size();
   for (int64_t index = 0; index < codes.rows; ++index) {
     decode(*scales.format, scales.data + stored_bytes(*scales.format, index * scales.columns), row_scales);
     for (const float scale : row_scales)
       require(std::abs(scale) <= 65504, "the tensor {} has a scale beyond F16's range", scales.source_name);
     convert_row(codes.data + index * columns / 2, row_scales, row);
-    std::fwrite(row.data(), sizeof(Block), row.size(), out);
+    out.write_at(start + index * row.size() * sizeof(Block), std::as_bytes(std::span(row)));
   }
   return {codes.source_name, "Q4_0", Format::Q4_0, codes.rows, columns};
 }
@@ -77,9 +75,7 @@ void convert_compressed_tensors(const Settings& settings, Contents& stored) {
     return;
   check_scheme(settings);
   // A file in memory, so that it is held as the others are.
-  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(fdopen(memfd_create("sluice-weights", MFD_CLOEXEC), "w"),
-                                                             std::fclose);
-  require(file != nullptr, "cannot make room for the model's weights: {}", std::strerror(errno));
+  os::File file = os::File::in_memory("the model's weights");
 
   std::vector<std::string> modules;
   for (const auto& [name, tensor] : stored.tensors) {
@@ -93,11 +89,10 @@ void convert_compressed_tensors(const Settings& settings, Contents& stored) {
     const auto scales = stored.tensors.extract(module + ".weight_scale");
     require(!scales.empty(), "the model lacks the tensor {}.weight_scale", printable(module));
     stored.tensors.erase(module + ".weight_shape");
-    converted.push_back(&(stored.tensors[module + ".weight"] = convert(codes.mapped(), scales.mapped(), file.get())));
+    converted.push_back(&(stored.tensors[module + ".weight"] = convert(codes.mapped(), scales.mapped(), file)));
   }
-  require(std::fflush(file.get()) == 0 && std::ferror(file.get()) == 0, "there is no memory for the model's weights");
 
-  const std::byte* data = stored.files.emplace_back(fmt::format("/proc/self/fd/{}", fileno(file.get()))).bytes().data();
+  const std::byte* data = stored.files.emplace_back(file).bytes().data();
   for (Tensor* tensor : converted) {
     tensor->data = data;
     data += stored_bytes(Format::Q4_0, tensor->rows * tensor->columns);

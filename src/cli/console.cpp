@@ -1,13 +1,12 @@
 #include "cli/console.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cerrno>
 #include <cstdlib>
 #include <cstring>
 
 #include "base/error.h"
+#include "base/os/process.h"
 #include "text/stream/utf8_repairer.h"
 
 namespace sluice::cli {
@@ -24,7 +23,7 @@ void write_result(std::string_view text) {
 }
 
 void write_aside(std::string_view text) {
-  static const bool styled = is_terminal(stderr) && std::getenv("NO_COLOR") == nullptr;
+  static const bool styled = os::is_terminal(stderr) && std::getenv("NO_COLOR") == nullptr;
   write_all(stderr, styled ? fmt::format("\x1b[2m{}\x1b[0m", text) : text);
 }
 
@@ -34,8 +33,6 @@ void print_error(std::string_view message) {
       line, [](unsigned char byte) { return byte < ' '; }, ' ');
   write_all(stderr, "error: " + line + "\n");
 }
-
-bool is_terminal(std::FILE* stream) { return isatty(fileno(stream)) != 0; }
 
 std::string json_string(std::string_view text) {
   std::string quoted = "\"";

@@ -23,8 +23,6 @@ void write_aside(std::string_view text);
 // As one line, whatever the message holds.
 void print_error(std::string_view message);
 
-bool is_terminal(std::FILE* stream);
-
 // Quoted and escaped.
 std::string json_string(std::string_view text);
 

@@ -1,16 +1,15 @@
 #include "cli/line_editor.h"
 
 #include <histedit.h>
-#include <langinfo.h>
 
 #include <cerrno>
-#include <clocale>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <string_view>
 
 #include "base/error.h"
+#include "base/os/process.h"
 #include "cli/console.h"
 
 namespace sluice::cli {
@@ -18,18 +17,12 @@ namespace {
 
 constexpr int kHistoryLines = 1000;
 
-std::FILE* screen() { return is_terminal(stdout) ? stdout : stderr; }
-
-// In the plain C locale, which containers have, libedit drops every character beyond ASCII.
-void use_utf8() {
-  std::setlocale(LC_CTYPE, "");
-  if (std::strcmp(nl_langinfo(CODESET), "UTF-8") != 0) std::setlocale(LC_CTYPE, "C.UTF-8");
-}
+std::FILE* screen() { return os::is_terminal(stdout) ? stdout : stderr; }
 
 // While this is on, the terminal marks where pasted text begins and ends.
 void mark_pastes(bool on) {
   const char* terminal = std::getenv("TERM");
-  if (!is_terminal(screen()) || terminal == nullptr || std::strcmp(terminal, "dumb") == 0) return;
+  if (!os::is_terminal(screen()) || terminal == nullptr || std::strcmp(terminal, "dumb") == 0) return;
   std::fputs(on ? "\x1b[?2004h" : "\x1b[?2004l", screen());
   std::fflush(screen());
 }
@@ -49,7 +42,7 @@ unsigned char insert_paste(EditLine* editor, int /*key*/) {
 }  // namespace
 
 LineEditor::LineEditor() {
-  use_utf8();
+  os::use_utf8_characters();  // in the plain C locale, which containers have, libedit drops all but ASCII
   editor_ = el_init("sluice", stdin, screen(), stderr);
   history_ = history_init();
   require(editor_ != nullptr && history_ != nullptr, "cannot set up the terminal for editing");

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/log.h"
+#include "base/os/process.h"
 #include "checkpoint/hub/hub.h"
 #include "cli/console.h"
 
@@ -46,7 +47,7 @@ class ProgressBar {
  private:
   static constexpr int kBarWidth = 16;
 
-  const bool redraws_ = is_terminal(stderr);
+  const bool redraws_ = os::is_terminal(stderr);
   std::string file_;
   Clock::time_point begun_;
   Clock::time_point drawn_;

@@ -1,7 +1,8 @@
 #include <atomic>
-#include <csignal>
 
 #include "base/log.h"
+#include "base/os/process.h"
+#include "base/os/signals.h"
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/input.h"
@@ -12,15 +13,6 @@ namespace sluice::cli {
 namespace {
 
 using namespace std::chrono_literals;
-
-std::atomic<bool> interrupted = false;
-
-// From here on Ctrl-C stops a reply, or drops the line being typed.
-void catch_interrupts() {
-  struct sigaction action {};
-  action.sa_handler = [](int /*signal*/) { interrupted = true; };
-  sigaction(SIGINT, &action, nullptr);
-}
 
 // A request, with what turns its tokens into text.
 struct Turn {
@@ -70,6 +62,7 @@ std::string closing_line(const Usage& usage, uint64_t seed) {
 Reply stream_reply(Engine& engine, Turn turn) {
   const uint64_t seed = turn.request.sampler.seed;
   const int max_tokens = turn.request.max_tokens;
+  std::atomic<bool>& interrupted = os::catch_interrupts();
   interrupted = false;
   Generation generation = engine.submit(std::move(turn.request));
   ReplyPrinter printer;
@@ -169,7 +162,7 @@ void chat(Engine& engine, Dialogue& dialogue) {
 }  // namespace
 
 void execute(const RunArguments& arguments) {
-  const bool interactive = !arguments.prompt.text && !arguments.prompt.file && is_terminal(stdin);
+  const bool interactive = !arguments.prompt.text && !arguments.prompt.file && os::is_terminal(stdin);
   const std::string prompt = interactive ? "" : read_text(arguments.prompt);
   require(interactive || arguments.raw || !prompt.empty(),
           "the prompt is empty; give one with -p, -f or standard input");
@@ -178,13 +171,10 @@ void execute(const RunArguments& arguments) {
   Turn turn = interactive ? Turn{} : dialogue.turn_for(prompt);  // fails before the weights are read
 
   const auto engine = model->start();
-  catch_interrupts();
+  const std::atomic<bool>& interrupted = os::catch_interrupts();
   if (interactive) return chat(*engine, dialogue);
   stream_reply(*engine, std::move(turn));
-  if (interrupted) {  // so that a script stops too, and does not take the reply for a whole one
-    std::signal(SIGINT, SIG_DFL);
-    std::raise(SIGINT);
-  }
+  if (interrupted) os::exit_interrupted();
 }
 
 }  // namespace sluice::cli

@@ -1,11 +1,10 @@
 #include "engine/expert_profile.h"
 
-#include <unistd.h>
-
 #include <fstream>
 #include <sstream>
 
 #include "base/error.h"
+#include "base/os/process.h"
 
 namespace sluice {
 namespace {
@@ -39,7 +38,7 @@ ExpertUsage read_expert_profile(const std::filesystem::path& path) {
 }
 
 void write_expert_profile(const std::filesystem::path& path, const ExpertUsage& usage) {
-  const std::filesystem::path partial = fmt::format("{}.{}.partial", path.string(), getpid());
+  const std::filesystem::path partial = fmt::format("{}.{}.partial", path.string(), os::thread_id());
   std::ofstream file(partial);
   file << kTitle << kVersion << '\n';
   for (const std::vector<int64_t>& counts : usage) {

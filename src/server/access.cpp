@@ -33,7 +33,7 @@ bool is_key(std::string_view offered, const std::string& key) {
 
 void Access::check_host(const Exchange& exchange) const {
   const std::string name = host_name(exchange.header("Host"));
-  if (name.empty() || name == "localhost" || is_loopback_address(name)) return;  // every browser sends a name
+  if (name.empty() || name == "localhost" || os::is_loopback_address(name)) return;  // every browser sends a name
   if (std::ranges::any_of(hosts, [&](const std::string& each) { return each == "*" || host_name(each) == name; }))
     return;
   throw ApiError(403, fmt::format("the host name '{0}' is not allowed; start the server with --allow-host {0}", name));

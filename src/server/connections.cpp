@@ -17,7 +17,7 @@ Connections::Connections(Listener& listener, const HttpLimits& limits, Handler h
     : limits_(limits), handler_(std::move(handler)) {
   require(limits.connections >= 1 && limits.connections <= kMaxConnections,
           "--max-connections must be from 1 to {}, not {}", kMaxConnections, limits.connections);
-  const int descriptors = reserve_descriptors(kOtherDescriptors + kDescriptorsEach * limits.connections);
+  const int descriptors = os::reserve_descriptors(kOtherDescriptors + kDescriptorsEach * limits.connections);
   limits_.connections = std::max(1, (descriptors - kOtherDescriptors) / kDescriptorsEach);
   if (limits_.connections < limits.connections) {
     log::warn("`ulimit -n` leaves room for only {} connections", limits_.connections);

@@ -5,10 +5,18 @@
 #include <string>
 #include <string_view>
 
+#include "base/os/socket.h"
 #include "server/json.h"
-#include "server/socket.h"
 
 namespace sluice::server {
+
+using os::after;
+using os::Deadline;
+using os::Disconnected;
+using os::Duration;
+using os::Flag;
+using os::Listener;
+using os::Socket;
 
 struct HttpLimits {
   static constexpr size_t kMaxHeadBytes = 32 << 10;

@@ -1,11 +1,9 @@
 #include "server/server.h"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <csignal>
 
 #include "base/log.h"
+#include "base/os/signals.h"
 #include "checkpoint/printable.h"
 #include "server/api_error.h"
 #include "server/web_files.h"
@@ -31,20 +29,6 @@ void answer_with_file(Exchange& exchange, const WebFile& file) {
   exchange.add_header("X-Content-Type-Options", "nosniff");
   exchange.add_header("Cache-Control", "no-cache");
   exchange.respond(200, file.content_type, file.content);
-}
-
-// Raised by the first SIGTERM or SIGINT from the first call on.
-const Flag& stop_signal() {
-  static const Flag flag;
-  static std::atomic<bool> raised = false;
-  struct sigaction action {};
-  action.sa_flags = SA_RESTART;
-  action.sa_handler = [](int signal) {
-    if (raised.exchange(true)) _exit(128 + signal);
-    flag.raise();
-  };
-  for (const int signal : {SIGTERM, SIGINT}) sigaction(signal, &action, nullptr);
-  return flag;
 }
 
 }  // namespace
@@ -74,7 +58,7 @@ Server::Server(ServerOptions options)
     : options_(std::move(options)),
       listener_(options_.host, options_.port),
       connections_(listener_, options_.limits, [this](Exchange& exchange) { answer(exchange); }) {
-  std::signal(SIGPIPE, SIG_IGN);  // whoever reads the log may go away
+  os::ignore_broken_pipes();  // whoever reads the log may go away
   if (!options_.access.keys.empty()) return;
   if (!listener_.on_loopback()) {
     log::warn("{} is open without a key: anyone who can reach it can use the model; set --api-key", listener_.url());
@@ -84,7 +68,7 @@ Server::Server(ServerOptions options)
 }
 
 void Server::run(const Service& service) {
-  const Flag& stop = stop_signal();
+  const Flag& stop = os::stop_signal();
   std::unique_lock lock(mutex_);
   service_ = &service;
   lock.unlock();

@@ -1,7 +1,5 @@
 #include "setup/loading.h"
 
-#include <strings.h>
-
 #include <algorithm>
 #include <charconv>
 #include <climits>
@@ -9,6 +7,7 @@
 
 #include "backend/common/features.h"
 #include "base/log.h"
+#include "base/strings.h"
 #include "engine/expert_profile.h"
 
 namespace sluice {
@@ -41,7 +40,7 @@ BackendOptions backend_options(const ModelArguments& arguments) {
 
 Format cache_format(const std::string& name) {
   for (const Format format : {Format::F16, Format::BF16, Format::Q8_0}) {
-    if (strcasecmp(name.c_str(), std::string(traits(format).name).c_str()) == 0) return format;
+    if (to_lower_ascii(name) == to_lower_ascii(traits(format).name)) return format;
   }
   fail("the cache type {} is not supported; -ctk and -ctv each take f16, bf16 or q8_0, in any pair", name);
 }

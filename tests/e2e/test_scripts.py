@@ -72,6 +72,10 @@ def test_vulkan_is_built_for_a_gpu_that_cuda_does_not_serve(tmp_path, cuda, nvid
         ("src/base/a.h", "#include <engine/engine.h>", "base/ may not include engine/"),
         ("src/plan/a.h", '#include "../engine/engine.h"', "without .."),
         ("src/backend/cpu/a.cpp", '#include "backend/cuda/a.h"', "may not include another"),
+        ("src/server/a.cpp", "#include <unistd.h>", "only base/os/ may include <unistd.h>"),
+        ("src/base/a.cpp", "#include <sys/mman.h>", "only base/os/"),
+        ("src/base/os/a.cpp", "#include <sys/mman.h>", ""),
+        ("src/base/a.cpp", "#include <fmt/core.h>", ""),
         ("src/backend/cpu/a.cpp", 'if (family == "qwen3") return;', "a family's name"),
     ],
 )

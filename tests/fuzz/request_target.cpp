@@ -77,9 +77,9 @@ void answer_request(std::string_view input) {
   static const Flag never;
   std::array<int, 2> ends{};
   promise(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0, "there are sockets");
-  const Descriptor client(ends[0]);
+  const os::Descriptor client(ends[0]);
   // The client reads only at the end, so an answer that overfills the socket ends in this timeout.
-  Exchange exchange(Socket(Descriptor(ends[1]), never), std::chrono::milliseconds(100));
+  Exchange exchange(Socket(os::Descriptor(ends[1]), never), std::chrono::milliseconds(100));
   const std::string request = as_http(input);
   send(client.number(), request.data(), request.size(), 0);
   if (!input.starts_with('/')) shutdown(client.number(), SHUT_WR);  // it may be incomplete

@@ -1,8 +1,6 @@
 #include "backend/cpu/kernels.h"
 
-#if defined(__aarch64__)
-#include <sys/auxv.h>
-#endif
+#include "base/os/process.h"
 
 namespace sluice::cpu {
 
@@ -15,7 +13,7 @@ const Kernels& best_kernels() {
   // Every processor with these two has F16C.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return avx2_kernels();
 #elif defined(__aarch64__)
-  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) return neon_kernels();
+  if (os::has_arm_dot_product()) return neon_kernels();
 #endif
   return portable_kernels();
 }

@@ -1,4 +1,4 @@
-sluice_library(vulkan RECURSE USES sluice_backend_common ${CMAKE_DL_LIBS})
+sluice_library(vulkan RECURSE USES sluice_backend_common)
 target_include_directories(sluice_vulkan SYSTEM PUBLIC ${SLUICE_VULKAN_INCLUDE})
 
 file(GLOB shaders CONFIGURE_DEPENDS shaders/*.comp)

@@ -1,54 +1,35 @@
 #include "checkpoint/hub/blob.h"
 
-#include <fcntl.h>
 #include <openssl/evp.h>
-#include <sys/file.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include <array>
-#include <cerrno>
-#include <system_error>
 #include <utility>
 
+#include <vector>
 #include "base/error.h"
 
 namespace sluice::hub {
 namespace {
 
-struct stat status_of(const OpenFile& file) {
-  struct stat status {};
-  file.checked(fstat(file.descriptor(), &status));
-  return status;
+os::File open_with_folders(const std::filesystem::path& path) {
+  std::filesystem::create_directories(path.parent_path());
+  return {path, os::File::Mode::Update};
 }
 
 }  // namespace
 
-OpenFile::OpenFile(std::filesystem::path path) : path_(std::move(path)) {
-  std::filesystem::create_directories(path_.parent_path());
-  descriptor_ = static_cast<int>(checked(open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666)));
-}
-
-OpenFile::~OpenFile() { close(descriptor_); }
-
-int64_t OpenFile::checked(int64_t result) const {
-  if (result < 0) fail("cannot write {}: {}", path_.string(), std::generic_category().message(errno));
-  return result;
-}
-
-std::unique_ptr<OpenFile> lock_file(const std::filesystem::path& path, const std::function<void()>& while_waiting) {
+os::File lock_file(const std::filesystem::path& path, const std::function<void()>& while_waiting) {
   for (;; while_waiting()) {
-    auto file = std::make_unique<OpenFile>(path);
-    if (flock(file->descriptor(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) continue;
-    if (status_of(*file).st_nlink > 0) return file;  // its last holder may have deleted it
+    os::File file = open_with_folders(path);
+    if (file.try_lock() && !file.is_deleted()) return file;  // its last holder may have deleted it
   }
 }
 
 PartialBlob::PartialBlob(const std::filesystem::path& path, Blob blob, const std::function<void()>& while_reading)
-    : file_(path), blob_(std::move(blob)), hash_(EVP_MD_CTX_new(), EVP_MD_CTX_free) {
+    : file_(open_with_folders(path)), blob_(std::move(blob)), hash_(EVP_MD_CTX_new(), EVP_MD_CTX_free) {
   start_hash();
-  std::string buffer(size_t{1} << 20, '\0');
-  while (const int64_t count = file_.checked(read(file_.descriptor(), buffer.data(), buffer.size()))) {
+  std::vector<std::byte> buffer(size_t{1} << 20);
+  while (const size_t count = file_.read_at(size_, buffer)) {
     EVP_DigestUpdate(hash_.get(), buffer.data(), count);
     size_ += count;
     while_reading();
@@ -66,17 +47,12 @@ void PartialBlob::start_hash() {
 
 void PartialBlob::append(std::string_view bytes) {
   EVP_DigestUpdate(hash_.get(), bytes.data(), bytes.size());
-  while (!bytes.empty()) {
-    const int64_t count =
-        file_.checked(pwrite(file_.descriptor(), bytes.data(), bytes.size(), static_cast<off_t>(size_)));
-    bytes.remove_prefix(count);
-    size_ += count;
-  }
+  file_.write_at(size_, std::as_bytes(std::span(bytes)));
+  size_ += bytes.size();
 }
 
 void PartialBlob::restart() {
-  const auto whole = static_cast<off_t>(blob_.size);
-  if (status_of(file_).st_size > whole) file_.checked(ftruncate(file_.descriptor(), whole));
+  if (file_.size() > blob_.size) file_.resize(blob_.size);
   size_ = 0;
   start_hash();
 }
@@ -88,8 +64,8 @@ bool PartialBlob::verify() {
   std::string hash;
   for (unsigned i = 0; i < digest_size; ++i) hash += fmt::format("{:02x}", digest[i]);
   // The hash is of what this process wrote, and another program may have appended to the file.
-  if (hash != blob_.hash || std::cmp_not_equal(status_of(file_).st_size, blob_.size)) return false;
-  file_.checked(fdatasync(file_.descriptor()));
+  if (hash != blob_.hash || file_.size() != blob_.size) return false;
+  file_.sync();
   return true;
 }
 

@@ -6,6 +6,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include "base/os/file.h"
 
 struct evp_md_ctx_st;
 
@@ -17,25 +18,8 @@ struct Blob {
   std::string hash;  // in hexadecimal: SHA-256 for a large file, and git's SHA-1 for another
 };
 
-// A file open for reading and writing, made if absent.
-class OpenFile {
- public:
-  explicit OpenFile(std::filesystem::path path);
-  OpenFile(const OpenFile&) = delete;
-  OpenFile& operator=(const OpenFile&) = delete;
-  ~OpenFile();
-
-  int descriptor() const { return descriptor_; }
-  // Passes on a system call's result, or fails with its error.
-  int64_t checked(int64_t result) const;
-
- private:
-  std::filesystem::path path_;
-  int descriptor_;
-};
-
 // Waits for the lock that huggingface_hub takes too, calling `while_waiting` now and then. Closing releases it.
-std::unique_ptr<OpenFile> lock_file(const std::filesystem::path& path, const std::function<void()>& while_waiting);
+os::File lock_file(const std::filesystem::path& path, const std::function<void()>& while_waiting);
 
 // A blob on its way to disk, hashed as it arrives. It continues from what the file already holds.
 // On some cluster file systems a lock excludes nobody. So each byte is written at its own offset and none of the blob
@@ -53,7 +37,7 @@ class PartialBlob {
  private:
   void start_hash();
 
-  OpenFile file_;
+  os::File file_;
   Blob blob_;
   uint64_t size_ = 0;
   std::shared_ptr<evp_md_ctx_st> hash_;

@@ -1,11 +1,10 @@
 #include "checkpoint/hub/cache.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <fstream>
 
 #include "base/error.h"
+#include "base/os/process.h"
 #include "checkpoint/hub/environment.h"
 
 namespace sluice::hub {
@@ -47,7 +46,7 @@ void RepositoryCache::set_main(std::string_view commit) const {
   const fs::path reference = folder_ / "refs" / "main";
   if (read_word(reference) == commit) return;
   fs::create_directories(reference.parent_path());
-  const fs::path draft = folder_ / fmt::format("main.{}", gettid());
+  const fs::path draft = folder_ / fmt::format("main.{}", os::thread_id());
   require(static_cast<bool>(std::ofstream(draft) << commit << std::flush), "cannot write {}", draft.string());
   fs::rename(draft, reference);
 }

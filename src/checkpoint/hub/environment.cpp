@@ -1,7 +1,5 @@
 #include "checkpoint/hub/environment.h"
 
-#include <strings.h>
-
 #include <algorithm>
 #include <array>
 #include <cstdlib>
@@ -11,6 +9,7 @@
 
 #include "base/error.h"
 #include "base/saved_text.h"
+#include "base/strings.h"
 
 namespace sluice::hub {
 namespace {
@@ -32,8 +31,8 @@ fs::path folder(std::initializer_list<const char*> names, const fs::path& fallba
 }
 
 bool is_true(const std::string& value) {
-  const auto is = [&](const char* word) { return strcasecmp(value.c_str(), word) == 0; };
-  return is("1") || is("on") || is("yes") || is("true");
+  const std::string word = to_lower_ascii(value);
+  return word == "1" || word == "on" || word == "yes" || word == "true";
 }
 
 }  // namespace

@@ -1,13 +1,12 @@
 #include "checkpoint/hub/http.h"
 
 #include <curl/curl.h>
-#include <dlfcn.h>
-#include <strings.h>
 
 #include <cctype>
 #include <charconv>
 #include <exception>
 #include <utility>
+#include "base/strings.h"
 
 namespace sluice::hub {
 namespace {
@@ -15,44 +14,11 @@ namespace {
 constexpr int kMaxRedirects = 10;
 constexpr long kBufferBytes = 512 << 10;
 
-// Loaded on first use: libcurl and its many dependencies would slow every start, and a cached model needs none of them.
-struct Curl {
-  void* library = open();
-  decltype(&curl_easy_init) init = find<decltype(init)>("curl_easy_init");
-  decltype(&curl_easy_cleanup) cleanup = find<decltype(cleanup)>("curl_easy_cleanup");
-  decltype(&curl_easy_reset) reset = find<decltype(reset)>("curl_easy_reset");
-  decltype(&curl_easy_setopt) set = find<decltype(set)>("curl_easy_setopt");
-  decltype(&curl_easy_getinfo) info = find<decltype(info)>("curl_easy_getinfo");
-  decltype(&curl_easy_perform) perform = find<decltype(perform)>("curl_easy_perform");
-  decltype(&curl_easy_strerror) describe = find<decltype(describe)>("curl_easy_strerror");
-  decltype(&curl_slist_append) append = find<decltype(append)>("curl_slist_append");
-  decltype(&curl_slist_free_all) free_list = find<decltype(free_list)>("curl_slist_free_all");
-
-  static void* open() {
-    for (const char* name : {"libcurl.so.4", "libcurl-gnutls.so.4"}) {
-      if (void* found = dlopen(name, RTLD_NOW | RTLD_LOCAL)) return found;
-    }
-    fail("downloading needs libcurl: install the package libcurl4");
-  }
-
-  template <class Function>
-  Function find(const char* name) const {
-    void* symbol = dlsym(library, name);
-    require(symbol != nullptr, "the installed libcurl lacks {}", name);
-    return reinterpret_cast<Function>(symbol);
-  }
-};
-
-const Curl& curl() {
-  static const Curl functions;
-  return functions;
-}
-
 // Scheme, host and port, as spelled. Another spelling of the same place only loses the token.
 std::string_view origin(std::string_view url) { return url.substr(0, url.find_first_of("/?#", url.find("://") + 3)); }
 
 bool is_header(std::string_view line, std::string_view name) {
-  return line.size() >= name.size() && strncasecmp(line.data(), name.data(), name.size()) == 0;
+  return to_lower_ascii(line.substr(0, name.size())) == name;
 }
 
 // 0 if no number follows `mark`.
@@ -96,7 +62,7 @@ struct Transfer {
   }
 
   void take_body(std::string_view bytes) {
-    curl().info(handle, CURLINFO_RESPONSE_CODE, &response.status);
+    curl_easy_getinfo(handle, CURLINFO_RESPONSE_CODE, &response.status);
     if (!response.ok()) return;
     request.on_bytes((response.status == 206 ? request.offset : 0) + received, bytes);
     received += bytes.size();
@@ -118,23 +84,23 @@ struct Transfer {
   }
 
   void run(std::string_view url) {
-    const Curl& api = curl();
-    api.set(handle, CURLOPT_HEADERFUNCTION, &on_data<&Transfer::take_header>);
-    api.set(handle, CURLOPT_WRITEFUNCTION, &on_data<&Transfer::take_body>);
-    api.set(handle, CURLOPT_XFERINFOFUNCTION, &on_tick);
+    curl_easy_setopt(handle, CURLOPT_HEADERFUNCTION, &on_data<&Transfer::take_header>);
+    curl_easy_setopt(handle, CURLOPT_WRITEFUNCTION, &on_data<&Transfer::take_body>);
+    curl_easy_setopt(handle, CURLOPT_XFERINFOFUNCTION, &on_tick);
     for (const CURLoption option : {CURLOPT_HEADERDATA, CURLOPT_WRITEDATA, CURLOPT_XFERINFODATA}) {
-      api.set(handle, option, this);
+      curl_easy_setopt(handle, option, this);
     }
-    api.set(handle, CURLOPT_NOPROGRESS, 0L);
-    const CURLcode code = api.perform(handle);
-    api.set(handle, CURLOPT_NOPROGRESS, 1L);
+    curl_easy_setopt(handle, CURLOPT_NOPROGRESS, 0L);
+    const CURLcode code = curl_easy_perform(handle);
+    curl_easy_setopt(handle, CURLOPT_NOPROGRESS, 1L);
     if (failure) std::rethrow_exception(failure);
     if (code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CACERT_BADFILE) {
       fail("cannot verify the certificate of {}: set CURL_CA_BUNDLE to a file of the authorities you trust",
            origin(url));
     }
-    if (code != CURLE_OK) throw NetworkError(fmt::format("no answer from {}: {}", origin(url), api.describe(code)));
-    api.info(handle, CURLINFO_RESPONSE_CODE, &response.status);
+    if (code != CURLE_OK)
+      throw NetworkError(fmt::format("no answer from {}: {}", origin(url), curl_easy_strerror(code)));
+    curl_easy_getinfo(handle, CURLINFO_RESPONSE_CODE, &response.status);
     if (response.status == 429) {
       throw NetworkError(
           fmt::format("{} limits the rate of requests (HTTP 429); set HF_TOKEN, or try again later", origin(url)),
@@ -155,27 +121,26 @@ void HttpClient::prepare(const std::string& url, const Request& request) {
   const bool allowed =
       url.starts_with("https://") || (url.starts_with("http://") && !environment_.endpoint.starts_with("https"));
   require(allowed, "the hub pointed to an address that is not HTTPS");
-  const Curl& api = curl();
-  if (!handle_) handle_.reset(api.init(), api.cleanup);
+  if (!handle_) handle_.reset(curl_easy_init(), curl_easy_cleanup);
   CURL* handle = handle_.get();
   require(handle != nullptr, "libcurl could not start");
 
-  api.reset(handle);
-  api.set(handle, CURLOPT_URL, url.c_str());
-  api.set(handle, CURLOPT_USERAGENT, "sluice");
-  api.set(handle, CURLOPT_NOSIGNAL, 1L);
-  api.set(handle, CURLOPT_BUFFERSIZE, kBufferBytes);
-  api.set(handle, CURLOPT_TIMEOUT, request.limit_seconds);
-  api.set(handle, CURLOPT_CONNECTTIMEOUT, environment_.stall_seconds);
-  api.set(handle, CURLOPT_LOW_SPEED_TIME, environment_.stall_seconds);
-  api.set(handle, CURLOPT_LOW_SPEED_LIMIT, 1L);
-  if (request.offset > 0) api.set(handle, CURLOPT_RANGE, fmt::format("{}-", request.offset).c_str());
-  if (!environment_.ca_file.empty()) api.set(handle, CURLOPT_CAINFO, environment_.ca_file.c_str());
-  if (!environment_.ca_folder.empty()) api.set(handle, CURLOPT_CAPATH, environment_.ca_folder.c_str());
+  curl_easy_reset(handle);
+  curl_easy_setopt(handle, CURLOPT_URL, url.c_str());
+  curl_easy_setopt(handle, CURLOPT_USERAGENT, "sluice");
+  curl_easy_setopt(handle, CURLOPT_NOSIGNAL, 1L);
+  curl_easy_setopt(handle, CURLOPT_BUFFERSIZE, kBufferBytes);
+  curl_easy_setopt(handle, CURLOPT_TIMEOUT, request.limit_seconds);
+  curl_easy_setopt(handle, CURLOPT_CONNECTTIMEOUT, environment_.stall_seconds);
+  curl_easy_setopt(handle, CURLOPT_LOW_SPEED_TIME, environment_.stall_seconds);
+  curl_easy_setopt(handle, CURLOPT_LOW_SPEED_LIMIT, 1L);
+  if (request.offset > 0) curl_easy_setopt(handle, CURLOPT_RANGE, fmt::format("{}-", request.offset).c_str());
+  if (!environment_.ca_file.empty()) curl_easy_setopt(handle, CURLOPT_CAINFO, environment_.ca_file.c_str());
+  if (!environment_.ca_folder.empty()) curl_easy_setopt(handle, CURLOPT_CAPATH, environment_.ca_folder.c_str());
   if (!environment_.token.empty() && origin(url) == origin(environment_.endpoint)) {
-    curl_slist* headers = api.append(nullptr, ("Authorization: Bearer " + environment_.token).c_str());
-    headers_ = std::shared_ptr<curl_slist>(headers, api.free_list);
-    api.set(handle, CURLOPT_HTTPHEADER, headers);
+    curl_slist* headers = curl_slist_append(nullptr, ("Authorization: Bearer " + environment_.token).c_str());
+    headers_ = std::shared_ptr<curl_slist>(headers, curl_slist_free_all);
+    curl_easy_setopt(handle, CURLOPT_HTTPHEADER, headers);
   }
 }
 
@@ -186,7 +151,7 @@ Response HttpClient::get(const Request& request) {
     Transfer transfer{handle_.get(), request, cancelled_};
     transfer.run(url);
     const char* target = nullptr;
-    curl().info(handle_.get(), CURLINFO_REDIRECT_URL, &target);
+    curl_easy_getinfo(handle_.get(), CURLINFO_REDIRECT_URL, &target);
     if (target == nullptr) return transfer.response;
     url = target;
   }

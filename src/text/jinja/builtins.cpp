@@ -7,6 +7,7 @@
 #include <ctime>
 
 #include "base/error.h"
+#include "base/os/process.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/printing.h"
 
@@ -58,9 +59,7 @@ Value range(const Value& /*self*/, const Arguments& arguments) {
 
 Value strftime_now(const Value& /*self*/, const Arguments& arguments) {
   const Value format = arguments.get(0, "format");
-  const std::time_t now = std::time(nullptr);
-  std::tm local{};
-  localtime_r(&now, &local);
+  const std::tm local = os::local_time(std::time(nullptr));
   std::array<char, 1024> buffer{};
   spend(buffer.size() / 16 + format.text().size() / 16);
   const size_t size = std::strftime(buffer.data(), buffer.size(), std::string(format.string()).c_str(), &local);

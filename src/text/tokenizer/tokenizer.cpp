@@ -1,12 +1,11 @@
 #include "text/tokenizer/tokenizer.h"
 
-#include <malloc.h>
-
 #include <algorithm>
 #include <array>
 #include <map>
 
 #include "base/error.h"
+#include "base/os/memory.h"
 #include "checkpoint/checkpoint.h"
 #include "text/tokenizer/added_tokens.h"
 #include "text/tokenizer/merger.h"
@@ -138,9 +137,7 @@ struct Tokenizer::Parts {
 
 Tokenizer::Tokenizer(const Checkpoint& checkpoint)
     : Tokenizer(checkpoint.is_folder() ? read_folder_tokenizer(checkpoint) : read_gguf_tokenizer(checkpoint)) {
-#ifdef __GLIBC__
-  malloc_trim(0);  // reading took several times what is kept, and the allocator would hold on to it
-#endif
+  os::trim_heap();  // reading took several times what is kept, and the allocator would hold on to it
 }
 
 Tokenizer::Tokenizer(TokenizerSpec spec) : parts_(std::make_shared<const Parts>(std::move(spec))) {}

@@ -1,18 +1,17 @@
 #include "backend/vulkan/device/api.h"
 
-#include <dlfcn.h>
-
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/os/process.h"
 
 namespace sluice::vulkan {
 namespace {
 
 Api load() {
-  void* library = dlopen("libvulkan.so.1", RTLD_NOW | RTLD_LOCAL);
+  void* library = os::load_library("libvulkan.so.1");
   require(library != nullptr, "no Vulkan loader is installed (libvulkan.so.1)");
-  const auto find = reinterpret_cast<PFN_vkGetInstanceProcAddr>(dlsym(library, "vkGetInstanceProcAddr"));
+  const auto find = reinterpret_cast<PFN_vkGetInstanceProcAddr>(os::find_symbol(library, "vkGetInstanceProcAddr"));
   require(find != nullptr, "libvulkan.so.1 is not a Vulkan loader");
   Api api;
   const auto resolve = [&]<class Function>(Function& function, const char* name) {

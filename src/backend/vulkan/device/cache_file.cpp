@@ -1,12 +1,12 @@
 #include "backend/vulkan/device/cache_file.h"
 
 #include <fmt/core.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include <cstdio>
 #include <cstdlib>
 #include <fstream>
+#include "base/os/file.h"
+#include "base/os/process.h"
 
 namespace sluice::vulkan {
 namespace {
@@ -47,10 +47,8 @@ std::string read_cache_file(const std::string& path) {
 }
 
 void write_cache_file(const std::string& path, const std::string& data) {
-  if (path.empty()) return;
-  for (size_t slash = path.find('/', 1); slash != std::string::npos; slash = path.find('/', slash + 1))
-    mkdir(path.substr(0, slash).c_str(), 0700);
-  const std::string partial = fmt::format("{}.{}", path, getpid());
+  if (path.empty() || !os::make_private_folders(std::filesystem::path(path).parent_path())) return;
+  const std::string partial = fmt::format("{}.{}", path, os::thread_id());
   std::ofstream file(partial, std::ios::binary);
   file << checksum(data) << data;
   file.close();

@@ -1,4 +1,4 @@
-#include "server/socket.h"
+#include "base/os/socket.h"
 
 #include <arpa/inet.h>
 #include <netdb.h>
@@ -18,7 +18,7 @@
 
 #include "base/error.h"
 
-namespace sluice::server {
+namespace sluice::os {
 namespace {
 
 constexpr size_t kReceiveBytes = 1 << 16;
@@ -51,10 +51,6 @@ Descriptor listen_on(const std::string& host, int port) {
 bool should_retry() { return errno == EAGAIN || errno == EINTR; }
 
 }  // namespace
-
-Descriptor::~Descriptor() {
-  if (number_ >= 0) close(number_);
-}
 
 Flag::Flag() : descriptor_(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)) {
   if (number() < 0) throw std::runtime_error("the server is out of file descriptors");
@@ -166,4 +162,4 @@ int reserve_descriptors(int wanted) {
   return static_cast<int>(std::min<rlim_t>(wanted, limit.rlim_cur));
 }
 
-}  // namespace sluice::server
+}  // namespace sluice::os

@@ -7,25 +7,14 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include "base/os/descriptor.h"
 
-namespace sluice::server {
+namespace sluice::os {
 
 using Deadline = std::chrono::steady_clock::time_point;
 using Duration = std::chrono::steady_clock::duration;
 
 inline Deadline after(Duration duration) { return std::chrono::steady_clock::now() + duration; }
-
-class Descriptor {
- public:
-  explicit Descriptor(int number) : number_(number) {}
-  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
-  ~Descriptor();
-
-  int number() const { return number_; }
-
- private:
-  int number_;
-};
 
 // A flag that one thread raises and another waits for, together with a socket. Raising it is safe in a signal handler.
 class Flag {
@@ -91,4 +80,4 @@ bool is_loopback_address(const std::string& text);
 // Raises this process's limit on descriptors towards `wanted`, and returns how many of those it may have.
 int reserve_descriptors(int wanted);
 
-}  // namespace sluice::server
+}  // namespace sluice::os

@@ -1,0 +1,59 @@
+#pragma once
+
+// What files can do beyond <filesystem> and <fstream>. Every failure is an Error that names the file.
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string_view>
+
+#include "base/os/descriptor.h"
+
+namespace sluice::os {
+
+class File {
+ public:
+  enum class Mode {
+    Read,           // a regular file that exists
+    Update,         // read and written, and made if absent
+    UpdatePrivate,  // the same, and made for its owner alone
+  };
+
+  File(std::filesystem::path path, Mode mode);
+  // An empty file in RAM, which ends with its last handle or mapping.
+  static File in_memory(const char* name);
+
+  const std::filesystem::path& path() const { return path_; }
+  uint64_t size() const;
+  bool is_deleted() const;
+
+  // Returns how many bytes it read, which is fewer than asked only at the file's end.
+  size_t read_at(uint64_t offset, std::span<std::byte> bytes) const;
+  void write_at(uint64_t offset, std::span<const std::byte> bytes);
+  void resize(uint64_t size);
+  // Returns once what was written is on the disk.
+  void sync();
+  // False if another handle holds the advisory lock, which closing releases. A file system without locks grants it.
+  bool try_lock();
+
+  // The whole file, read-only. It outlives the handle, until `unmap`.
+  std::span<const std::byte> map() const;
+
+ private:
+  File(std::filesystem::path path, int descriptor);
+  int64_t checked(std::string_view action, int64_t result) const;
+
+  std::filesystem::path path_;
+  Descriptor descriptor_;
+};
+
+void unmap(std::span<const std::byte> mapping);
+
+// Takes `part` of a file's `mapping`, and its neighbours, out of resident memory. A later read finds them in the file.
+void release_pages(std::span<const std::byte> mapping, std::span<const std::byte> part);
+
+// Makes those of the folder and its ancestors that are absent, for their owner alone. Returns whether it now exists.
+bool make_private_folders(const std::filesystem::path& folder);
+
+}  // namespace sluice::os

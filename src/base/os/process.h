@@ -1,0 +1,28 @@
+#pragma once
+
+// This process: its numbers, terminal, clock, libraries and processor.
+
+#include <cstdint>
+#include <cstdio>
+#include <ctime>
+
+namespace sluice::os {
+
+// No other running thread on this machine has the same, so it can name a temporary file.
+int64_t thread_id();
+
+bool is_terminal(std::FILE* stream);
+
+// Makes the C library's wide characters UTF-8, whatever the user's locale says.
+void use_utf8_characters();
+
+std::tm local_time(std::time_t time);
+
+// Null if the shared library is not installed. It stays loaded.
+void* load_library(const char* name);
+void* find_symbol(void* library, const char* name);
+
+// Whether this is an ARM processor with the int8 dot product instructions.
+bool has_arm_dot_product();
+
+}  // namespace sluice::os

@@ -1,0 +1,37 @@
+#include "base/os/signals.h"
+
+#include <unistd.h>
+
+#include <csignal>
+
+namespace sluice::os {
+
+const Flag& stop_signal() {
+  static const Flag flag;
+  static std::atomic<bool> raised = false;
+  struct sigaction action {};
+  action.sa_flags = SA_RESTART;
+  action.sa_handler = [](int signal) {
+    if (raised.exchange(true)) _exit(128 + signal);
+    flag.raise();
+  };
+  for (const int signal : {SIGTERM, SIGINT}) sigaction(signal, &action, nullptr);
+  return flag;
+}
+
+std::atomic<bool>& catch_interrupts() {
+  static std::atomic<bool> interrupted = false;
+  struct sigaction action {};
+  action.sa_handler = [](int /*signal*/) { interrupted = true; };
+  sigaction(SIGINT, &action, nullptr);
+  return interrupted;
+}
+
+void exit_interrupted() {
+  std::signal(SIGINT, SIG_DFL);
+  std::raise(SIGINT);
+}
+
+void ignore_broken_pipes() { std::signal(SIGPIPE, SIG_IGN); }
+
+}  // namespace sluice::os

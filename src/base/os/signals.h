@@ -1,0 +1,20 @@
+#pragma once
+
+#include <atomic>
+
+#include "base/os/socket.h"
+
+namespace sluice::os {
+
+// From the first call on, SIGTERM or SIGINT raises this flag, and a second signal ends the process at once.
+const Flag& stop_signal();
+
+// From the first call on, Ctrl-C sets this, and ends a read of the terminal.
+std::atomic<bool>& catch_interrupts();
+// Ends the process as an uncaught Ctrl-C does, so that the script which started it stops too.
+void exit_interrupted();
+
+// A write to a pipe whose reader has gone then fails, and does not end the process.
+void ignore_broken_pipes();
+
+}  // namespace sluice::os
