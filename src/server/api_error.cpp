@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "engine/request.h"
+#include "server/json.h"
 
 namespace sluice::server {
 namespace {
@@ -57,9 +58,11 @@ ApiError ApiError::from(const std::exception& error, Dialect dialect) {
 }
 
 Json ApiError::body(Dialect dialect) const {
-  Json error = object({{"type", type_of(status, dialect)}, {"message", what()}});
-  if (dialect == Dialect::Anthropic) return object({{"type", "error"}, {"error", error}});
-  return object({{"error", error.add("param", unless_empty(parameter)).add("code", unless_empty(code))}});
+  Json error = Json{{"type", type_of(status, dialect)}, {"message", what()}};
+  if (dialect == Dialect::Anthropic) return {{"type", "error"}, {"error", error}};
+  error["param"] = unless_empty(parameter);
+  error["code"] = unless_empty(code);
+  return {{"error", error}};
 }
 
 }  // namespace sluice::server

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <exception>
+#include <nlohmann/json_fwd.hpp>
 #include <string>
 
 #include "base/error.h"
-#include "server/json.h"
 
 namespace sluice::server {
 
@@ -19,7 +19,7 @@ class ApiError : public Error {
   // The engine's errors get their own statuses, any other Error is the request's fault, and the rest are ours.
   static ApiError from(const std::exception& error, Dialect dialect);
 
-  Json body(Dialect dialect) const;
+  nlohmann::ordered_json body(Dialect dialect) const;
 
   int status;
   std::string code;

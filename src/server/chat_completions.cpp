@@ -52,15 +52,15 @@ class ChatWriter final : public ChoicesWriter {
         states_(job.choices().size()) {}
 
   void begin() override {
-    for (const Choice& choice : job_.choices()) send_delta(choice, object({{"role", "assistant"}, {"content", ""}}));
+    for (const Choice& choice : job_.choices()) send_delta(choice, Json{{"role", "assistant"}, {"content", ""}});
   }
 
   void write(const Choice& choice, const ReplyEvent& event, Tokens tokens) override {
     if (event.kind != ReplyEvent::Kind::ToolArguments) release_held_call(choice);
     State& state = states_[choice.index];
     switch (event.kind) {
-      case ReplyEvent::Kind::Reasoning: return send_delta(choice, object({{"reasoning_content", event.text}}), tokens);
-      case ReplyEvent::Kind::Text: return send_delta(choice, object({{"content", event.text}}), tokens);
+      case ReplyEvent::Kind::Reasoning: return send_delta(choice, Json{{"reasoning_content", event.text}}, tokens);
+      case ReplyEvent::Kind::Text: return send_delta(choice, Json{{"content", event.text}}, tokens);
       case ReplyEvent::Kind::ToolCall:
         state.call_ids.push_back(new_id("call_"));
         state.holds_call = toolbox_.find(event.text).free_form;
@@ -68,17 +68,18 @@ class ChatWriter final : public ChoicesWriter {
         return send_call(choice, event.call, call_json({state.call_ids.back(), event.text}), tokens);
       case ReplyEvent::Kind::ToolArguments:
         if (state.holds_call) break;
-        return send_call(choice, event.call, object({{"function", object({{"arguments", event.text}})}}), tokens);
+        return send_call(choice, event.call, Json{{"function", Json{{"arguments", event.text}}}}, tokens);
     }
-    if (!tokens.empty()) send_delta(choice, object(), tokens);
+    if (!tokens.empty()) send_delta(choice, Json::object(), tokens);
   }
 
   void end_choice(const Choice& choice, Tokens tokens) override {
-    send_delta(choice, states_[choice.index].holds_call ? held_call(choice) : object(), tokens);
+    send_delta(choice, states_[choice.index].holds_call ? held_call(choice) : Json::object(), tokens);
   }
 
   void keep_alive() override {
-    send_delta(*std::ranges::find_if(job_.choices(), [](const Choice& choice) { return !choice.ending; }), object());
+    send_delta(*std::ranges::find_if(job_.choices(), [](const Choice& choice) { return !choice.ending; }),
+               Json::object());
   }
 
  private:
@@ -91,23 +92,22 @@ class ChatWriter final : public ChoicesWriter {
     const Reply& reply = choice.reply();
     const bool only_calls = reply.content.empty() && !reply.tool_calls.empty();
     Json message =
-        object({{"role", "assistant"}, {"content", only_calls ? Json() : Json(reply.content)}, {"refusal", nullptr}});
-    if (!reply.reasoning.empty()) message.add("reasoning_content", reply.reasoning);
-    Json calls = array();
-    for (size_t index = 0; index < reply.tool_calls.size(); ++index) calls.push(whole_call(choice, index));
-    if (!reply.tool_calls.empty()) message.add("tool_calls", calls);
-    return object({{"message", message}, {"logprobs", job_.wants_logprobs() ? logprobs(choice.tokens) : Json()}});
+        Json{{"role", "assistant"}, {"content", only_calls ? Json() : Json(reply.content)}, {"refusal", nullptr}};
+    if (!reply.reasoning.empty()) message["reasoning_content"] = reply.reasoning;
+    Json calls = Json::array();
+    for (size_t index = 0; index < reply.tool_calls.size(); ++index) calls.push_back(whole_call(choice, index));
+    if (!reply.tool_calls.empty()) message["tool_calls"] = calls;
+    return {{"message", message}, {"logprobs", job_.wants_logprobs() ? logprobs(choice.tokens) : Json()}};
   }
 
   Json call_json(const ToolCall& call) const {
     if (toolbox_.find(call.name).free_form) {
-      return object({{"id", call.id},
-                     {"type", "custom"},
-                     {"custom", object({{"name", call.name}, {"input", free_form_input(call.arguments)}})}});
+      return {{"id", call.id},
+              {"type", "custom"},
+              {"custom", Json{{"name", call.name}, {"input", free_form_input(call.arguments)}}}};
     }
-    return object({{"id", call.id},
-                   {"type", "function"},
-                   {"function", object({{"name", call.name}, {"arguments", call.arguments}})}});
+    return {
+        {"id", call.id}, {"type", "function"}, {"function", Json{{"name", call.name}, {"arguments", call.arguments}}}};
   }
 
   Json whole_call(const Choice& choice, size_t index) const {
@@ -117,22 +117,22 @@ class ChatWriter final : public ChoicesWriter {
 
   Json held_call(const Choice& choice) const {
     const size_t index = states_[choice.index].call_ids.size() - 1;
-    return object({{"tool_calls", array({whole_call(choice, index).add("index", index)})}});
+    return {{"tool_calls", Json::array({merged(whole_call(choice, index), {{"index", index}})})}};
   }
 
   void release_held_call(const Choice& choice) {
     if (std::exchange(states_[choice.index].holds_call, false)) send_delta(choice, held_call(choice));
   }
 
-  Json logprobs(Tokens tokens) const { return object({{"content", logprob_list(job_, tokens)}, {"refusal", nullptr}}); }
+  Json logprobs(Tokens tokens) const { return {{"content", logprob_list(job_, tokens)}, {"refusal", nullptr}}; }
 
   void send_call(const Choice& choice, int index, Json call, Tokens tokens) {
-    send_delta(choice, object({{"tool_calls", array({call.add("index", index)})}}), tokens);
+    send_delta(choice, Json{{"tool_calls", Json::array({merged(std::move(call), {{"index", index}})})}}, tokens);
   }
 
   void send_delta(const Choice& choice, const Json& delta, Tokens tokens = {}) {
-    Json members = object({{"delta", delta}});
-    if (!tokens.empty()) members.add("logprobs", logprobs(tokens));
+    Json members = Json{{"delta", delta}};
+    if (!tokens.empty()) members["logprobs"] = logprobs(tokens);
     send_chunk(choice, std::move(members));
   }
 
@@ -154,7 +154,7 @@ void chat_completions(const Call& call) {
 
 void apply_template(const Call& call) {
   Toolbox toolbox;
-  call.exchange.respond(object({{"prompt", call.service.codec.encode(read_conversation(call.body, toolbox)).text}}));
+  call.exchange.respond(Json{{"prompt", call.service.codec.encode(read_conversation(call.body, toolbox)).text}});
 }
 
 }  // namespace sluice::server

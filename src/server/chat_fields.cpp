@@ -47,7 +47,7 @@ void append_lines(std::string& text, const std::string& lines) {
 
 std::string read_arguments(const Field& arguments) {
   if (!arguments) return "{}";
-  return arguments.is_string() ? arguments.string() : arguments.json().text();
+  return arguments.is_string() ? arguments.string() : arguments.json_text();
 }
 
 ResponseFormat read_format(const Field& format) {

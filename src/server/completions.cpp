@@ -55,39 +55,37 @@ class LogprobColumns {
 
   void add(Tokens tokens) {
     for (const GeneratedToken& each : tokens) {
-      Json top = object();
-      std::vector<std::string> names;  // parts of characters all read U+FFFD, and the likeliest keeps the key
+      Json top = Json::object();
+      // Parts of characters all read U+FFFD, and the likeliest keeps the key.
       const auto add_top = [&](Token token, float logprob) {
-        const std::string name = repair_utf8(tokenizer_.bytes(token));
-        if (std::ranges::count(names, name) == 0) top.add(names.emplace_back(name), logprob);
+        top.emplace(repair_utf8(tokenizer_.bytes(token)), number(logprob));
       };
       for (const TokenLogprob& other : each.top) add_top(other.token, other.logprob);
       add_top(each.token, each.logprob);
-      add(each.token, each.logprob, top);
+      add(each.token, number(each.logprob), top);
     }
   }
 
   Json json() const {
-    return object(
-        {{"tokens", tokens_}, {"token_logprobs", logprobs_}, {"top_logprobs", tops_}, {"text_offset", offsets_}});
+    return {{"tokens", tokens_}, {"token_logprobs", logprobs_}, {"top_logprobs", tops_}, {"text_offset", offsets_}};
   }
 
  private:
   void add(Token token, const Json& logprob, const Json& top) {
     const std::string_view bytes = tokenizer_.bytes(token);
-    tokens_.push(bytes);
-    logprobs_.push(logprob);
-    tops_.push(top);
-    offsets_.push(offset_);
+    tokens_.push_back(bytes);
+    logprobs_.push_back(logprob);
+    tops_.push_back(top);
+    offsets_.push_back(offset_);
     offset_ += std::ranges::count_if(bytes, [](char byte) { return (byte & 0xc0) != 0x80; });
   }
 
   const Tokenizer& tokenizer_;
   size_t& offset_;  // in characters
-  Json tokens_ = array();
-  Json logprobs_ = array();
-  Json tops_ = array();
-  Json offsets_ = array();
+  Json tokens_ = Json::array();
+  Json logprobs_ = Json::array();
+  Json tops_ = Json::array();
+  Json offsets_ = Json::array();
 };
 
 class CompletionWriter final : public ChoicesWriter {
@@ -108,7 +106,7 @@ class CompletionWriter final : public ChoicesWriter {
 
   void keep_alive() override {
     send_chunk(*std::ranges::find_if(job_.choices(), [](const Choice& choice) { return !choice.ending; }),
-               object({{"text", ""}, {"logprobs", nullptr}}));
+               Json{{"text", ""}, {"logprobs", nullptr}});
   }
 
  private:
@@ -131,7 +129,7 @@ class CompletionWriter final : public ChoicesWriter {
       if (choice.prompt_tokens) columns.add(*choice.prompt_tokens);
     }
     columns.add(tokens);
-    return object({{"text", text}, {"logprobs", job_.wants_logprobs() ? columns.json() : Json()}});
+    return {{"text", text}, {"logprobs", job_.wants_logprobs() ? columns.json() : Json()}};
   }
 
   const std::vector<Prompt> echoes_;

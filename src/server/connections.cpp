@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "server/api_error.h"
+#include "server/json.h"
 
 namespace sluice::server {
 namespace {

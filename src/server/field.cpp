@@ -4,10 +4,10 @@
 #include <charconv>
 #include <cmath>
 #include <limits>
-#include <nlohmann/json.hpp>
 
 #include "base/saved_text.h"
 #include "server/api_error.h"
+#include "server/json.h"
 
 namespace sluice::server {
 
@@ -98,9 +98,11 @@ void replace_lone_surrogates(std::string& text) {
 Json to_json(const Node& node) {
   if (node.kind == Kind::String) return node.text;
   if (node.kind == Kind::Array) return array_of(node.children, to_json);
-  if (node.kind != Kind::Object) return Json::verbatim(node.text);
-  Json result = object();
-  for (const Node& child : node.children) result.add(child.key, to_json(child));
+  if (node.kind != Kind::Object) return Json::parse(node.text);
+  Json result = Json::object();
+  auto& members = result.get_ref<Json::object_t&>();
+  members.reserve(node.children.size());
+  for (const Node& child : node.children) members.emplace_back(child.key, to_json(child));  // [] would search them all
   return result;
 }
 
@@ -208,10 +210,12 @@ int Field::integer_in(int least, int most) const {
 
 Json Field::json() const { return node_ ? to_json(*node_) : Json(); }
 
+std::string Field::json_text() const { return to_text(json()); }
+
 std::string Field::object_text() const {
   if (!*this) return {};
   if (!is_object()) refuse("must be an object");
-  return json().text();
+  return json_text();
 }
 
 void Field::refuse(std::string_view complaint) const {

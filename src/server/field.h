@@ -2,12 +2,11 @@
 
 #include <cstdint>
 #include <memory>
+#include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
-
-#include "server/json.h"
 
 namespace sluice::server {
 
@@ -51,7 +50,8 @@ class Field {
   int integer_in(int least, int most) const;  // required
 
   // As it was sent, in the same order.
-  Json json() const;
+  nlohmann::ordered_json json() const;
+  std::string json_text() const;
   // The text of an object, or nothing if it is absent.
   std::string object_text() const;
 

@@ -9,6 +9,7 @@
 #include <optional>
 
 #include "server/api_error.h"
+#include "server/json.h"
 
 namespace sluice::server {
 namespace {
@@ -152,6 +153,8 @@ void Exchange::respond(int status, std::string_view content_type, std::string_vi
   state_->socket.send(state_->head(status).append(method() == "HEAD" ? "" : body), state_->timeout);
 }
 
+void Exchange::respond(const Json& body, int status) { respond(status, "application/json", to_text(body)); }
+
 void Exchange::stream(std::string_view bytes, bool last) {
   State& state = *state_;
   std::string wire;
@@ -180,8 +183,9 @@ std::function<void()> Exchange::waker() const {
 }
 
 std::string closing_response(int status, const Json& body) {
+  const std::string text = to_text(body);
   return fmt::format("{}Content-Type: application/json\r\nContent-Length: {}\r\nConnection: close\r\n\r\n{}",
-                     status_line(status), body.text().size(), body.text());
+                     status_line(status), text.size(), text);
 }
 
 }  // namespace sluice::server

@@ -2,11 +2,11 @@
 
 #include <functional>
 #include <memory>
+#include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <string_view>
 
 #include "base/os/socket.h"
-#include "server/json.h"
 
 namespace sluice::server {
 
@@ -48,7 +48,7 @@ class Exchange {
 
   void add_header(std::string_view name, std::string_view value);
   void respond(int status, std::string_view content_type, std::string_view body);
-  void respond(const Json& body, int status = 200) { respond(status, "application/json", body.text()); }
+  void respond(const nlohmann::ordered_json& body, int status = 200);
 
   // Server-sent events. The first call sends the head of the response.
   void stream(std::string_view bytes, bool last = false);
@@ -65,6 +65,6 @@ class Exchange {
 };
 
 // A whole response, for a connection that will not be read.
-std::string closing_response(int status, const Json& body);
+std::string closing_response(int status, const nlohmann::ordered_json& body);
 
 }  // namespace sluice::server

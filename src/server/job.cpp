@@ -161,7 +161,7 @@ void Job::run(ReplyWriter& writer) {
   }
   log_result();
   if (streams_) return call_.exchange.stream(unsent_, true);
-  call_.exchange.respond(writer.whole());
+  call_.exchange.respond(200, "application/json", writer.whole());
 }
 
 // However this ends, destroying the generations frees their work.
@@ -220,8 +220,13 @@ void Job::take(Choice& choice, Update update, ReplyWriter& writer) const {
   writer.end_choice(choice, unwritten_tokens(choice));
 }
 
+void Job::send_line(std::string_view data) {
+  if (streams_) unsent_.append("data: ").append(data).append("\n\n");
+}
+
+// In ASCII, since some clients take U+0085 and U+2028 for the end of a line.
 void Job::send(const Json& data) {
-  if (streams_) unsent_.append("data: ").append(data.text()).append("\n\n");
+  if (streams_) send_line(data.dump(-1, ' ', true, Json::error_handler_t::replace));
 }
 
 void Job::send(std::string_view event, const Json& data) {

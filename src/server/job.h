@@ -15,6 +15,7 @@
 
 #include "engine/request.h"
 #include "server/api_error.h"
+#include "server/json.h"
 #include "server/routes.h"
 #include "text/chat/reply.h"
 
@@ -67,8 +68,8 @@ class ReplyWriter {
   virtual void keep_alive() = 0;
   virtual void fail(const ApiError& error) = 0;
 
-  // After the end, for a client that does not stream.
-  virtual Json whole() const = 0;
+  // The JSON text of it all, after the end, for a client that does not stream.
+  virtual std::string whole() const = 0;
 };
 
 class Job {
@@ -91,6 +92,7 @@ class Job {
   // For writers.
   void send(const Json& data);
   void send(std::string_view event, const Json& data);
+  void send_line(std::string_view data);
   const Call& call() const { return call_; }
   const Request& settings() const { return settings_; }
   bool wants_logprobs() const { return settings_.top_logprobs.has_value(); }

@@ -109,18 +109,30 @@ class MessageWriter final : public ReplyWriter {
   void end_choice(const Choice& /*choice*/, Tokens /*tokens*/) override {
     start_message();
     stop_block();
-    send("message_delta", {{"delta", with_ending(object())}, {"usage", usage()}});
-    send("message_stop", {});
+    send("message_delta", {{"delta", with_ending(Json::object())}, {"usage", usage()}});
+    send("message_stop");
   }
 
   void keep_alive() override {
     start_message();
-    send("ping", {});
+    send("ping");
   }
 
   void fail(const ApiError& error) override { job_.send("error", error.body(Dialect::Anthropic)); }
 
-  Json whole() const override { return with_ending(message(array_of(blocks_, block_json))); }
+  // Arguments go in as the model wrote them, since parsing would round a number of twenty digits.
+  std::string whole() const override {
+    constexpr std::string_view kInput = R"("input":{})";  // which cannot be within a string, where quotes are escaped
+    std::string text = to_text(with_ending(message(array_of(blocks_, block_json))));
+    size_t at = 0;
+    for (const Block& block : blocks_) {
+      if (block.kind != Kind::ToolArguments) continue;
+      at = text.find(kInput, at) + kInput.size() - 2;
+      text.replace(at, 2, block.text);
+      at += block.text.size();
+    }
+    return text;
+  }
 
  private:
   using Kind = ReplyEvent::Kind;
@@ -133,44 +145,38 @@ class MessageWriter final : public ReplyWriter {
   };
 
   static Json block_json(const Block& block) {
-    if (block.kind == Kind::Text) return object({{"type", "text"}, {"text", block.text}});
+    if (block.kind == Kind::Text) return {{"type", "text"}, {"text", block.text}};
     if (block.kind == Kind::Reasoning) {
-      return object(
-          {{"type", "thinking"}, {"thinking", block.text}, {"signature", block.text.empty() ? "" : kSignature}});
+      return {{"type", "thinking"}, {"thinking", block.text}, {"signature", block.text.empty() ? "" : kSignature}};
     }
-    return object({{"type", "tool_use"},
-                   {"id", block.id},
-                   {"name", block.name},
-                   {"input", block.text.empty() ? object() : Json::verbatim(block.text)}});
+    return {{"type", "tool_use"}, {"id", block.id}, {"name", block.name}, {"input", Json::object()}};
   }
 
   Json message(const Json& content) const {
-    return object({{"id", id_},
-                   {"type", "message"},
-                   {"role", "assistant"},
-                   {"model", job_.call().service.name},
-                   {"content", content},
-                   {"usage", usage()}});
+    return {{"id", id_},          {"type", "message"}, {"role", "assistant"}, {"model", job_.call().service.name},
+            {"content", content}, {"usage", usage()}};
   }
 
   Json with_ending(Json members) const {
     const Choice& choice = job_.choices().front();
-    return members.add("stop_reason", stop_reason(*choice.ending))
-        .add("stop_sequence", choice.ending == Ending::StopString ? Json(choice.reply().stop_string) : Json());
+    members["stop_reason"] = stop_reason(*choice.ending);
+    members["stop_sequence"] = choice.ending == Ending::StopString ? Json(*choice.reply().stop_string) : Json();
+    return members;
   }
 
   Json usage() const {
     const TokenCounts tokens = job_.counts();
-    return object({{"input_tokens", tokens.prompt - tokens.cached},
-                   {"cache_creation_input_tokens", 0},
-                   {"cache_read_input_tokens", tokens.cached},
-                   {"output_tokens", tokens.generated}});
+    return {{"input_tokens", tokens.prompt - tokens.cached},
+            {"cache_creation_input_tokens", 0},
+            {"cache_read_input_tokens", tokens.cached},
+            {"output_tokens", tokens.generated}};
   }
 
   // As late as can be, since it tells how much of the prompt was cached.
   void start_message() {
     if (std::exchange(started_, true)) return;
-    send("message_start", {{"message", message(array()).add("stop_reason", nullptr).add("stop_sequence", nullptr)}});
+    send("message_start",
+         {{"message", merged(message(Json::array()), {{"stop_reason", nullptr}, {"stop_sequence", nullptr}})}});
   }
 
   void start_block(Block block) {
@@ -186,11 +192,11 @@ class MessageWriter final : public ReplyWriter {
   }
 
   void send_delta(const char* type, const char* key, std::string_view text) {
-    send("content_block_delta", {{"index", blocks_.size() - 1}, {"delta", object({{"type", type}, {key, text}})}});
+    send("content_block_delta", {{"index", blocks_.size() - 1}, {"delta", Json{{"type", type}, {key, text}}}});
   }
 
-  void send(const char* type, std::initializer_list<Member> members) {
-    job_.send(type, object({{"type", type}}).add(members));
+  void send(const char* type, const Json& members = Json::object()) {
+    job_.send(type, merged({{"type", type}}, members));
   }
 
   // Never checked. Some clients drop unsigned thinking from the history, and the cache would then miss.
@@ -213,7 +219,7 @@ void messages(const Call& call) {
 
 void count_message_tokens(const Call& call) {
   const ChatPrompt prompt = call.service.codec.encode(read_conversation(call.body));
-  call.exchange.respond(object({{"input_tokens", prompt.tokens.size()}}));
+  call.exchange.respond(Json{{"input_tokens", prompt.tokens.size()}});
 }
 
 }  // namespace sluice::server

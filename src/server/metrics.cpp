@@ -26,11 +26,11 @@ class Exposition {
   }
 
   // Of the metric declared last.
-  void sample(std::string_view label, const Json& value) {
-    text_ += fmt::format("{}{{{}{}{}}} {}\n", name_, model_label_, label.empty() ? "" : ",", label, value.text());
+  void sample(std::string_view label, double value) {
+    text_ += fmt::format("{}{{{}{}{}}} {}\n", name_, model_label_, label.empty() ? "" : ",", label, value);
   }
 
-  void add(std::string_view name, std::string_view help, const Json& value) {
+  void add(std::string_view name, std::string_view help, double value) {
     declare(name, help);
     sample("", value);
   }

@@ -2,6 +2,7 @@
 
 #include "base/utf8.h"
 #include "engine/model.h"
+#include "server/json.h"
 #include "server/routes.h"
 #include "text/chat/codec.h"
 
@@ -12,21 +13,21 @@ namespace {
 Json model_json(const Service& service) {
   const ModelInfo& info = service.model.info();
   const int context = service.engine.limits().positions;
-  return object({{"id", service.name},
-                 {"object", "model"},
-                 {"created", 0},
-                 {"owned_by", "sluice"},
-                 {"type", "model"},
-                 {"display_name", service.name},
-                 {"created_at", "1970-01-01T00:00:00Z"},
-                 {"lifecycle", "active"},
-                 {"max_input_tokens", context},
-                 {"max_model_len", context},
-                 {"meta", object({{"n_vocab", service.engine.vocabulary()},
-                                  {"n_ctx", context},
-                                  {"n_ctx_train", info.trained_context},
-                                  {"n_embd", info.width},
-                                  {"n_params", info.parameters}})}});
+  return {{"id", service.name},
+          {"object", "model"},
+          {"created", 0},
+          {"owned_by", "sluice"},
+          {"type", "model"},
+          {"display_name", service.name},
+          {"created_at", "1970-01-01T00:00:00Z"},
+          {"lifecycle", "active"},
+          {"max_input_tokens", context},
+          {"max_model_len", context},
+          {"meta", Json{{"n_vocab", service.engine.vocabulary()},
+                        {"n_ctx", context},
+                        {"n_ctx_train", info.trained_context},
+                        {"n_embd", info.width},
+                        {"n_params", info.parameters}}}};
 }
 
 }  // namespace
@@ -41,25 +42,25 @@ void tokenize(const Call& call) {
   const auto convert = [&](Token token) -> Json {
     if (!with_pieces) return token;
     const std::string_view bytes = tokenizer.bytes(token);
-    if (valid_utf8_prefix(bytes) == bytes.size()) return object({{"id", token}, {"piece", bytes}});
-    return object({{"id", token}, {"piece", array_of(bytes, [](unsigned char byte) { return int{byte}; })}});
+    if (valid_utf8_prefix(bytes) == bytes.size()) return {{"id", token}, {"piece", bytes}};
+    return {{"id", token}, {"piece", array_of(bytes, [](unsigned char byte) { return int{byte}; })}};
   };
-  call.exchange.respond(object({{"tokens", array_of(tokens, convert)}}));
+  call.exchange.respond(Json{{"tokens", array_of(tokens, convert)}});
 }
 
 void detokenize(const Call& call) {
   std::vector<Token> tokens;
   const int last = call.service.engine.vocabulary() - 1;
   for (const Field& token : call.body["tokens"].items()) tokens.push_back(token.integer_in(0, last));
-  call.exchange.respond(object({{"content", call.service.model.tokenizer().decode(tokens)}}));
+  call.exchange.respond(Json{{"content", call.service.model.tokenizer().decode(tokens)}});
 }
 
 void list_models(const Call& call) {
-  call.exchange.respond(object({{"object", "list"},
-                                {"data", array({model_json(call.service)})},
-                                {"has_more", false},
-                                {"first_id", call.service.name},
-                                {"last_id", call.service.name}}));
+  call.exchange.respond(Json{{"object", "list"},
+                             {"data", Json::array({model_json(call.service)})},
+                             {"has_more", false},
+                             {"first_id", call.service.name},
+                             {"last_id", call.service.name}});
 }
 
 void show_model(const Call& call) { call.exchange.respond(model_json(call.service)); }
@@ -69,32 +70,32 @@ void props(const Call& call) {
   const Model& model = service.model;
   const Request request = service.new_request();
   const SamplerSettings& sampler = request.sampler;
-  const Json parameters = object({{"temperature", sampler.temperature},
-                                  {"top_k", sampler.top_k},
-                                  {"top_p", sampler.top_p},
-                                  {"min_p", sampler.min_p},
-                                  {"repeat_penalty", sampler.repeat_penalty},
-                                  {"repeat_last_n", request.penalty_window},
-                                  {"frequency_penalty", sampler.frequency_penalty},
-                                  {"presence_penalty", sampler.presence_penalty},
-                                  {"max_tokens", request.max_tokens == kUnlimited ? -1 : request.max_tokens}});
-  call.exchange.respond(object(
-      {{"default_generation_settings", object({{"n_ctx", service.engine.limits().positions}, {"params", parameters}})},
-       {"total_slots", service.engine.limits().sequences},
-       {"model_alias", service.name},
-       {"model_path", model.options().path.string()},
-       {"device", model.backend().device().name},
-       {"device_description", model.backend().device().description},
-       {"modalities", object({{"vision", false}, {"audio", false}})},
-       {"chat_template", service.codec.template_source()},
-       {"bos_token", model.tokenizer().bos_text()},
-       {"eos_token", model.tokenizer().eos_text()},
-       {"build_info", "sluice " SLUICE_VERSION}}));
+  const Json parameters = Json{{"temperature", number(sampler.temperature)},
+                               {"top_k", sampler.top_k},
+                               {"top_p", number(sampler.top_p)},
+                               {"min_p", number(sampler.min_p)},
+                               {"repeat_penalty", number(sampler.repeat_penalty)},
+                               {"repeat_last_n", request.penalty_window},
+                               {"frequency_penalty", number(sampler.frequency_penalty)},
+                               {"presence_penalty", number(sampler.presence_penalty)},
+                               {"max_tokens", request.max_tokens == kUnlimited ? -1 : request.max_tokens}};
+  call.exchange.respond(
+      Json{{"default_generation_settings", Json{{"n_ctx", service.engine.limits().positions}, {"params", parameters}}},
+           {"total_slots", service.engine.limits().sequences},
+           {"model_alias", service.name},
+           {"model_path", model.options().path.string()},
+           {"device", model.backend().device().name},
+           {"device_description", model.backend().device().description},
+           {"modalities", Json{{"vision", false}, {"audio", false}}},
+           {"chat_template", service.codec.template_source()},
+           {"bos_token", model.tokenizer().bos_text()},
+           {"eos_token", model.tokenizer().eos_text()},
+           {"build_info", "sluice " SLUICE_VERSION}});
 }
 
 void health(const Call& call) {
   if (const auto failure = call.service.engine.failure()) throw Unavailable("the device has failed: " + *failure);
-  call.exchange.respond(object({{"status", "ok"}}));
+  call.exchange.respond(Json{{"status", "ok"}});
 }
 
 }  // namespace sluice::server

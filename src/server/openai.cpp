@@ -16,41 +16,43 @@ Json finish_reason(const Choice& choice) {
 }
 
 Json completed(Json members, const Choice& choice) {
-  return members.add("index", choice.index).add("finish_reason", finish_reason(choice));
+  return merged(std::move(members), {{"index", choice.index}, {"finish_reason", finish_reason(choice)}});
 }
 
 // llama.cpp's.
 Json timings(const Choice& choice) {
   const Usage& usage = choice.usage;
-  const auto ratio = [](double amount, double unit) { return static_cast<float>(unit > 0 ? amount / unit : 0); };
+  const auto ratio = [](double amount, double unit) {
+    return number(static_cast<float>(unit > 0 ? amount / unit : 0));
+  };
   const int computed = usage.prompt_tokens - usage.cached_tokens;
   const int timed = std::max(0, usage.generated_tokens - 1);  // the first token's time is the prompt's
-  return object({{"cache_n", usage.cached_tokens},
-                 {"prompt_n", computed},
-                 {"prompt_ms", ratio(usage.prompt_seconds(), 1e-3)},
-                 {"prompt_per_token_ms", ratio(1e3 * usage.prompt_seconds(), computed)},
-                 {"prompt_per_second", ratio(computed, usage.prompt_seconds())},
-                 {"predicted_n", choice.generated},
-                 {"predicted_ms", ratio(usage.generation_seconds(), 1e-3)},
-                 {"predicted_per_token_ms", ratio(1e3 * usage.generation_seconds(), timed)},
-                 {"predicted_per_second", ratio(timed, usage.generation_seconds())},
-                 {"draft_n", usage.drafted_tokens},
-                 {"draft_n_accepted", usage.accepted_tokens}});
+  return {{"cache_n", usage.cached_tokens},
+          {"prompt_n", computed},
+          {"prompt_ms", ratio(usage.prompt_seconds(), 1e-3)},
+          {"prompt_per_token_ms", ratio(1e3 * usage.prompt_seconds(), computed)},
+          {"prompt_per_second", ratio(computed, usage.prompt_seconds())},
+          {"predicted_n", choice.generated},
+          {"predicted_ms", ratio(usage.generation_seconds(), 1e-3)},
+          {"predicted_per_token_ms", ratio(1e3 * usage.generation_seconds(), timed)},
+          {"predicted_per_second", ratio(timed, usage.generation_seconds())},
+          {"draft_n", usage.drafted_tokens},
+          {"draft_n_accepted", usage.accepted_tokens}};
 }
 
 }  // namespace
 
 Json logprob_list(const Job& job, Tokens tokens) {
   const Tokenizer& tokenizer = job.call().service.model.tokenizer();
-  const auto entry = [&](const auto& each) {
+  const auto entry = [&](const auto& each) -> Json {
     const std::string_view bytes = tokenizer.bytes(each.token);
-    return object({{"id", each.token},
-                   {"token", bytes},
-                   {"logprob", std::max(each.logprob, kLeastLogprob)},
-                   {"bytes", array_of(bytes, [](unsigned char byte) { return int{byte}; })}});
+    return {{"id", each.token},
+            {"token", bytes},
+            {"logprob", number(std::max(each.logprob, kLeastLogprob))},
+            {"bytes", array_of(bytes, [](unsigned char byte) { return int{byte}; })}};
   };
   return array_of(tokens, [&](const GeneratedToken& generated) -> Json {
-    return entry(generated).add("top_logprobs", array_of(generated.top, entry));
+    return merged(entry(generated), {{"top_logprobs", array_of(generated.top, entry)}});
   });
 }
 
@@ -64,42 +66,41 @@ ChoicesWriter::ChoicesWriter(Job& job, std::string_view id_prefix, std::string_v
       times_every_chunk_(job.call().body["timings_per_token"].boolean().value_or(false)) {}
 
 Json ChoicesWriter::envelope(std::string_view type) const {
-  return object({{"id", id_}, {"object", type}, {"created", job_.created()}, {"model", job_.call().service.name}});
+  return {{"id", id_}, {"object", type}, {"created", job_.created()}, {"model", job_.call().service.name}};
 }
 
 Json ChoicesWriter::usage() const {
   const TokenCounts tokens = job_.counts();
-  return object({{"prompt_tokens", tokens.prompt},
-                 {"completion_tokens", tokens.generated},
-                 {"total_tokens", tokens.prompt + tokens.generated},
-                 {"prompt_tokens_details", object({{"cached_tokens", tokens.cached}})},
-                 {"completion_tokens_details", object({{"reasoning_tokens", tokens.reasoning}})}});
+  return {{"prompt_tokens", tokens.prompt},
+          {"completion_tokens", tokens.generated},
+          {"total_tokens", tokens.prompt + tokens.generated},
+          {"prompt_tokens_details", Json{{"cached_tokens", tokens.cached}}},
+          {"completion_tokens_details", Json{{"reasoning_tokens", tokens.reasoning}}}};
 }
 
 void ChoicesWriter::send_chunk(const Choice& choice, Json members) {
   Json chunk = chunk_envelope_;
-  chunk.add("choices", array({completed(std::move(members), choice)}));
-  if (includes_usage_) chunk.add("usage", nullptr);
-  if (choice.ending || (times_every_chunk_ && choice.generated > 0)) chunk.add("timings", timings(choice));
+  chunk["choices"] = Json::array({completed(std::move(members), choice)});
+  if (includes_usage_) chunk["usage"] = nullptr;
+  if (choice.ending || (times_every_chunk_ && choice.generated > 0)) chunk["timings"] = timings(choice);
   job_.send(chunk);
 }
 
 void ChoicesWriter::end() {
   if (includes_usage_) {
-    job_.send(
-        Json(chunk_envelope_).add("choices", array()).add("usage", usage()).add("timings", timings(job_.choices()[0])));
+    job_.send(merged(chunk_envelope_,
+                     {{"choices", Json::array()}, {"usage", usage()}, {"timings", timings(job_.choices()[0])}}));
   }
-  job_.send(Json::verbatim("[DONE]"));
+  job_.send_line("[DONE]");
 }
 
 void ChoicesWriter::fail(const ApiError& error) { job_.send(error.body(Dialect::OpenAi)); }
 
-Json ChoicesWriter::whole() const {
+std::string ChoicesWriter::whole() const {
   const auto convert = [&](const Choice& choice) { return completed(whole_choice(choice), choice); };
-  return envelope(whole_type_)
-      .add("choices", array_of(job_.choices(), convert))
-      .add("usage", usage())
-      .add("timings", timings(job_.choices()[0]));
+  return to_text(merged(
+      envelope(whole_type_),
+      {{"choices", array_of(job_.choices(), convert)}, {"usage", usage()}, {"timings", timings(job_.choices()[0])}}));
 }
 
 }  // namespace sluice::server

@@ -16,7 +16,7 @@ class ChoicesWriter : public ReplyWriter {
  public:
   void end() final;
   void fail(const ApiError& error) final;
-  Json whole() const final;
+  std::string whole() const final;
 
  protected:
   ChoicesWriter(Job& job, std::string_view id_prefix, std::string_view whole_type, std::string_view chunk_type);

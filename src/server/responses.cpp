@@ -80,26 +80,26 @@ Conversation read_conversation(const Field& body, Toolbox& toolbox) {
 // The settings that every snapshot of a response repeats.
 Json echoed_settings(const Job& job) {
   const Field& body = job.call().body;
-  const auto sent = [&](const char* name, const Json& fallback = {}) -> Member {
+  const auto sent = [&](const char* name, const Json& fallback = {}) -> Json {
     return {name, body[name] ? body[name].json() : fallback};
   };
-  return object({{"id", new_id("resp_")},
-                 {"object", "response"},
-                 {"created_at", job.created()},
-                 {"model", job.call().service.name},
-                 {"temperature", job.settings().sampler.temperature},
-                 {"top_p", job.settings().sampler.top_p},
-                 {"previous_response_id", nullptr},
-                 {"store", false},
-                 {"truncation", "disabled"},
-                 sent("instructions"),
-                 sent("max_output_tokens"),
-                 sent("metadata", object()),
-                 sent("parallel_tool_calls", true),
-                 sent("reasoning"),
-                 sent("text", object({{"format", object({{"type", "text"}})}})),
-                 sent("tool_choice", "auto"),
-                 sent("tools", array())});
+  return {{"id", new_id("resp_")},
+          {"object", "response"},
+          {"created_at", job.created()},
+          {"model", job.call().service.name},
+          {"temperature", number(job.settings().sampler.temperature)},
+          {"top_p", number(job.settings().sampler.top_p)},
+          {"previous_response_id", nullptr},
+          {"store", false},
+          {"truncation", "disabled"},
+          sent("instructions"),
+          sent("max_output_tokens"),
+          sent("metadata", Json::object()),
+          sent("parallel_tool_calls", true),
+          sent("reasoning"),
+          sent("text", Json{{"format", Json{{"type", "text"}}}}),
+          sent("tool_choice", "auto"),
+          sent("tools", Json::array())};
 }
 
 class ResponseWriter final : public ReplyWriter {
@@ -133,17 +133,17 @@ class ResponseWriter final : public ReplyWriter {
 
   void end_choice(const Choice& /*choice*/, Tokens /*tokens*/) override {
     close(status());
-    send(fmt::format("response.{}", status()), {{"response", whole()}});
+    send(fmt::format("response.{}", status()), {{"response", snapshot(status())}});
   }
 
   void keep_alive() override { send("response.in_progress", {{"response", snapshot("in_progress")}}); }
 
   void fail(const ApiError& error) override {
     send("response.failed",
-         {{"response", snapshot("failed", object({{"code", "server_error"}, {"message", error.what()}}))}});
+         {{"response", snapshot("failed", Json{{"code", "server_error"}, {"message", error.what()}})}});
   }
 
-  Json whole() const override { return snapshot(status()); }
+  std::string whole() const override { return to_text(snapshot(status())); }
 
  private:
   using Kind = ReplyEvent::Kind;
@@ -161,44 +161,44 @@ class ResponseWriter final : public ReplyWriter {
   std::string_view status() const { return job_.choices()[0].was_cut_off() ? "incomplete" : "completed"; }
 
   Json snapshot(std::string_view status, const Json& error = {}) const {
-    return Json(settings_).add(
-        {{"status", status},
-         {"completed_at", status == "completed" ? Json(std::time(nullptr)) : Json()},
-         {"error", error},
-         {"incomplete_details", status == "incomplete" ? object({{"reason", "max_output_tokens"}}) : Json()},
-         {"output", array_of(items_, [&](const Item& item) { return item_json(item); })},
-         {"usage", status == "in_progress" ? Json() : usage()}});
+    return merged(settings_,
+                  {{"status", status},
+                   {"completed_at", status == "completed" ? Json(std::time(nullptr)) : Json()},
+                   {"error", error},
+                   {"incomplete_details", status == "incomplete" ? Json{{"reason", "max_output_tokens"}} : Json()},
+                   {"output", array_of(items_, [&](const Item& item) { return item_json(item); })},
+                   {"usage", status == "in_progress" ? Json() : usage()}});
   }
 
   Json usage() const {
     const TokenCounts tokens = job_.counts();
-    return object({{"input_tokens", tokens.prompt},
-                   {"input_tokens_details", object({{"cached_tokens", tokens.cached}, {"cache_write_tokens", 0}})},
-                   {"output_tokens", tokens.generated},
-                   {"output_tokens_details", object({{"reasoning_tokens", tokens.reasoning}})},
-                   {"total_tokens", tokens.prompt + tokens.generated}});
+    return {{"input_tokens", tokens.prompt},
+            {"input_tokens_details", Json{{"cached_tokens", tokens.cached}, {"cache_write_tokens", 0}}},
+            {"output_tokens", tokens.generated},
+            {"output_tokens_details", Json{{"reasoning_tokens", tokens.reasoning}}},
+            {"total_tokens", tokens.prompt + tokens.generated}};
   }
 
   Json part_json(const Item& item) const {
-    if (item.kind == Kind::Reasoning) return object({{"type", "reasoning_text"}, {"text", item.text}});
-    return object({{"type", "output_text"},
-                   {"text", item.text},
-                   {"annotations", array()},
-                   {"logprobs", logprob_list(job_, item.tokens)}});
+    if (item.kind == Kind::Reasoning) return {{"type", "reasoning_text"}, {"text", item.text}};
+    return {{"type", "output_text"},
+            {"text", item.text},
+            {"annotations", Json::array()},
+            {"logprobs", logprob_list(job_, item.tokens)}};
   }
 
   Json item_json(const Item& item) const {
-    Json json = object({{"id", item.id}, {"status", item.status}});
+    Json json = Json{{"id", item.id}, {"status", item.status}};
     if (item.kind != Kind::ToolArguments) {
-      json.add("content", item.text.empty() ? array() : array({part_json(item)}));
-      if (item.kind == Kind::Text) return json.add({{"type", "message"}, {"role", "assistant"}});
-      return json.add({{"type", "reasoning"}, {"summary", array()}});
+      json["content"] = item.text.empty() ? Json::array() : Json::array({part_json(item)});
+      if (item.kind == Kind::Text) return merged(json, {{"type", "message"}, {"role", "assistant"}});
+      return merged(json, {{"type", "reasoning"}, {"summary", Json::array()}});
     }
-    json.add({{"call_id", item.call_id}, {"name", item.tool.name}});
-    if (!item.tool.space.empty()) json.add("namespace", item.tool.space);
-    if (!item.tool.free_form) return json.add({{"type", "function_call"}, {"arguments", item.text}});
-    return json.add(
-        {{"type", "custom_tool_call"}, {"input", item.status == "in_progress" ? "" : free_form_input(item.text)}});
+    json.update({{"call_id", item.call_id}, {"name", item.tool.name}});
+    if (!item.tool.space.empty()) json["namespace"] = item.tool.space;
+    if (!item.tool.free_form) return merged(json, {{"type", "function_call"}, {"arguments", item.text}});
+    return merged(json, {{"type", "custom_tool_call"},
+                         {"input", item.status == "in_progress" ? "" : free_form_input(item.text)}});
   }
 
   void open(Item item) {
@@ -228,17 +228,14 @@ class ResponseWriter final : public ReplyWriter {
   }
 
   // About the last item's one part, the last item, or the whole.
-  void send_part(std::string_view type, std::initializer_list<Member> members) {
-    job_.send(type, item_event(type).add("content_index", 0).add(members));
+  void send_part(std::string_view type, const Json& members) {
+    send_item(type, merged({{"content_index", 0}}, members));
   }
-  void send_item(std::string_view type, std::initializer_list<Member> members) {
-    job_.send(type, item_event(type).add(members));
+  void send_item(std::string_view type, const Json& members) {
+    send(type, merged({{"item_id", items_.back().id}, {"output_index", items_.size() - 1}}, members));
   }
-  void send(std::string_view type, std::initializer_list<Member> members) { job_.send(type, event(type).add(members)); }
-
-  Json event(std::string_view type) { return object({{"type", type}, {"sequence_number", events_++}}); }
-  Json item_event(std::string_view type) {
-    return event(type).add({{"item_id", items_.back().id}, {"output_index", items_.size() - 1}});
+  void send(std::string_view type, const Json& members) {
+    job_.send(type, merged({{"type", type}, {"sequence_number", events_++}}, members));
   }
 
   Job& job_;
@@ -267,7 +264,7 @@ void responses(const Call& call) {
 void count_response_tokens(const Call& call) {
   Toolbox toolbox;
   const ChatPrompt prompt = call.service.codec.encode(read_conversation(call.body, toolbox));
-  call.exchange.respond(object({{"object", "response.input_tokens"}, {"input_tokens", prompt.tokens.size()}}));
+  call.exchange.respond(Json{{"object", "response.input_tokens"}, {"input_tokens", prompt.tokens.size()}});
 }
 
 }  // namespace sluice::server

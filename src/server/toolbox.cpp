@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "checkpoint/printable.h"
+#include "server/json.h"
 
 namespace sluice::server {
 namespace {
@@ -100,7 +101,7 @@ ToolName Toolbox::find(const std::string& shown) const {
   return entry == entries_.end() ? ToolName{shown} : entry->known;
 }
 
-std::string free_form_arguments(const std::string& input) { return object({{"input", input}}).text(); }
+std::string free_form_arguments(const std::string& input) { return to_text({{"input", input}}); }
 
 std::string free_form_input(const std::string& arguments) {
   try {

@@ -8,6 +8,7 @@
 #include "fuzz/targets.h"
 #include "scripted/scripted_backend.h"
 #include "server/api_error.h"
+#include "server/json.h"
 #include "server/routes.h"
 #include "text/chat/codec.h"
 #include "text/jinja/json.h"
