@@ -21,6 +21,11 @@ bool Cache::Pool::resumes_from(const PrefixNode& node, int point) const {
   return is_state() ? node.end() == edge : node.begin >= first_page(edge) * kPageTokens && node.begin < point;
 }
 
+Key Cache::OpenSequence::key_at(int position, Token token) const {
+  const auto last = std::ranges::upper_bound(media, position, {}, &Media::first) - media.begin() - 1;
+  return last >= 0 && position - media[last].first < media[last].count ? media_keys[last] : token;
+}
+
 Cache::Cache(const Shape& shape, PageMover& mover)
     : sequences_(shape.sequences), states_within_pages_(shape.states_within_pages), mover_(mover) {
   for (size_t pool = 0; pool < shape.pools.size(); ++pool) {
@@ -32,7 +37,7 @@ Cache::Cache(const Shape& shape, PageMover& mover)
 bool Cache::has_state() const { return std::ranges::any_of(pools_, &Pool::is_state); }
 
 Cache::Occupancy Cache::occupancy() const {
-  Occupancy sum;
+  Occupancy sum{.owners = tree_.owners(), .media = tree_.media().size()};
   for (const Pool& pool : pools_) {
     sum.pages += pool.pages.size();
     sum.used += pool.pages.used();
@@ -70,9 +75,9 @@ void Cache::commit(int sequence, std::span<const Token> tokens, bool shareable) 
     open.sharing = false;
   }
   for (const Token token : tokens) {
-    ++open.committed;
+    const int position = open.committed++;
     if (!open.sharing) continue;
-    open.tail.push_back(token);
+    open.tail.push_back(open.key_at(position, token));
     if (open.tail.size() == kPageTokens) publish_tail(open);
   }
   drop_past(open);
@@ -83,11 +88,11 @@ void Cache::publish_tail(OpenSequence& open) {
   const int length = static_cast<int>(open.tail.size());
   const bool whole = length == kPageTokens;
   auto [node, shared] = PrefixTree::closest_child(*open.node, open.tail);
-  const bool adds_nothing = length == 0 || (shared == length && std::ssize(node->tokens) > length);
+  const bool adds_nothing = length == 0 || (shared == length && std::ssize(node->keys) > length);
   if (adds_nothing || (!whole && has_state() && !states_within_pages_)) return open.tail.clear();
   if (shared < length) {
-    if (node != nullptr && shared == std::ssize(node->tokens)) forget(*node);  // the tail begins with all of it
-    node = &PrefixTree::add(*open.node, open.tail, pools_.size());
+    if (node != nullptr && shared == std::ssize(node->keys)) forget(*node);  // the tail begins with all of it
+    node = &tree_.add(*open.node, open.tail, pools_.size());
   }
   mark_for_saving(*node, open.resume_points);
 
@@ -150,6 +155,7 @@ void Cache::close(int sequence) {
   }
   publish_tail(open);
   for (int pool = 0; pool < std::ssize(pools_); ++pool) truncate(pool, open.holdings[pool].table, 0);
+  tree_.media().release(open.media_keys);
   --open.node->pins;
   prune(std::exchange(open.node, nullptr));
 }

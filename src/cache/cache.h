@@ -20,7 +20,7 @@ class PageMover {
   virtual void load(int pool, PageId host_page, PageId to) = 0;
 };
 
-// Decides which pages hold each sequence's past, and remembers them by their tokens for later prompts. It moves no
+// Decides which pages hold each sequence's past, and remembers them by their prefixes for later prompts. It moves no
 // data but through a PageMover, and counts on steps and moves taking effect in order: a page that is given up may be
 // given out at once, though a step in flight still reads it.
 //
@@ -42,6 +42,8 @@ class Cache {
     int pages = 0;
     int used = 0;
     int idle = 0;
+    int owners = 0;  // that have anything cached or open
+    int media = 0;   // likewise
   };
 
   // The mover must outlive it.
@@ -50,11 +52,10 @@ class Cache {
   // Starts a sequence from the longest prefix of `reusable` at which every pool can resume, and returns its length.
   // Pools that keep all positions set aside pages for `length` of them. Without room, it changes nothing.
   // `resume_points` are positions. If there are any, the position where it is closed is another.
-  std::optional<int> open(int sequence, std::span<const Token> reusable, int length,
-                          std::span<const int> resume_points = {});
+  std::optional<int> open(int sequence, const Prefix& reusable, int length, std::span<const int> resume_points = {});
 
-  // How much of `tokens` begins a cached sequence, whether or not it can resume there.
-  int shared_length(std::span<const Token> tokens) const { return match(tokens).length; }
+  // How much of `prefix` begins a cached sequence, whether or not it can resume there.
+  int shared_length(const Prefix& prefix) const { return match(prefix).length; }
 
   // Gives the sequence the pages for a step that ends at position `end`. Without room, it changes nothing.
   bool extend(int sequence, int end);
@@ -105,12 +106,16 @@ class Cache {
 
   struct OpenSequence {
     PrefixNode* node = nullptr;  // of its last whole shared page; null while it is closed
-    std::vector<Token> tail;     // shareable tokens committed after that page
+    std::vector<Key> tail;       // shareable keys committed after that page
     bool sharing = true;
     int committed = 0;
     std::vector<int> step_ends;     // the committed position, then the end of each step beyond it
     std::vector<Holding> holdings;  // one a pool
     std::vector<int> resume_points;
+    std::vector<Media> media;
+    std::vector<Key> media_keys;  // one for each of `media`, held while it is open
+
+    Key key_at(int position, Token token) const;
   };
 
   struct Hit {
@@ -124,8 +129,8 @@ class Cache {
   void drop_past(OpenSequence& open);
 
   // resuming.cpp: opening one
-  Hit match(std::span<const Token> tokens) const;
-  Hit find(std::span<const Token> tokens) const;
+  Hit match(const Prefix& prefix) const;
+  Hit find(const Prefix& prefix) const;
   std::span<PrefixNode* const> sources(int pool, const Hit& hit) const;
   bool can_resume(const Hit& hit) const;
   bool has_room(const Hit& hit, int length) const;

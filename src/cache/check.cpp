@@ -54,7 +54,7 @@ void Cache::check_sequence(const OpenSequence& open) const {
 
 void Cache::check_tree() const {
   std::vector<int> in_tree(pools_.size());
-  for (std::vector<const PrefixNode*> unvisited{&tree_.root()}; !unvisited.empty();) {
+  for (std::vector<const PrefixNode*> unvisited = tree_.roots(); !unvisited.empty();) {
     const PrefixNode& node = *unvisited.back();
     unvisited.pop_back();
     require(node.pins == std::ranges::count(sequences_, &node, &OpenSequence::node), "a node's pins are miscounted");
@@ -62,15 +62,18 @@ void Cache::check_tree() const {
     for (const auto& child : node.children) {
       require(child->parent == &node && child->begin == node.end(), "a node has the wrong parent");
       if (before != nullptr) {
-        const auto [left, right] = std::ranges::mismatch(before->tokens, child->tokens);
-        require(left != before->tokens.end() && right != child->tokens.end() && *left < *right,
+        const auto [left, right] = std::ranges::mismatch(before->keys, child->keys);
+        require(left != before->keys.end() && right != child->keys.end() && *left < *right,
                 "a node's children are out of order, or one begins with another");
       }
       unvisited.push_back(before = child.get());
     }
-    if (node.parent == nullptr) continue;
+    if (node.parent == nullptr) {
+      require(!node.children.empty() || node.pins > 0, "the root of an owner with nothing cached was not pruned");
+      continue;
+    }
 
-    require(node.children.empty() || node.tokens.size() == kPageTokens, "part of a page has children");
+    require(node.children.empty() || node.keys.size() == kPageTokens, "part of a page has children");
     bool useful = !node.children.empty() || node.pins > 0;
     for (size_t pool = 0; pool < pools_.size(); ++pool) {
       const NodePage& page = node.pages[pool];

@@ -58,14 +58,14 @@ void Cache::forget(PrefixNode& leaf) {
     if (page.device != kNoPage) pools_[pool].pages.unindex(page.device);
     if (page.host != kNoPage) pools_[pool].host_pages.unindex(page.host);
   }
-  PrefixTree::remove(leaf);
+  tree_.remove(leaf);
 }
 
-// A node without pages stays only while it leads to one that has some.
+// A node without pages, such as a root, stays only while it leads to one that has some.
 void Cache::prune(PrefixNode* node) {
-  while (node->parent != nullptr && node->children.empty() && node->pins == 0 &&
+  while (node != nullptr && node->children.empty() && node->pins == 0 &&
          std::ranges::none_of(node->pages, &NodePage::exists)) {
-    PrefixTree::remove(*std::exchange(node, node->parent));
+    tree_.remove(*std::exchange(node, node->parent));
   }
 }
 

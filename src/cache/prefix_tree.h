@@ -1,10 +1,12 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
-#include "base/token.h"
+#include "cache/media_keys.h"
 #include "plan/retention.h"
 
 namespace sluice {
@@ -18,24 +20,24 @@ struct NodePage {
   bool exists() const { return device != kNoPage || host != kNoPage; }
 };
 
-// The tokens of one page. Only a node with a whole page of them has children.
+// The keys of one page. Only a node with a whole page of them has children.
 struct PrefixNode {
-  int end() const { return begin + static_cast<int>(tokens.size()); }
+  int end() const { return begin + static_cast<int>(keys.size()); }
 
   PrefixNode* parent = nullptr;
-  int begin = 0;  // the position of its first token
-  std::vector<Token> tokens;
+  int begin = 0;  // the position of its first key
+  std::vector<Key> keys;
   std::vector<NodePage> pages;                        // one a pool
-  std::vector<std::unique_ptr<PrefixNode>> children;  // sorted by their tokens, of which none is a prefix of another
+  std::vector<std::unique_ptr<PrefixNode>> children;  // sorted by their keys, of which none is a prefix of another
   int pins = 0;                                       // sequences that will add their next page below it
 };
 
-// A radix tree of the token lists that have been computed, with a page to an edge.
+// A radix tree of the key lists that have been computed, with a page to an edge and a root for each owner.
 class PrefixTree {
  public:
   struct Match {
     PrefixNode* node = nullptr;
-    int length = 0;  // of the prefix that its tokens share with those sought
+    int length = 0;  // of the prefix that its keys share with those sought
   };
 
   PrefixTree() = default;
@@ -43,16 +45,28 @@ class PrefixTree {
   PrefixTree& operator=(const PrefixTree&) = delete;
   ~PrefixTree();
 
-  PrefixNode& root() { return root_; }
-  const PrefixNode& root() const { return root_; }
+  // Made if need be, and there until it is removed.
+  PrefixNode& root(std::string_view owner);
+  // Null if the owner has none.
+  const PrefixNode* find_root(std::string_view owner) const;
+  std::vector<const PrefixNode*> roots() const;
+  int owners() const { return static_cast<int>(roots_.size()); }
 
-  // The child that shares the most with `tokens`, a page of them at most.
-  static Match closest_child(const PrefixNode& parent, std::span<const Token> tokens);
-  static PrefixNode& add(PrefixNode& parent, std::span<const Token> tokens, size_t pools);
-  static void remove(const PrefixNode& leaf);
+  MediaKeys& media() { return media_; }
+  const MediaKeys& media() const { return media_; }
+
+  // The child that shares the most with `keys`, a page of them at most.
+  static Match closest_child(const PrefixNode& parent, std::span<const Key> keys);
+  PrefixNode& add(PrefixNode& parent, std::span<const Key> keys, size_t pools);
+  void remove(const PrefixNode& leaf);  // which may be a root
 
  private:
-  PrefixNode root_;
+  struct Root : PrefixNode {
+    std::string_view owner;  // its key in `roots_`
+  };
+
+  std::map<std::string, Root, std::less<>> roots_;
+  MediaKeys media_;
 };
 
 }  // namespace sluice

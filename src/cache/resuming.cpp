@@ -7,10 +7,12 @@
 
 namespace sluice {
 
-Cache::Hit Cache::match(std::span<const Token> tokens) const {
+Cache::Hit Cache::match(const Prefix& prefix) const {
+  const std::vector<Key> keys = tree_.media().keys_of(prefix);
   Hit hit;
-  for (const PrefixNode* node = &tree_.root(); hit.length % kPageTokens == 0; node = hit.path.back()) {
-    const auto rest = tokens.subspan(hit.length);
+  for (const PrefixNode* node = tree_.find_root(prefix.owner); node != nullptr && hit.length % kPageTokens == 0;
+       node = hit.path.back()) {
+    const auto rest = std::span(keys).subspan(hit.length);
     const auto child = PrefixTree::closest_child(*node, rest.first(std::min<size_t>(rest.size(), kPageTokens)));
     if (child.length == 0) break;
     hit.path.push_back(child.node);
@@ -19,8 +21,8 @@ Cache::Hit Cache::match(std::span<const Token> tokens) const {
   return hit;
 }
 
-Cache::Hit Cache::find(std::span<const Token> tokens) const {
-  Hit hit = match(tokens);
+Cache::Hit Cache::find(const Prefix& prefix) const {
+  Hit hit = match(prefix);
   // Within a page a later position needs no more pages than an earlier one, so only its end is worth trying.
   while (hit.length > 0 && !can_resume(hit)) {
     hit.path.pop_back();
@@ -60,20 +62,23 @@ bool Cache::has_room(const Hit& hit, int length) const {
   return true;
 }
 
-std::optional<int> Cache::open(int sequence, std::span<const Token> reusable, int length,
-                               std::span<const int> resume_points) {
+std::optional<int> Cache::open(int sequence, const Prefix& reusable, int length, std::span<const int> resume_points) {
   const Hit hit = find(reusable);
   length = std::max(length, hit.length);
   if (!has_room(hit, length)) return std::nullopt;
 
   const int whole = hit.length / kPageTokens;
   OpenSequence& open = sequences_[sequence];
-  open = {.node = whole > 0 ? hit.path[whole - 1] : &tree_.root(),
-          .tail = {reusable.begin() + round_down(hit.length, kPageTokens), reusable.begin() + hit.length},
+  open = {.node = whole > 0 ? hit.path[whole - 1] : &tree_.root(reusable.owner),
           .committed = hit.length,
           .step_ends = {hit.length},
           .holdings = std::vector<Holding>(pools_.size()),
-          .resume_points = {resume_points.begin(), resume_points.end()}};
+          .resume_points = {resume_points.begin(), resume_points.end()},
+          .media = {reusable.media.begin(), reusable.media.end()}};
+  for (const Media& media : open.media) open.media_keys.push_back(tree_.media().intern(media));
+  for (int position = whole * kPageTokens; position < hit.length; ++position) {
+    open.tail.push_back(open.key_at(position, reusable.tokens[position]));
+  }
   ++open.node->pins;
   for (PrefixNode* node : hit.path) mark_for_saving(*node, resume_points);
   hold_sources(hit);

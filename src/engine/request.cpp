@@ -12,6 +12,16 @@ void check_token(Token token, int vocabulary, const char* where) {
           vocabulary);
 }
 
+void check_media(std::span<const Media> all, int64_t length) {
+  int64_t end = 0;
+  for (const Media& media : all) {
+    require(media.first >= end && media.count > 0 && media.count <= length - media.first,
+            "media at position {} with {} positions must follow the media before, and lie within the prompt",
+            media.first, media.count);
+    end = media.first + media.count;
+  }
+}
+
 void merge_biases(std::vector<LogitBias>& biases, int vocabulary) {
   std::ranges::stable_sort(biases, {}, &LogitBias::token);
   std::vector<LogitBias> merged;
@@ -57,6 +67,7 @@ void prepare(Request& request, int vocabulary, int context) {
   request.max_tokens = std::min(request.max_tokens, context - static_cast<int>(length));
 
   for (const Token token : request.prompt) check_token(token, vocabulary, "the prompt");
+  check_media(request.media, length);
   check_sampler(request.sampler, request.penalty_window);
   if (request.sampler.top_p == 0) {  // the limit of ever smaller shares: the likeliest token alone
     request.sampler.top_p = 1;

@@ -14,6 +14,7 @@
 #include "backend/sampling.h"
 #include "base/error.h"
 #include "base/token.h"
+#include "cache/prefix.h"
 #include "text/chat/token_guide.h"
 
 namespace sluice {
@@ -26,13 +27,22 @@ inline double seconds_between(Clock::time_point start, Clock::time_point end) {
 
 constexpr int kUnlimited = std::numeric_limits<int>::max();
 
+// What the frequency and presence penalties count. The repeat penalty always counts the window.
+enum class PenaltyScope {
+  Window,  // as in llama.cpp
+  Reply,   // all of the reply and none of the prompt, as in OpenAI's API
+};
+
 struct Request {
   std::vector<Token> prompt;
+  std::vector<Media> media;        // of the prompt: ascending, and apart
+  std::string owner;               // requests share the cache only with those of the same owner
   int max_tokens = kUnlimited;     // cut to the room that the context has left; 0 only computes the prompt
   std::vector<Token> stop_tokens;  // empty: ignore_eos
 
   SamplerSettings sampler;
-  int penalty_window = 64;            // how many of the latest tokens, the prompt's included, the penalties count
+  int penalty_window = 64;  // how many of the latest tokens, the prompt's included, the penalties count
+  PenaltyScope penalty_scope = PenaltyScope::Window;
   std::vector<LogitBias> biases;      // those of one token add up
   std::shared_ptr<TokenGuide> guide;  // the engine's thread uses it from here on
 

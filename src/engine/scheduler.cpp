@@ -67,7 +67,7 @@ bool Scheduler::awaits_shared_prompt(const Sequence& sequence) const {
   return sequence.request.reuse_cache && std::ranges::any_of(running_, [&](const SequencePtr& other) {
            const int page_end = (other->fed / kPageTokens + 1) * kPageTokens;
            return page_end <= other->generated_from && page_end < sequence.generated_from &&
-                  std::equal(other->tokens.begin(), other->tokens.begin() + page_end, sequence.tokens.begin());
+                  other->prefix(page_end) == sequence.prefix(page_end);
          });
 }
 
@@ -76,7 +76,7 @@ bool Scheduler::start(const SequencePtr& sequence) {
   int reusable = request.reuse_cache ? sequence->known - 1 : 0;  // the last token is computed for its logits
   if (!roles_agree_) reusable = std::min(reusable, sequence->generated_from);
   if (sequence->scores(request.logits_from)) reusable = std::min(reusable, request.logits_from);
-  const std::span<const Token> prefix = sequence->known_tokens().first(reusable);
+  const Prefix prefix = sequence->prefix(reusable);
   sequence->add_resume_point(cache_.shared_length(prefix));  // where two prompts part, a third may well
   const auto hit = cache_.open(free_slots_.back(), prefix, sequence->known, sequence->resume_points);
   if (!hit) return false;

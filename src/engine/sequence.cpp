@@ -63,7 +63,10 @@ void Sequence::add_resume_point(int position) {
 Draw Sequence::draw_at(int position) const {
   Draw draw{.settings = request.sampler, .biases = request.biases};
   if (request.sampler.penalises()) {
-    draw.recent = std::span(tokens).first(position + 1).last(std::min(position + 1, request.penalty_window));
+    const bool whole_reply = request.penalty_scope == PenaltyScope::Reply && request.sampler.repeat_penalty == 1;
+    const int counted =
+        whole_reply ? std::min(position + 1 - prompt_length(), kMaxPenaltyWindow) : request.penalty_window;
+    draw.recent = std::span(tokens).first(position + 1).last(std::min(position + 1, counted));
   }
   // The guide cannot look ahead, so the rows of a draft go without.
   if (masked && position == known - 1) draw.mask = mask;

@@ -17,6 +17,7 @@ struct Sequence {
   Sequence(Request prepared, int vocabulary);
 
   std::span<const Token> known_tokens() const { return std::span(tokens).first(known); }
+  Prefix prefix(int length) const { return {std::span(tokens).first(length), request.media, request.owner}; }
   int prompt_length() const { return news.usage.prompt_tokens; }
   int draws_to_launch() const { return prompt_length() + request.max_tokens - known - draws_in_flight; }
   // Known tokens, but for the last, that are still to be fed: after a pause, or after a state was rolled back.

@@ -68,7 +68,7 @@ class Rig final : public PageMover {
   // From opening to closing, in steps of `chunk`. Returns the hit.
   int run(const Tokens& tokens, int chunk = 64, int shareable = 1 << 30) {
     const int length = static_cast<int>(tokens.size());
-    const int hit = cache.open(0, std::span(tokens).first(length - 1), length, resume_points).value();
+    const int hit = cache.open(0, {std::span(tokens).first(length - 1), media, owner}, length, resume_points).value();
     for (int begin = hit, end = 0; begin < length; begin = end) {
       end = std::min({length, begin + chunk, begin < shareable ? shareable : length});
       EXPECT_TRUE(step(0, tokens, begin, end));
@@ -83,6 +83,8 @@ class Rig final : public PageMover {
 
   Cache cache;
   std::vector<int> resume_points;  // of each run
+  std::vector<Media> media;        // likewise
+  std::string owner;               // likewise
   int host_memory = kMaxPages;     // in pages of each pool
   int copies = 0;
   int saves = 0;
@@ -112,6 +114,46 @@ TEST(Cache, HitsEndAtAnyToken) {
     EXPECT_EQ(rig.copies, shared % kPageTokens == 0 ? 0 : 1);
     EXPECT_EQ(rig.run(count_from(0, 201)), 200) << "the first branch is still there";
   }
+}
+
+TEST(Cache, OwnersShareNothing) {
+  Rig rig({kAll}, {16});
+  for (const int expected : {0, 99}) {
+    for (const char* owner : {"", "a", "ab"}) {
+      rig.owner = owner;
+      EXPECT_EQ(rig.run(count_from(0, 100)), expected);
+    }
+  }
+}
+
+TEST(Cache, MediaAreSharedOnlyIfTheyAreTheSame) {
+  Rig rig({kAll}, {32});
+  const Tokens tokens = count_from(0, 200);
+  Media image{.first = 70, .count = 100};
+  const auto run_with = [&](const Media& media) {
+    rig.media = {media};
+    return rig.run(tokens);
+  };
+  EXPECT_EQ(rig.run(tokens), 0);
+  EXPECT_EQ(run_with(image), 70) << "its placeholders are not text";
+  EXPECT_EQ(run_with(image), 199);
+  EXPECT_EQ(run_with({.first = 70, .count = 99}), 70);
+  image.digest.back() = 1;
+  EXPECT_EQ(run_with(image), 70);
+  EXPECT_EQ(run_with({.first = 70, .count = 100}), 199);
+}
+
+TEST(Cache, OwnersAndMediaGoWithTheirLastPage) {
+  Rig rig({kAll}, {4});
+  for (uint8_t turn = 0; turn < 50; ++turn) {
+    rig.owner = std::to_string(turn / 2);
+    rig.media = {{.first = 0, .count = 100, .digest = {turn}}};
+    EXPECT_EQ(rig.run(count_from(0, 128)), 0);
+  }
+  ASSERT_EQ(rig.cache.open(0, {.owner = "leaves at once"}, 0), 0);
+  rig.cache.close(0);
+  EXPECT_EQ(rig.cache.occupancy().owners, 1);
+  EXPECT_EQ(rig.cache.occupancy().media, 2);
 }
 
 TEST(Cache, AFullPoolStillServesItsOnlyPrompt) {
@@ -149,7 +191,7 @@ TEST(Cache, RefusesWhatDoesNotFitAndChangesNothing) {
   EXPECT_EQ(rig.cache.open(1, {}, 65), std::nullopt);
   ASSERT_TRUE(rig.step(0, tokens, 0, 192));
   rig.cache.commit(0, tokens, true);
-  EXPECT_EQ(rig.cache.open(1, tokens, 193), 192) << "shared pages take no room";
+  EXPECT_EQ(rig.cache.open(1, {tokens}, 193), 192) << "shared pages take no room";
   EXPECT_FALSE(rig.cache.extend(0, 193));
   rig.cache.check();
 }
@@ -157,7 +199,7 @@ TEST(Cache, RefusesWhatDoesNotFitAndChangesNothing) {
 TEST(Cache, TwinsComputedAtOnceEndUpSharing) {
   Rig rig({kAll}, {4});
   const Tokens tokens = count_from(0, 128);
-  for (const int sequence : {0, 1}) ASSERT_EQ(rig.cache.open(sequence, tokens, 128), 0);
+  for (const int sequence : {0, 1}) ASSERT_EQ(rig.cache.open(sequence, {tokens}, 128), 0);
   for (const int sequence : {0, 1}) {
     ASSERT_TRUE(rig.step(sequence, tokens, 0, 128));
     rig.cache.commit(sequence, tokens, true);
@@ -278,7 +320,9 @@ int exercise(const std::vector<Retention>& retentions, uint32_t seed) {
       while (tokens.size() < 400) tokens.push_back(below(2));
       shareable = below(600);
       const std::vector<int> points{below(400), below(400), below(400)};
-      if (const auto hit = rig.cache.open(sequence, std::span(tokens).first(length), length, points)) ends = {*hit};
+      if (const auto hit = rig.cache.open(sequence, {std::span(tokens).first(length), {}, below(4) == 0 ? "other" : ""},
+                                          length, points))
+        ends = {*hit};
     } else if (choice < 7 && ends.back() < 400) {
       const int end = std::min(400, choice < 3 ? (ends.back() / 64 + 1) * 64 : ends.back() + 1 + below(90));
       if (rig.step(sequence, tokens, ends.back(), end)) ends.push_back(end);

@@ -80,6 +80,18 @@ TEST(Resume, AThirdQuestionAboutADocumentResumesWhereTheFirstTwoParted) {
   }
 }
 
+TEST(Resume, OnlyTheSameOwnerWithTheSameMediaIsServed) {
+  Rig rig;
+  std::vector<Request> requests(4, {.prompt = prompt_of(129), .max_tokens = 1});
+  requests[1].owner = "another";
+  requests[2].media = {{.first = 0, .count = 10, .digest = {1}}};
+  std::vector<int> cached;
+  for (Generation& generation : rig.engine.submit(requests))
+    cached.push_back(generation.take_all().usage.cached_tokens);
+  EXPECT_THAT(cached, testing::ElementsAre(0, 0, 0, 128));
+  EXPECT_THROW(rig.run({.prompt = prompt_of(9), .media = {{.first = 5, .count = 5}}}), Error);
+}
+
 TEST(Resume, HostMemoryIsTakenAsNeededAndWithinItsBudget) {
   for (const Retention retention : {kWindow, kState}) {
     Rig rig(scene_with(retention, 7));
