@@ -122,6 +122,19 @@ def with_other_steps():
     return tokenizer
 
 
+def word_piece(**normalizer):
+    tokenizer = Tokenizer(models.WordPiece(unk_token="<unk>", max_input_chars_per_word=12 if normalizer else 100))
+    tokenizer.normalizer = normalizers.BertNormalizer(**normalizer)
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    special = ["<unk>", "<s>", "</s>"]
+    trainer = trainers.WordPieceTrainer(vocab_size=2500, special_tokens=special, show_progress=False)
+    # GGUF has no way to spell a piece that starts with its own mark of a word's start.
+    tokenizer.train_from_iterator([line.replace("▁", "") for line in training_text()], trainer)
+    tokenizer.post_processor = processors.BertProcessing(("</s>", 2), ("<s>", 1))
+    tokenizer.add_tokens(["<Think>"])
+    return tokenizer
+
+
 MARK_SPACES = normalizers.Replace(" ", "▁")
 STYLES = {
     "llama3": lambda: byte_level("llama-bpe"),
@@ -132,6 +145,9 @@ STYLES = {
     "no byte fallback": lambda: sentencepiece(None, pre_tokenizers.Metaspace(), byte_fallback=False),
     "flagged tokens": with_flagged_tokens,
     "other steps": with_other_steps,
+    "bert": word_piece,
+    "cased bert": lambda: word_piece(lowercase=False),
+    "bert with accents": lambda: word_piece(strip_accents=False, clean_text=False, handle_chinese_chars=False),
 }
 
 
@@ -208,16 +224,33 @@ def test_gemma4_gguf(tokenize, make_gguf):
     assert tokenize(model, text, "--no-parse-special") == reference.encode(text).ids
 
 
+@pytest.mark.parametrize("lowercase", [True, False])
+def test_word_piece_gguf(tokenize, make_gguf, lowercase):
+    reference = word_piece()
+    reference.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
+    tokens = [reference.id_to_token(index) for index in range(reference.get_vocab_size())]
+    settings = {
+        "tokenizer.ggml.model": "bert",
+        "tokenizer.ggml.tokens": tokens[:3] + [token[2:] if token[:2] == "##" else "▁" + token for token in tokens[3:]],
+        "tokenizer.ggml.token_type": [3] * 3 + [1] * (len(tokens) - 4) + [4],
+        "tokenizer.ggml.unknown_token_id": 0,
+        "tokenizer.ggml.bos_token_id": 1,
+        "tokenizer.ggml.seperator_token_id": 2,
+    } | ({} if lowercase else {"tokenizer.ggml.normalizer.lowercase": False})
+    assert_same(tokenize, make_gguf(settings=settings), reference)
+
+
 def test_smollm2(tokenize, real_model):
     assert_same(tokenize, real_model, Tokenizer.from_file(str(real_model / "tokenizer.json")))
 
 
-def test_gpt2(tokenize, folder):
+@pytest.mark.parametrize("repository", ["openai-community/gpt2", "cross-encoder/ms-marco-MiniLM-L6-v2"])
+def test_published_tokenizer(tokenize, folder, repository):
     hub = pytest.importorskip("huggingface_hub")
     try:
-        path = hub.hf_hub_download("openai-community/gpt2", "tokenizer.json")
+        path = hub.hf_hub_download(repository, "tokenizer.json")
     except Exception as error:  # each way of being offline has an exception of its own
-        pytest.skip(f"gpt2's tokenizer did not download ({type(error).__name__})")
+        pytest.skip(f"{repository}'s tokenizer did not download ({type(error).__name__})")
     shutil.copy(path, folder)
     assert_same(tokenize, folder, Tokenizer.from_file(path))
 
@@ -283,7 +316,7 @@ def test_tokenizer_config_decides_on_bos(tokenize, folder, add, expected):
     ("settings", "cause"),
     [
         ({"tokenizer.ggml.pre": "unheard-of"}, "unheard-of"),
-        ({"tokenizer.ggml.model": "bert"}, "bert"),
+        ({"tokenizer.ggml.model": "rwkv"}, "rwkv"),
         ({"tokenizer.ggml.eos_token_id": 70000}, "70000"),
         ({"tokenizer.ggml.token_type": [3] * 600}, "600 token types"),
     ],

@@ -168,6 +168,10 @@ def tokenizer_seeds():
         trainer = trainers.BpeTrainer(special_tokens=special, initial_alphabet=alphabet, show_progress=False)
         tokenizer.train_from_iterator(["It's 1234 naïve words"], trainer)
         yield f"{tokenizer.to_str()}\0{json.dumps(config)}"
+    tokenizer = Tokenizer(models.WordPiece({"<s>": 0, "word": 1, "##s": 2, "'": 3}, unk_token="<s>"))
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", "<s> $A <s> $B:1", [("<s>", 0)])
+    yield f"{tokenizer.to_str()}\0{json.dumps(config)}"
 
 
 def request_seeds():

@@ -175,6 +175,15 @@ void read_normalizer(const Json& step, std::vector<TextStep>& steps) {
     steps.emplace_back(Prepend{text(step, "prepend")});
   } else if (type == "Replace") {
     steps.emplace_back(Replace{read_pattern(step), text(step, "content")});
+  } else if (type == "Lowercase") {
+    steps.emplace_back(Lowercase{});
+  } else if (type == "BertNormalizer") {
+    const bool lowercase = flag(step, "lowercase", true);
+    add_bert_normalizer({.clean = flag(step, "clean_text", true),
+                         .isolate_chinese = flag(step, "handle_chinese_chars", true),
+                         .strip_accents = flag(step, "strip_accents", lowercase),
+                         .lowercase = lowercase},
+                        steps);
   } else {
     fail("tokenizer.json has the normalizer '{}', which sluice does not support", printable(type));
   }
@@ -204,6 +213,8 @@ void read_pre_tokenizer(const Json& step, TokenizerSpec& spec) {
     steps.emplace_back(Split{Regex(flag(step, "individual_digits") ? R"(\p{N})" : R"(\p{N}+)")});
   } else if (type == "Punctuation") {
     steps.emplace_back(Split{Regex(kPunctuationPattern), read_behavior(step)});
+  } else if (type == "BertPreTokenizer") {
+    add_bert_pre_tokenizer(steps);
   } else if (type == "Metaspace") {
     read_metaspace(step, steps);
   } else if (type == "ByteLevel") {
@@ -216,16 +227,41 @@ void read_pre_tokenizer(const Json& step, TokenizerSpec& spec) {
   }
 }
 
+void append_marker(const Json& step, const Json& item, std::vector<Token>& tokens) {
+  const std::string name = text(item.at("SpecialToken"), "id");
+  for (const Json& id : step.at("special_tokens").at(name).at("ids")) tokens.push_back(read_id(id));
+}
+
+// None unless it has A and then B, and token type 1 begins with B or nowhere.
+std::optional<PairTemplate> read_pair_template(const Json& step) {
+  PairTemplate pair{.second_segment = false};
+  std::vector<Token>* side = &pair.before;
+  std::string texts;
+  for (const Json& item : member(step, "pair")) {
+    const bool is_text = item.contains("Sequence");
+    const Json& part = item.at(is_text ? "Sequence" : "SpecialToken");
+    if (is_text) {
+      texts += text(part, "id");
+      side = texts == "A" ? &pair.between : &pair.after;
+      pair.second_segment = texts == "AB" && member(part, "type_id") == 1;
+    } else {
+      append_marker(step, item, *side);
+    }
+    if (member(part, "type_id") != (pair.second_segment ? 1 : 0)) return std::nullopt;
+  }
+  return texts == "AB" ? std::optional(pair) : std::nullopt;
+}
+
 void read_template(const Json& step, TokenizerSpec& spec) {
   std::vector<Token>* side = &spec.prefix;
   for (const Json& item : step.at("single")) {
     if (item.contains("Sequence")) {
       side = &spec.suffix;
-      continue;
+    } else {
+      append_marker(step, item, *side);
     }
-    const std::string name = text(item.at("SpecialToken"), "id");
-    for (const Json& id : step.at("special_tokens").at(name).at("ids")) side->push_back(read_id(id));
   }
+  spec.pair = read_pair_template(step);
 }
 
 void read_post_processor(const Json& step, TokenizerSpec& spec) {
@@ -235,6 +271,8 @@ void read_post_processor(const Json& step, TokenizerSpec& spec) {
     for (const Json& inner : step.at("processors")) read_post_processor(inner, spec);
   } else if (type == "TemplateProcessing") {
     read_template(step, spec);
+  } else if (type == "BertProcessing") {
+    spec.mark_as_bert(read_id(step.at("cls").at(1)), read_id(step.at("sep").at(1)));
   } else if (type != "ByteLevel") {  // which only adjusts offsets
     fail("tokenizer.json has the post-processor '{}', which sluice does not support", printable(type));
   }
@@ -256,10 +294,23 @@ std::optional<Token> named_token(const TokenizerSpec& spec, const Json& name) {
   return static_cast<Token>(spec.spellings.rend() - found - 1);
 }
 
+WordPiece read_word_piece(const Json& model, const TokenizerSpec& spec) {
+  const std::optional<Token> unknown = named_token(spec, member(model, "unk_token"));
+  if (!unknown) fail("tokenizer.json holds a WordPiece model without a token for unknown words");
+  const Json& longest_word = member(model, "max_input_chars_per_word");
+  require(longest_word.is_number_integer() && longest_word >= 0,
+          "tokenizer.json has no count in max_input_chars_per_word");
+  return {text(model, "continuing_subword_prefix"), longest_word.get<size_t>(), *unknown};
+}
+
 void read_model(const Json& model, TokenizerSpec& spec) {
   // The oldest files name no type.
-  const std::string type = text(model, "type", "BPE");
-  require(type == "BPE", "tokenizer.json holds a {} model, and sluice reads only BPE", printable(type));
+  const std::string type = text(model, "type", model.contains("max_input_chars_per_word") ? "WordPiece" : "BPE");
+  if (type == "WordPiece") {
+    spec.word_piece = read_word_piece(model, spec);
+    return;
+  }
+  require(type == "BPE", "tokenizer.json holds a {} model, and sluice reads only BPE and WordPiece", printable(type));
   for (const char* affix : {"continuing_subword_prefix", "end_of_word_suffix"}) {
     require(text(model, affix).empty(), "tokenizer.json sets {}, which sluice does not support", affix);
   }
@@ -320,6 +371,9 @@ TokenizerSpec read_folder_tokenizer(const Checkpoint& checkpoint) try {
 
   for (const Json& entry : member(document, "added_tokens")) read_added_token(entry, read_id(entry.at("id")), spec);
   read_model(document.at("model"), spec);
+  if (flag(read_side_file(checkpoint, "sentence_bert_config.json"), "do_lower_case")) {
+    spec.normalizer.emplace_back(Lowercase{});
+  }
   read_normalizer(member(document, "normalizer"), spec.normalizer);
   read_pre_tokenizer(member(document, "pre_tokenizer"), spec);
   read_post_processor(member(document, "post_processor"), spec);

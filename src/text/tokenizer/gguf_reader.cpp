@@ -143,12 +143,39 @@ void restore_gemma_markers(TokenizerSpec& spec) {
   }
 }
 
+TokenizerSpec read_word_piece(const Settings& settings) {
+  const auto marker = [&](std::string_view role, Token usual) { return special_token(settings, role).value_or(usual); };
+  TokenizerSpec spec;
+  spec.word_piece = WordPiece{.unknown = marker("unknown", 100)};
+  spec.alphabet = TokenizerSpec::Alphabet::SentencePiece;
+  read_tokens(settings, spec);
+  // The converter marks the tokens that start a word, where the source marks those that continue one.
+  for (size_t token = 0; token < std::min(spec.spellings.size(), spec.kinds.size()); ++token) {
+    std::string& spelling = spec.spellings[token];
+    if (spelling.starts_with(kSpaceMark) && spelling != kSpaceMark) {
+      spelling.erase(0, kSpaceMark.size());
+    } else if (spec.kinds[token] == TokenKind::Normal) {
+      spelling.insert(0, spec.word_piece->continuation);
+    }
+  }
+  for (AddedToken& added : spec.added) added.normalized = true;
+
+  const bool lowercase = settings.get("tokenizer.ggml.normalizer.lowercase", true);
+  const bool strip_accents = settings.get("tokenizer.ggml.normalizer.strip_accents", lowercase);
+  add_bert_normalizer({.strip_accents = strip_accents, .lowercase = lowercase}, spec.normalizer);
+  add_bert_pre_tokenizer(spec.pre_tokenizer);
+  // "seperator" is the key's spelling.
+  spec.mark_as_bert(marker("cls", marker("bos", 101)), marker("seperator", 102));
+  return spec;
+}
+
 }  // namespace
 
 TokenizerSpec read_gguf_tokenizer(const Checkpoint& checkpoint) {
   const Settings& settings = checkpoint.settings();
   const auto model = settings.get<std::string>("tokenizer.ggml.model", "none");
   require(model != "none" && model != "no_vocab", "{} holds no tokenizer", checkpoint.path().string());
+  if (model == "bert") return read_word_piece(settings);
   TokenizerSpec spec;
   bool adds_bos = true;
   if (model == "gpt2") {

@@ -46,6 +46,7 @@ void Merger::index_spellings(const std::vector<TokenKind>& kinds) {
     const TokenKind kind = kinds[token];
     const bool mergeable = kind == TokenKind::Normal || (kind == TokenKind::UserDefined && find(spelling) == kNone);
     if (!mergeable || spelling.empty()) continue;
+    longest_spelling_ = std::max(longest_spelling_, spelling.size());
     by_spelling_.set(
         hash_of(spelling), [&](Token other) { return spellings_[other] == spelling; }, token);
   }

@@ -45,6 +45,7 @@ class Merger {
   // kNone if there is none. Control tokens are never found, so no text merges into one.
   Token find(std::string_view spelling) const;
   Token byte_token(uint8_t byte) const { return byte_tokens_[byte]; }
+  size_t longest_spelling() const { return longest_spelling_; }
 
  private:
   struct Pair {
@@ -71,6 +72,7 @@ class Merger {
   bool fuse_unknown_;
   StringTable spellings_;
   HashIndex by_spelling_;
+  size_t longest_spelling_ = 0;
   std::vector<Pair> pairs_;
   HashIndex by_halves_;
   std::bitset<1 << 16> seams_;  // the pairs of adjacent bytes that some merge joins

@@ -7,6 +7,7 @@
 
 #include "text/tokenizer/steps.h"
 #include "text/tokenizer/tokenizer.h"
+#include "text/tokenizer/word_piece.h"
 
 namespace sluice {
 
@@ -19,8 +20,16 @@ struct AddedToken {
   bool strip_right = false;  // and after it
 };
 
+// Two texts as one input: before, the first text, between, the second text, after.
+struct PairTemplate {
+  std::vector<Token> before;
+  std::vector<Token> between;
+  std::vector<Token> after;
+  bool second_segment = true;  // whether the second text and `after` have token type 1
+};
+
 // A tokenizer as either kind of file describes it. Text is cut at added tokens, normalized, cut into words by the
-// pre-tokenizer, and each word's characters are merged into tokens.
+// pre-tokenizer, and each word's characters are merged into tokens, or the word is cut into pieces.
 struct TokenizerSpec {
   enum class Alphabet : uint8_t {
     ByteLevel,      // a Normal token spells each byte with one printable character
@@ -44,11 +53,21 @@ struct TokenizerSpec {
   std::optional<Token> unknown;  // or else this, or else nothing
   bool fuse_unknown = false;     // once for a run of such characters
 
+  std::optional<WordPiece> word_piece;  // takes the place of the alphabet and of merging
+
   std::optional<Token> bos;
   std::optional<Token> eos;
   std::vector<Token> prefix;  // what EncodeOptions::add_special adds
   std::vector<Token> suffix;
-  std::vector<Token> end_tokens;  // besides `eos` and the well-known spellings
+  std::optional<PairTemplate> pair = PairTemplate{};  // none if the file's has another form
+  std::vector<Token> end_tokens;                      // besides `eos` and the well-known spellings
+
+  // [CLS] text [SEP], and [CLS] first [SEP] second [SEP].
+  void mark_as_bert(Token start, Token separator) {
+    prefix = {start};
+    suffix = {separator};
+    pair = PairTemplate{prefix, suffix, suffix};
+  }
 };
 
 TokenizerSpec read_gguf_tokenizer(const Checkpoint& checkpoint);

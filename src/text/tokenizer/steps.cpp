@@ -40,6 +40,15 @@ std::string replace(const Replace& step, std::string_view text) {
   return result;
 }
 
+std::string pad(const PadWithSpaces& step, std::string_view text) {
+  std::string result;
+  step.pattern.partition(text, [&](std::string_view part, bool matched) {
+    const std::string_view space = matched ? " " : "";
+    result.append(space).append(part).append(space);
+  });
+  return result;
+}
+
 bool applies(const Prepend& step, std::string_view text, bool starts_text) {
   if (step.when == Prepend::When::Always) return true;
   return !text.starts_with(step.prefix) && (starts_text || step.when == Prepend::When::IfAbsent);
@@ -57,6 +66,8 @@ void run_steps(std::span<const TextStep> steps, std::string_view text, bool star
   };
   std::visit(Overloaded{
                  [&](const Normalize& step) { next(normalize_unicode(text, step.form)); },
+                 [&](const Lowercase&) { next(lowercase(text)); },
+                 [&](const PadWithSpaces& step) { next(pad(step, text)); },
                  [&](const Replace& step) { next(replace(step, text)); },
                  [&](const Prepend& step) {
                    next(applies(step, text, starts_text) ? step.prefix + std::string(text) : std::string(text));

@@ -24,6 +24,13 @@ struct Normalize {
   NormalForm form;
 };
 
+struct Lowercase {};
+
+// Puts a space on each side of a match.
+struct PadWithSpaces {
+  Regex pattern;
+};
+
 struct Replace {
   Regex pattern;
   std::string replacement;
@@ -47,8 +54,8 @@ struct SpellBytes {};
 
 }  // namespace text_step
 
-using TextStep =
-    std::variant<text_step::Normalize, text_step::Replace, text_step::Prepend, text_step::Split, text_step::SpellBytes>;
+using TextStep = std::variant<text_step::Normalize, text_step::Lowercase, text_step::PadWithSpaces, text_step::Replace,
+                              text_step::Prepend, text_step::Split, text_step::SpellBytes>;
 
 // Passes the pieces that the steps make of `text` to `sink`, in order and none empty.
 void run_steps(std::span<const TextStep> steps, std::string_view text, bool starts_text,

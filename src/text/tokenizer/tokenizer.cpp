@@ -36,6 +36,11 @@ std::string normalize(const TokenizerSpec& spec, std::string_view text) {
   return result;
 }
 
+std::string spelling_of(const TokenizerSpec& spec, std::string_view bytes) {
+  if (spec.word_piece) return spec.word_piece->spelling_of(bytes);
+  return spec.alphabet == TokenizerSpec::Alphabet::ByteLevel ? spell_bytes(bytes) : replace_all(bytes, " ", kSpaceMark);
+}
+
 bool prepends_space(const std::vector<TextStep>& steps) {
   return std::any_of(steps.begin(), steps.end(), [](const TextStep& step) {
     const auto* prepend = std::get_if<text_step::Prepend>(&step);
@@ -57,6 +62,12 @@ TokenizerSpec checked(TokenizerSpec spec) {
   for (const AddedToken& added : spec.added) check(added.token);
   for (const Token token : spec.prefix) check(token);
   for (const Token token : spec.suffix) check(token);
+  if (spec.pair) {
+    for (const auto* markers : {&spec.pair->before, &spec.pair->between, &spec.pair->after}) {
+      std::for_each(markers->begin(), markers->end(), check);
+    }
+  }
+  if (spec.word_piece) check(spec.word_piece->unknown);
   for (const std::optional<Token>& token : {spec.bos, spec.eos, spec.unknown}) check(token.value_or(0));
   return spec;
 }
@@ -130,6 +141,7 @@ struct Tokenizer::Parts {
       const TokenKind kind = spec.kinds[token];
       if (kind == TokenKind::Unused) return {};
       if (kind == TokenKind::Control || (kind == TokenKind::UserDefined && byte_level)) return spelling;
+      if (spec.word_piece) return spec.word_piece->bytes_of(spelling);
       return byte_level ? unspell_bytes(spelling) : replace_all(spelling, kSpaceMark, " ");
     });
   }
@@ -149,7 +161,11 @@ std::vector<Token> Tokenizer::encode(std::string_view text, const EncodeOptions&
   std::vector<Token> tokens;
   Merger::Scratch scratch;
   const std::function<void(std::string_view)> merge = [&](std::string_view word) {
-    parts_->merger.encode(word, tokens, scratch);
+    if (spec.word_piece) {
+      spec.word_piece->encode(word, parts_->merger, tokens);
+    } else {
+      parts_->merger.encode(word, tokens, scratch);
+    }
   };
 
   if (options.add_special) tokens = spec.prefix;
@@ -163,8 +179,24 @@ std::vector<Token> Tokenizer::encode(std::string_view text, const EncodeOptions&
   return tokens;
 }
 
+TokenPair Tokenizer::join(std::span<const Token> first, std::span<const Token> second) const {
+  const std::optional<PairTemplate>& pair = parts_->spec.pair;
+  if (!pair) fail("the tokenizer's template for a pair of texts has a form that sluice does not support");
+  TokenPair result{.tokens = pair->before};
+  const auto append = [&](std::span<const Token> part) {
+    result.tokens.insert(result.tokens.end(), part.begin(), part.end());
+  };
+  append(first);
+  append(pair->between);
+  if (pair->second_segment) result.second_segment = static_cast<int>(result.tokens.size());
+  append(second);
+  append(pair->after);
+  return result;
+}
+
 std::string Tokenizer::decode(std::span<const Token> tokens, bool keep_control) const {
-  bool drop_space = prepends_space(parts_->spec.normalizer) || prepends_space(parts_->spec.pre_tokenizer);
+  const TokenizerSpec& spec = parts_->spec;
+  bool drop_space = spec.word_piece || prepends_space(spec.normalizer) || prepends_space(spec.pre_tokenizer);
   std::string text;
   for (const Token token : tokens) {
     std::string_view piece = bytes(token);
@@ -192,8 +224,7 @@ std::optional<Token> Tokenizer::find(std::string_view bytes) const {
   if (const auto added = parts_->added_by_spelling.find(bytes); added != parts_->added_by_spelling.end()) {
     return added->second;
   }
-  const bool byte_level = parts_->spec.alphabet == TokenizerSpec::Alphabet::ByteLevel;
-  Token token = parts_->merger.find(byte_level ? spell_bytes(bytes) : replace_all(bytes, " ", kSpaceMark));
+  Token token = parts_->merger.find(spelling_of(parts_->spec, bytes));
   if (token == Merger::kNone && bytes.size() == 1) token = parts_->merger.byte_token(bytes[0]);
   if (token == Merger::kNone || this->bytes(token) != bytes) return std::nullopt;
   return token;

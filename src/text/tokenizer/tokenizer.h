@@ -35,7 +35,13 @@ struct EncodeOptions {
   std::span<const ByteRange> plain;
 };
 
-// Byte-level BPE or SentencePiece. Immutable, so threads may share one; copies are cheap.
+// A cross-encoder's input.
+struct TokenPair {
+  std::vector<Token> tokens;
+  std::optional<int> second_segment;  // the position where token type 1 begins
+};
+
+// Byte-level BPE, SentencePiece or WordPiece. Immutable, so threads may share one; copies are cheap.
 class Tokenizer {
  public:
   explicit Tokenizer(const Checkpoint& checkpoint);
@@ -43,6 +49,8 @@ class Tokenizer {
 
   // Takes any bytes, valid UTF-8 or not, in time linear in their number.
   std::vector<Token> encode(std::string_view text, const EncodeOptions& options = {}) const;
+  // Puts the tokenizer's markers around and between two texts' tokens.
+  TokenPair join(std::span<const Token> first, std::span<const Token> second) const;
   // The inverse of encode. It drops the space that SentencePiece puts first, so use bytes() for a continuation.
   std::string decode(std::span<const Token> tokens, bool keep_control = true) const;
 

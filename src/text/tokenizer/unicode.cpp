@@ -99,6 +99,23 @@ std::string normalize_unicode(std::string_view text, NormalForm form) {
   return result;
 }
 
+std::string lowercase(std::string_view text) {
+  constexpr char32_t kDottedCapitalI = 0x130;  // the only letter whose lower case is two characters
+  std::string result;
+  while (!text.empty()) {
+    const Utf8Unit unit = first_utf8_unit(text);
+    if (unit.valid()) {
+      const char32_t character = decode_utf8(text.substr(0, unit.size));
+      append_utf8(result, utf8proc_tolower(static_cast<int32_t>(character)));
+      if (character == kDottedCapitalI) result += "\u0307";
+    } else {
+      result += text.substr(0, unit.size);
+    }
+    text.remove_prefix(unit.size);
+  }
+  return result;
+}
+
 char32_t first_character(std::string_view text) {
   if (text.empty()) return kReplacement;
   const Utf8Unit unit = first_utf8_unit(text);

@@ -10,6 +10,8 @@ enum class NormalForm : uint8_t { Nfc, Nfd, Nfkc, Nfkd };
 
 // Invalid bytes pass through.
 std::string normalize_unicode(std::string_view text, NormalForm form);
+// Character by character, without regard to the neighbours. Invalid bytes pass through.
+std::string lowercase(std::string_view text);
 
 // The first and last character of a text; U+FFFD if it is empty or invalid there.
 char32_t first_character(std::string_view text);
