@@ -241,6 +241,9 @@ TEST(Engine, ALostDeviceFailsEveryRequestAndRefusesMore) {
 
 TEST(Engine, ARequestsOwnFaultFailsItAlone) {
   struct BrokenGuide final : TokenGuide {
+    bool constrains() const override { return false; }
+    bool allows(Token) const override { return true; }
+    std::unique_ptr<TokenGuide> clone() const override { return std::make_unique<BrokenGuide>(); }
     bool fill_mask(std::span<uint32_t>) override { return false; }
     void accept(Token) override { fail("the guide broke"); }
   };

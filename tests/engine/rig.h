@@ -66,16 +66,20 @@ inline scripted::Script rambler() {
 // Allows only odd tokens while the sum of the tokens so far is in every other run of 16.
 class FickleGuide final : public TokenGuide {
  public:
+  bool constrains() const override { return sum_ / 16 % 2 == 0; }
+  bool allows(Token token) const override { return !constrains() || token % 2 == 1; }
+  std::unique_ptr<TokenGuide> clone() const override { return std::make_unique<FickleGuide>(*this); }
+
   bool fill_mask(std::span<uint32_t> mask) override {
     EXPECT_FALSE(std::exchange(asked_, true)) << "asked twice for one token";
-    if (sum_ / 16 % 2 != 0) return false;
+    if (!constrains()) return false;
     std::ranges::fill(mask, 0xaaaaaaaa);
     return true;
   }
 
   void accept(Token token) override {
     EXPECT_TRUE(std::exchange(asked_, false));
-    EXPECT_TRUE(sum_ / 16 % 2 != 0 || token % 2 == 1) << "a masked token was drawn";
+    EXPECT_TRUE(allows(token)) << "a masked token was drawn";
     sum_ += token;
   }
 

@@ -46,6 +46,7 @@ struct ChatPrompt {
   std::vector<Token> tokens;
   std::shared_ptr<const ReplyRules> rules;  // for make_reader and make_guide
   std::vector<int> boundaries;              // positions in `tokens` where a message begins
+  std::vector<std::string> notices;         // for the response: where the request is not met as it was written
 };
 
 // One for each model. Any number of threads may use it at once. The tokenizer must outlive it, and it must outlive

@@ -26,12 +26,14 @@ struct ChatMessage {
   std::vector<ToolCall> tool_calls;  // Assistant
   std::string tool_call_id;          // Tool: the call that this answers
   std::string name;                  // Tool: the tool's name, found through tool_call_id if empty. Else the speaker's
+  bool is_error = false;             // Tool: the call failed, which the model is told
 };
 
 struct Tool {
   std::string name;
   std::string description;
   std::string parameters;  // a JSON schema; empty: no parameters
+  bool strict = false;     // a keyword that cannot be enforced fails the request, and is not relaxed
 };
 
 struct ToolChoice {
@@ -43,7 +45,8 @@ struct ToolChoice {
 struct ResponseFormat {
   enum class Kind { Text, JsonObject, JsonSchema };
   Kind kind = Kind::Text;
-  std::string schema;  // JsonSchema
+  std::string schema;   // JsonSchema
+  bool strict = false;  // as a tool's
 };
 
 // In ascending order. None turns reasoning off; the others become the nearest level that the template knows.

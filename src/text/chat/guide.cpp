@@ -18,7 +18,7 @@ using Bans = GuideMaker::Bans;
 constexpr size_t kMaxSpelledBytes = 16;
 constexpr size_t kTailBytes = 32;  // the longest tag that is banned
 
-bool allows(std::span<const uint32_t> mask, Token token) { return (mask[token / 32] >> token % 32 & 1) != 0; }
+bool is_allowed(std::span<const uint32_t> mask, Token token) { return (mask[token / 32] >> token % 32 & 1) != 0; }
 
 void set_allowed(std::span<uint32_t> mask, Token token, bool allowed) {
   if (static_cast<size_t>(token / 32) >= mask.size()) return;
@@ -70,10 +70,28 @@ class Guide : public TokenGuide {
     for (const Token token : rules_->continued) matcher_->accept(token);
   }
 
-  bool fill_mask(std::span<uint32_t> mask) override {
+  bool constrains() const override {
+    std::vector<uint32_t> mask(grammar::mask_words(tokenizer_.size()));
+    return write_mask(mask);
+  }
+
+  bool allows(Token token) const override {
+    std::vector<uint32_t> mask(grammar::mask_words(tokenizer_.size()));
+    return !write_mask(mask) || (token < tokenizer_.size() && is_allowed(mask, token));
+  }
+
+  std::unique_ptr<TokenGuide> clone() const override {
+    auto copy = std::make_unique<Guide>(tokenizer_, rules_, call_bans_, reasoning_bans_);
+    for (const Token token : accepted_) copy->accept(token);
+    return copy;
+  }
+
+  bool fill_mask(std::span<uint32_t> mask) override { return write_mask(mask); }
+
+  bool write_mask(std::span<uint32_t> mask) const {
     if (matcher_) matcher_->fill_mask(mask);
     // A grammar may first want the rest of a character.
-    if (must_close() && (!matcher_ || allows(mask, closing_[closed_]))) {
+    if (must_close() && (!matcher_ || is_allowed(mask, closing_[closed_]))) {
       allow_only(mask, {&closing_[closed_], 1});
       return true;
     }
@@ -89,6 +107,7 @@ class Guide : public TokenGuide {
   }
 
   void accept(Token token) override {
+    accepted_.push_back(token);
     if (matcher_) matcher_->accept(token);
     if (must_close() && token == closing_[closed_]) ++closed_;
     if (parser_->phase() == ReplyPhase::Reasoning) ++reasoning_tokens_;
@@ -118,7 +137,8 @@ class Guide : public TokenGuide {
   Bans call_bans_;       // for when no call, or no further one, is wanted
   Bans reasoning_bans_;  // for when the budget is spent, in a format that can reason again
   std::unique_ptr<ReplyParser> parser_;
-  std::optional<grammar::Matcher> matcher_;
+  mutable std::optional<grammar::Matcher> matcher_;
+  std::vector<Token> accepted_;
   std::vector<Token> closing_;  // forced once the budget is spent
   size_t closed_ = 0;
   int reasoning_tokens_ = 0;

@@ -18,7 +18,7 @@ struct ReplyEvent {
     Reasoning,
     Text,
     ToolCall,      // a call begins, and `text` is its whole name
-    ToolArguments  // a call's pieces come right after it, and always join into one JSON object
+    ToolArguments  // a call's pieces come right after it, and join into one JSON object unless it breaks off
   };
   Kind kind = Kind::Text;
   std::string text;
@@ -31,8 +31,9 @@ struct ReplyEvent {
 struct Reply {
   std::string reasoning;
   std::string content;
-  std::vector<ToolCall> tool_calls;
-  std::optional<std::string> stop_string;  // the one that ended the reply
+  std::vector<ToolCall> tool_calls;         // whole ones only
+  std::optional<std::string> stop_string;   // the one that ended the reply
+  std::optional<ToolCall> unfinished_call;  // begun and not ended, so its arguments are no JSON; never to be run
 
   bool operator==(const Reply&) const = default;
 };
@@ -46,7 +47,7 @@ class ReplyReader {
   // May return nothing: text is held back while it could be part of a character, a tag or a stop string.
   virtual std::vector<ReplyEvent> read(Token token) = 0;
 
-  // Call once after the last token, however the reply ended. Releases held text and closes an open call.
+  // Call once after the last token, however the reply ended. Releases held text. An open call stays unfinished.
   virtual std::vector<ReplyEvent> finish() = 0;
 
   virtual const Reply& reply() const = 0;

@@ -134,8 +134,10 @@ std::vector<Turn> make_turns(std::span<const ChatMessage> messages) {
   std::vector<Turn> turns;
   std::unordered_map<std::string_view, std::string_view> called;  // tool names by call id
   for (const ChatMessage& message : messages) {
+    Text content(message.is_error ? "Error: " : "");
+    content.append(message.content, Origin::Input);
     Turn turn{.role = message.role == MessageRole::Developer ? MessageRole::System : message.role,
-              .content = Text(message.content, Origin::Input),
+              .content = std::move(content),
               .reasoning = message.reasoning,
               .name = message.name,
               .call_id = message.tool_call_id,
