@@ -114,9 +114,12 @@ Request Model::new_request(std::vector<Token> prompt) const {
                               .repeat_penalty = defaults_.repeat_penalty.value_or(1),
                               .seed = random_seed()}};
   if (const auto window = defaults_.penalty_window) {
-    request.penalty_window = *window < 0 ? kMaxPenaltyWindow : std::min(*window, kMaxPenaltyWindow);
+    request.penalty_window = std::max(*window, -1);
   }
-  if (tokenizer_) std::ranges::copy(tokenizer_->end_tokens(), std::back_inserter(request.stop_tokens));
+  if (tokenizer_) {
+    std::ranges::copy(tokenizer_->end_tokens(), std::back_inserter(request.stop_tokens));
+    request.dry.spell = [tokenizer = *tokenizer_](Token token) { return tokenizer.bytes(token); };
+  }
   return request;
 }
 

@@ -55,8 +55,13 @@ void check_sampler(const SamplerSettings& sampler, int penalty_window) {
           "the repeat penalty must be above 0, not {}", sampler.repeat_penalty);
   require(std::isfinite(sampler.frequency_penalty) && std::isfinite(sampler.presence_penalty),
           "the frequency and presence penalties must be finite");
-  require(penalty_window >= 0 && penalty_window <= kMaxPenaltyWindow,
-          "penalties can count from 0 to {} recent tokens, not {}", kMaxPenaltyWindow, penalty_window);
+  require(penalty_window >= -1, "penalties can count 0 or more recent tokens, or -1 for all, not {}", penalty_window);
+  require(std::isfinite(sampler.top_n_sigma), "top_n_sigma must be finite");
+  require(sampler.typical_p >= 0 && sampler.typical_p <= 1, "typical_p must be from 0 to 1, not {}", sampler.typical_p);
+  require(sampler.xtc_probability >= 0 && sampler.xtc_probability <= 1, "xtc_probability must be from 0 to 1, not {}",
+          sampler.xtc_probability);
+  require(sampler.xtc_threshold >= 0 && sampler.xtc_threshold <= 1, "xtc_threshold must be from 0 to 1, not {}",
+          sampler.xtc_threshold);
 }
 
 void prepare(Request& request, int vocabulary, int context) {
@@ -69,7 +74,10 @@ void prepare(Request& request, int vocabulary, int context) {
   for (const Token token : request.prompt) check_token(token, vocabulary, "the prompt");
   check_media(request.media, length);
   check_sampler(request.sampler, request.penalty_window);
-  if (request.sampler.top_p == 0) {  // the limit of ever smaller shares: the likeliest token alone
+  request.dry.check();
+  if (request.penalty_window == -1 || request.penalty_window >= context) request.penalty_window = kUnlimited;
+  if (request.sampler.top_p == 0 &&
+      request.sampler.typical_p == 1) {  // the limit of ever smaller shares: the likeliest token alone
     request.sampler.top_p = 1;
     request.sampler.top_k = 1;
   }

@@ -15,6 +15,7 @@
 #include "base/error.h"
 #include "base/token.h"
 #include "cache/prefix.h"
+#include "engine/dry.h"
 #include "text/chat/token_guide.h"
 
 namespace sluice {
@@ -41,8 +42,9 @@ struct Request {
   std::vector<Token> stop_tokens;  // empty: ignore_eos
 
   SamplerSettings sampler;
-  int penalty_window = 64;  // how many of the latest tokens, the prompt's included, the penalties count
+  int penalty_window = 64;  // how many of the latest tokens, the prompt's included, the penalties count; -1: all
   PenaltyScope penalty_scope = PenaltyScope::Window;
+  DrySettings dry;
   std::vector<LogitBias> biases;      // those of one token add up
   std::shared_ptr<TokenGuide> guide;  // the engine's thread uses it from here on
 

@@ -49,7 +49,8 @@ Sequence::Sequence(Request prepared, int vocabulary)
       generated_from(std::min(known, request.generated_from)),
       resume_points(request.reuse_cache ? choose_resume_points(request.boundaries, generated_from - 1)
                                         : std::vector<int>()),
-      mask(request.guide ? ceil_div(vocabulary, 32) : 0) {
+      mask(request.guide ? ceil_div(vocabulary, 32) : 0),
+      penalties(request, tokens) {
   const Clock::time_point now = Clock::now();
   news.usage = {.prompt_tokens = known, .submitted = now, .started = now, .first_token = now, .last_token = now};
   channel = std::make_shared<Channel>(news.usage);
@@ -62,12 +63,7 @@ void Sequence::add_resume_point(int position) {
 
 Draw Sequence::draw_at(int position) const {
   Draw draw{.settings = request.sampler, .biases = request.biases};
-  if (request.sampler.penalises()) {
-    const bool whole_reply = request.penalty_scope == PenaltyScope::Reply && request.sampler.repeat_penalty == 1;
-    const int counted =
-        whole_reply ? std::min(position + 1 - prompt_length(), kMaxPenaltyWindow) : request.penalty_window;
-    draw.recent = std::span(tokens).first(position + 1).last(std::min(position + 1, counted));
-  }
+  penalties.add_to(draw, std::span(tokens).first(position + 1));
   // The guide cannot look ahead, so the rows of a draft go without.
   if (masked && position == known - 1) draw.mask = mask;
   return draw;
@@ -75,7 +71,8 @@ Draw Sequence::draw_at(int position) const {
 
 // Sampling is not enough: a mask changes which tokens top_k, top_p and min_p keep.
 bool Sequence::mask_is_moot(Token drawn) const {
-  return !masked || (request.sampler.temperature == 0 && (mask[drawn / 32] >> drawn % 32 & 1) != 0);
+  if (penalties.needs_last_token()) return false;
+  return !masked || (request.sampler.is_greedy() && (mask[drawn / 32] >> drawn % 32 & 1) != 0);
 }
 
 void Sequence::update_mask() { masked = request.guide && request.guide->fill_mask(mask); }
@@ -91,6 +88,7 @@ std::optional<FinishReason> Sequence::accept(const OutputResult& result) {
 
   if (std::ranges::count(request.stop_tokens, token) > 0) return FinishReason::Stop;
   if (news.usage.generated_tokens == request.max_tokens) return FinishReason::Length;
+  penalties.update(known_tokens());
   if (request.guide) request.guide->accept(token);
   update_mask();
   return std::nullopt;

@@ -7,6 +7,7 @@
 
 #include "backend/step.h"
 #include "engine/generation.h"
+#include "engine/penalties.h"
 #include "engine/request.h"
 
 namespace sluice {
@@ -31,7 +32,7 @@ struct Sequence {
   // The draw from the logits of `position`, which is that of the last known token or of one after it.
   Draw draw_at(int position) const;
 
-  // Whether a token drawn without the guide's present mask is the one that the mask would have given.
+  // Whether a token drawn without the guide's present mask, or the present penalties, is the one they would have given.
   bool mask_is_moot(Token drawn) const;
 
   void add_resume_point(int position);
@@ -61,6 +62,7 @@ struct Sequence {
 
   std::vector<uint32_t> mask;
   bool masked = false;
+  Penalties penalties;
 };
 
 }  // namespace sluice

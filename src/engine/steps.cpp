@@ -104,8 +104,9 @@ bool Scheduler::add_draft_run(const SequencePtr& sequence) {
 
 // Whether its next run cannot be made with kLastDrawn.
 bool Scheduler::needs_its_token(const Sequence& sequence) {
-  return sequence.draws_in_flight > 0 && (sequence.request.guide || sequence.drafted > 0 ||
-                                          drafting_.would_draft(sequence, static_cast<int>(batch_.size())));
+  return sequence.draws_in_flight > 0 &&
+         (sequence.request.guide || sequence.penalties.needs_last_token() || sequence.drafted > 0 ||
+          drafting_.would_draft(sequence, static_cast<int>(batch_.size())));
 }
 
 // Fewer than `most` if their logits are wanted and there are not enough outputs.

@@ -72,7 +72,9 @@ std::vector<Exchange> random_exchanges(Dice& dice, const Scene& scene, int count
                                 .top_k = dice.below(2) * 5,
                                 .frequency_penalty = dice.one_in(3) ? 0.5F : 0,
                                 .seed = static_cast<uint64_t>(dice.below(1000))},
-                    .penalty_window = dice.below(20),
+                    .penalty_window = dice.below(20) - 1,
+                    .penalty_scope = dice.one_in(2) ? PenaltyScope::Window : PenaltyScope::Reply,
+                    .dry = {.multiplier = dice.one_in(6) ? 0.8F : 0, .breakers = {}},
                     .guide = dice.one_in(4) ? std::make_shared<FickleGuide>() : nullptr,
                     .top_logprobs = 2,
                     .reuse_cache = false};

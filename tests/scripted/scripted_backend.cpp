@@ -44,6 +44,7 @@ void truncate(std::vector<float>& logits, const SamplerSettings& settings) {
 OutputResult sample(std::vector<float> logits, const Draw& draw, int position, Token last_drawn) {
   for (const LogitBias& bias : draw.biases) logits.at(bias.token) += bias.bias;
   std::vector<int> occurrences(logits.size());
+  for (const Tally& tally : draw.tallies) occurrences.at(tally.token) = tally.count;
   for (const Token& token : draw.recent) {
     ++occurrences.at(token == kLastDrawn && &token == &draw.recent.back() ? last_drawn : token);
   }
@@ -51,6 +52,7 @@ OutputResult sample(std::vector<float> logits, const Draw& draw, int position, T
     const bool allowed = draw.mask.empty() || (draw.mask[token / 32] >> token % 32 & 1) != 0;
     logits[token] = allowed ? draw.settings.penalised(logits[token], occurrences[token]) : -INFINITY;
   }
+  for (const Tally& tally : draw.tallies) logits[tally.token] -= tally.deduction;
   if (std::ranges::max(logits) == -INFINITY) return {.status = OutputResult::Status::NothingAllowed};
   if (draw.settings.temperature > 0) {
     truncate(logits, draw.settings);
