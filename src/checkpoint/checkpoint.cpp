@@ -4,7 +4,6 @@
 
 #include "base/saved_text.h"
 #include "checkpoint/folder.h"
-#include "checkpoint/folder_names.h"
 #include "checkpoint/gguf.h"
 #include "checkpoint/model_file.h"
 
@@ -39,13 +38,12 @@ std::optional<std::string> Checkpoint::side_file(std::string_view name) const {
 
 Weight Checkpoint::weight(std::string_view name) const {
   const auto found = tensors().find(name);
-  if (found == tensors().end()) {
-    fail("{} lacks the weight {}", path_.string(),
-         is_folder_ ? folder_weight_name(name, settings().get<std::string>("general.architecture", ""))
-                    : std::string(name));
-  }
-  const Tensor& tensor = found->second;
-  if (!tensor.format) require_known_formats({*found});
+  require(found != tensors().end(), "{} lacks the weight {}", path_.string(), name);
+  return as_weight(found->second);
+}
+
+Weight as_weight(const Tensor& tensor) {
+  if (!tensor.format) require_known_formats({{tensor.source_name, tensor}});
   return {tensor.source_name, tensor.format.value(), tensor.rows, tensor.columns, tensor.data};
 }
 

@@ -5,13 +5,14 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "checkpoint/contents.h"
 #include "checkpoint/weight.h"
 
 namespace sluice {
 
-// One read-only view of a GGUF file or a Hugging Face folder, both under GGUF's names for settings and weights.
+// One read-only view of a GGUF file or a Hugging Face folder. Weights go by the names that the files give them.
 // Opening reads headers only. Weights and strings point into mapped files, and stay valid when the object moves.
 class Checkpoint {
  public:
@@ -27,6 +28,7 @@ class Checkpoint {
 
   const Settings& settings() const { return contents_.settings; }
   const Tensors& tensors() const { return contents_.tensors; }
+  const std::vector<MappedFile>& files() const { return contents_.files; }
   bool has_weight(std::string_view name) const { return contents_.tensors.contains(name); }
   // Fails if the weight is absent or of a type that sluice cannot decode.
   Weight weight(std::string_view name) const;
@@ -39,6 +41,9 @@ class Checkpoint {
   bool is_folder_;
   Contents contents_;
 };
+
+// Fails if sluice cannot decode the tensor's type.
+Weight as_weight(const Tensor& tensor);
 
 // Fails, listing them all, if any tensors have types that sluice cannot decode.
 void require_known_formats(const Tensors& tensors);

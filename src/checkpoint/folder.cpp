@@ -1,9 +1,9 @@
 #include "checkpoint/folder.h"
 
+#include <array>
 #include <utility>
 
 #include "checkpoint/compressed_tensors.h"
-#include "checkpoint/folder_names.h"
 #include "checkpoint/json.h"
 #include "checkpoint/model_file.h"
 #include "checkpoint/safetensors.h"
@@ -33,20 +33,44 @@ std::string model_name(const fs::path& folder) {
   fail("{} is not a model folder: it has no config.json", folder.string());
 }
 
-Tensors rename_tensors(Tensors stored, const Settings& settings) {
-  const auto model_type = settings.get<std::string>("general.architecture", "");
-  Tensors tensors;
-  for (auto& [name, tensor] : stored) {
-    if (name.ends_with("rotary_emb.inv_freq")) continue;  // older files store it, and transformers recomputes it
-    if (is_beside_text_model(name)) continue;
-    const bool is_new = tensors.try_emplace(gguf_weight_name(name, model_type), tensor).second;
-    require(is_new, "the model has the tensor {} under two names", tensor.source_name);
+// Adds a JSON file's setting under another key. Messages name it as the file does.
+void add_setting(const Settings& file, std::string_view file_stem, std::string_view from, const std::string& to,
+                 Settings& settings) {
+  settings.set_source_name(to, fmt::format("{} in {}.json", from, file_stem));
+  const auto found = file.entries().find(from);
+  if (found != file.entries().end()) settings.set(to, found->second);
+}
+
+void add_config(const Settings& config, Settings& settings) {
+  constexpr std::string_view kText = "text_config.";
+  for (const auto& [key, entry] : config.entries()) add_setting(config, "config", key, "config." + key, settings);
+  for (const auto& [key, entry] : config.entries()) {
+    if (!key.starts_with(kText)) continue;
+    const std::string inner = key.substr(kText.size());
+    const auto outer = config.entries().find(inner);
+    const bool outer_prevails = outer != config.entries().end() && outer->second != Settings::Entry{};
+    if (!outer_prevails) add_setting(config, "config", key, "config." + inner, settings);
   }
-  // Of two tied tensors, a writer may keep either.
-  if (settings.get<bool>("config.tie_word_embeddings", false) && !tensors.contains("token_embd.weight")) {
-    if (auto head = tensors.extract("output.weight")) tensors.emplace("token_embd.weight", std::move(head.mapped()));
+  add_setting(config, "config", "model_type", "general.architecture", settings);
+  settings.get<std::string>("general.architecture");  // fails if there is none
+}
+
+void add_generation_config(const Settings& config, Settings& settings) {
+  constexpr auto kSampling = std::to_array<std::pair<std::string_view, std::string_view>>({
+      {"temperature", "temp"},
+      {"top_k", "top_k"},
+      {"top_p", "top_p"},
+      {"min_p", "min_p"},
+      {"repetition_penalty", "penalty_repeat"},
+  });
+  constexpr std::string_view kStem = "generation_config";
+  for (const auto& [key, entry] : config.entries()) {
+    add_setting(config, kStem, key, fmt::format("{}.{}", kStem, key), settings);
   }
-  return tensors;
+  for (const auto& [from, to] : kSampling) {
+    add_setting(config, kStem, from, fmt::format("general.sampling.{}", to), settings);
+  }
+  if (!settings.get<bool>("generation_config.do_sample", true)) settings.set("general.sampling.temp", 0.0);
 }
 
 }  // namespace
@@ -54,19 +78,18 @@ Tensors rename_tensors(Tensors stored, const Settings& settings) {
 Contents read_folder(const fs::path& folder) {
   Settings settings;
   if (const fs::path config = folder / "config.json"; is_listed(config)) {
-    translate_config(read_json_settings(config), settings);
+    add_config(read_json_settings(config), settings);
   } else if (!is_listed(folder / "tokenizer.json")) {
     fail_without_config(folder);
   }
   if (const fs::path config = folder / "generation_config.json"; is_listed(config)) {
-    translate_generation_config(read_json_settings(config), settings);
+    add_generation_config(read_json_settings(config), settings);
   }
   settings.set("general.name", model_name(folder));
 
   Contents stored = read_safetensors(folder);
   convert_compressed_tensors(settings, stored);
-  Tensors tensors = rename_tensors(std::move(stored.tensors), settings);
-  return {std::move(stored.files), std::move(settings), std::move(tensors)};
+  return {std::move(stored.files), std::move(settings), std::move(stored.tensors)};
 }
 
 }  // namespace sluice

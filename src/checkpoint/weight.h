@@ -15,6 +15,7 @@ struct Weight {
   int64_t rows = 0;
   int64_t columns = 0;
   const std::byte* data = nullptr;  // safetensors files promise no alignment
+  float scale = 1;                  // the matrix is this times the decoded values
 
   int64_t row_bytes() const { return stored_bytes(format, columns); }
   int64_t bytes() const { return rows * row_bytes(); }

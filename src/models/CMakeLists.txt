@@ -1,1 +1,23 @@
-sluice_library(models USES sluice_plan)
+sluice_library(models RECURSE USES sluice_plan)
+
+# families/NAME.cpp defines `Family NAME()`, so adding the file adds the family.
+file(GLOB family_files CONFIGURE_DEPENDS families/*.cpp)
+foreach(file IN LISTS family_files)
+  cmake_path(GET file STEM name)
+  string(APPEND declarations "Family ${name}();\n")
+  string(APPEND calls "${name}(), ")
+endforeach()
+file(CONFIGURE OUTPUT all_families.cpp @ONLY CONTENT [[
+#include "models/family.h"
+
+namespace sluice::models {
+
+@declarations@
+const std::vector<Family>& all_families() {
+  static const std::vector<Family> families = {@calls@};
+  return families;
+}
+
+}  // namespace sluice::models
+]])
+target_sources(sluice_models PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/all_families.cpp)

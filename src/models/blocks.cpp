@@ -8,6 +8,14 @@ namespace sluice::models {
 namespace {
 
 constexpr std::string_view kPattern = "attention.sliding_window_pattern";
+constexpr int kMaxTaps = 64;
+
+// A GGUF file may give the pattern as the distance between its layers of full attention.
+bool has_period(const Reader& model) {
+  const Settings::Entries& entries = model.settings().entries();
+  const auto found = entries.find(fmt::format("{}.{}", model.architecture(), kPattern));
+  return found != entries.end() && std::holds_alternative<int64_t>(found->second);
+}
 
 std::vector<Retention> windows_where(Reader& model, int default_window,
                                      const std::function<bool(int)>& slides_by_default) {
@@ -16,12 +24,7 @@ std::vector<Retention> windows_where(Reader& model, int default_window,
   if (window < 0) model.refuse(kWindow, "it must not be negative");
 
   std::vector<Retention> retentions(model.layer_count());
-  const auto pattern = model.find<std::vector<int>>(kPattern);
-  if (pattern && (pattern->size() != retentions.size() ||
-                  !std::ranges::all_of(*pattern, [](int slides) { return slides == 0 || slides == 1; }))) {
-    model.refuse(kPattern,
-                 fmt::format("it must give full or sliding attention for each of {} layers", retentions.size()));
-  }
+  const auto pattern = has_period(model) ? std::nullopt : model.layer_flags(kPattern);
   for (int layer = 0; layer < std::ssize(retentions); ++layer) {
     const bool slides = pattern ? (*pattern)[layer] == 1 : slides_by_default(layer);
     if (slides && window > 0) retentions[layer] = {Retention::Rule::Window, window};
@@ -52,21 +55,21 @@ void require_causal(Reader& model) {
 }
 
 std::vector<Retention> sliding_windows(Reader& model, int default_window, int first_layer) {
+  if (has_period(model)) return periodic_sliding_windows(model, 1);
   return windows_where(model, default_window, [&](int layer) { return layer >= first_layer; });
 }
 
 std::vector<Retention> periodic_sliding_windows(Reader& model, int period) {
-  period = model.checkpoint().settings().get<int>("config.sliding_window_pattern", period);
+  period = has_period(model) ? model.get<int>(kPattern) : model.config("sliding_window_pattern", period);
   require(period > 0, "the model's sliding_window_pattern is {}; it must be above 0", period);
   return windows_where(model, 0, [&](int layer) { return (layer + 1) % period != 0; });
 }
 
 std::vector<Retention> switched_sliding_windows(Reader& model) {
-  if (!model.checkpoint().is_folder()) return sliding_windows(model);
-  const Settings& settings = model.checkpoint().settings();
+  if (!model.is_folder()) return sliding_windows(model);
   // The defaults are transformers'.
-  std::vector<Retention> retentions = sliding_windows(model, 4096, settings.get<int>("config.max_window_layers", 28));
-  if (!settings.get<bool>("config.use_sliding_window", false)) std::ranges::fill(retentions, Retention{});
+  std::vector<Retention> retentions = sliding_windows(model, 4096, model.config("max_window_layers", 28));
+  if (!model.config("use_sliding_window", false)) std::ranges::fill(retentions, Retention{});
   return retentions;
 }
 
@@ -74,18 +77,38 @@ Value embed_tokens(PlanBuilder& plan, Reader& model, float scale) {
   Weight table = model.top().matrix("token_embd");
   model.expect("embedding_length", table.columns, table.name);
   // A GGUF file's vocab_size may leave out padding, so its list of tokens is what must fit.
-  if (model.checkpoint().is_folder()) model.expect("vocab_size", table.rows, table.name);
+  if (model.is_folder()) model.expect("vocab_size", table.rows, table.name);
   model.ignore("vocab_size");
-  const auto tokens = model.checkpoint().settings().get<std::vector<std::string_view>>("tokenizer.ggml.tokens", {});
-  require(std::ssize(tokens) <= table.rows, "the vocabulary has {} tokens, but weight {} has {} rows", tokens.size(),
-          table.name, table.rows);
+  const auto tokens = model.settings().get<std::vector<std::string_view>>("tokenizer.ggml.tokens", {});
+  // Ollama lists the tokens that stand for images too, which have no rows.
+  require(std::ssize(tokens) <= table.rows || is_from_ollama(model.checkpoint()),
+          "the vocabulary has {} tokens, but weight {} has {} rows", tokens.size(), table.name, table.rows);
   return plan.embed(std::move(table), scale);
 }
 
 std::vector<Projection> qkv_projections(const Layer& layer, const Heads& heads) {
+  if (layer.has("attn_qkv")) {
+    const Projection fused = head_projection(layer, "attn_qkv", heads.queries + 2 * heads.kv, heads.size);
+    const int64_t queries = int64_t{heads.queries} * heads.size;
+    const int64_t keys = int64_t{heads.kv} * heads.size;
+    return {rows_of(fused, 0, queries), rows_of(fused, queries, keys), rows_of(fused, queries + keys, keys)};
+  }
   return {head_projection(layer, "attn_q", heads.queries, heads.size),
           head_projection(layer, "attn_k", heads.kv, heads.size),
           head_projection(layer, "attn_v", heads.kv, heads.size)};
+}
+
+Projection rows_of(const Projection& whole, int64_t first, int64_t count) {
+  const auto& [weight, bias] = whole;
+  require(first >= 0 && count > 0 && first + count <= weight.rows, "weight {} has {} rows, but its layer needs {}",
+          weight.name, weight.rows, first + count);
+  require(bias.empty() || std::ssize(bias) == weight.rows, "weight {} has {} rows, but its bias has {}", weight.name,
+          weight.rows, bias.size());
+  Projection part{weight};
+  part.weight.rows = count;
+  part.weight.data = weight.row(first);
+  if (!bias.empty()) part.bias.assign(bias.begin() + first, bias.begin() + first + count);
+  return part;
 }
 
 std::vector<Weight> split_rows(const Weight& weight, int parts) {
@@ -119,23 +142,59 @@ void require_silu(Reader& model) {
   if (activation != "silu" && activation != "swish") model.refuse("feed_forward_activation", "sluice implements silu");
 }
 
+Value self_attention(PlanBuilder& plan, const Layer& layer, Value x, AttentionLayer attention) {
+  auto& [heads, rope, retention, norms] = attention;
+  const Input in = plan.norm(x, layer.norm("attn_norm"));
+  const Value qkv = plan.linear(in, qkv_projections(layer, heads));  // [tokens, (queries + 2 * kv) * size]
+  const KvViews cache = plan.kv_cache(heads, retention);
+  const Queries queries = plan.rope_and_store(qkv, heads, std::move(rope), cache, std::move(norms));
+  const Value mixed = plan.attention(queries);                                      // [tokens, queries * size]
+  return plan.linear({mixed}, {layer.projection("attn_output")}, {.residual = x});  // [tokens, width]
+}
+
+HeadNorms head_norms(const Layer& layer) {
+  return {.query = layer.norm("attn_q_norm"), .key = layer.norm("attn_k_norm")};
+}
+
+RmsNorm unweighted_norm(Reader& model, int size) { return {std::vector<float>(size, 1), model.epsilon()}; }
+
+Rope::Pairing reordered_pairing(const Reader& model) {
+  return model.is_folder() ? Rope::Pairing::HalfSplit : Rope::Pairing::Adjacent;
+}
+
+std::vector<std::vector<float>> read_taps(const Layer& layer, std::string_view name, std::string_view count_key) {
+  const Weight stored = layer.matrix(name);  // [channels, taps]
+  require(stored.columns <= kMaxTaps, "weight {} has {} taps; the limit is {}", stored.name, stored.columns, kMaxTaps);
+  layer.model().expect(count_key, stored.columns, stored.name);
+  const std::vector<float> values = layer.values(fmt::format("{}.weight", name));
+  std::vector<std::vector<float>> taps(stored.columns);
+  for (size_t i = 0; i < values.size(); ++i) taps[i % taps.size()].push_back(values[i]);
+  return taps;
+}
+
 Value gated_feed_forward(PlanBuilder& plan, const Layer& layer, Value x, std::string_view norm) {
   Reader& model = layer.model();
   require_silu(model);
   const Weight gate = layer.matrix("ffn_gate");
   model.expect("feed_forward_length", gate.rows, gate.name);
-  const Value hidden = plan.gated_linear(plan.norm(x, layer.norm(norm)), gate, layer.matrix("ffn_up"));
-  return plan.linear({hidden}, {layer.projection("ffn_down")}, {.residual = x});
+  const Input in = plan.norm(x, layer.norm(norm));
+  const Value hidden = plan.gated_linear(in, gate, layer.matrix("ffn_up"));       // [tokens, feed_forward_length]
+  return plan.linear({hidden}, {layer.projection("ffn_down")}, {.residual = x});  // [tokens, width]
 }
 
 Value output_head(PlanBuilder& plan, Reader& model, Value x) {
+  return output_head(plan, model, x, model.top().norm("output_norm"));
+}
+
+Value output_head(PlanBuilder& plan, Reader& model, Value x, RmsNorm norm) {
   const Weights top = model.top();
-  const bool tied = !top.has("output") && model.checkpoint().settings().get<bool>("config.tie_word_embeddings", true);
+  const bool tied = !top.has("output") && model.config("tie_word_embeddings", true);
   const Weight table = top.matrix("token_embd");
   const Projection head = tied ? Projection{table} : top.projection("output");
   require(head.weight.rows == table.rows, "weight {} has {} rows, but {} has {}", head.weight.name, head.weight.rows,
           table.name, table.rows);
-  return plan.linear(plan.norm(plan.select_rows(x), top.norm("output_norm")), {head});
+  const Value wanted = plan.select_rows(x);                        // [outputs, width]
+  return plan.linear(plan.norm(wanted, std::move(norm)), {head});  // [outputs, vocabulary]
 }
 
 }  // namespace sluice::models

@@ -30,8 +30,11 @@ Value embed_tokens(PlanBuilder& plan, Reader& model, float scale = 1);
 
 Projection head_projection(const Layer& layer, std::string_view name, int heads, int size);
 
-// The Q, K and V projections, side by side.
+// The Q, K and V projections, from three matrices or from one that has them in that order.
 std::vector<Projection> qkv_projections(const Layer& layer, const Heads& heads);
+
+// A view of `count` rows from `first` on.
+Projection rows_of(const Projection& whole, int64_t first, int64_t count);
 
 // The matrix as `parts` of equal height.
 std::vector<Weight> split_rows(const Weight& weight, int parts);
@@ -41,10 +44,31 @@ Weight transposed(PlanBuilder& plan, const Weight& weight, int first = 0, int st
 
 void require_silu(Reader& model);
 
+// x + output(attention(qkv(norm(x)))), which is all of a Llama layer's first half.
+struct AttentionLayer {
+  Heads heads;
+  Rope rope;
+  Retention retention;
+  HeadNorms norms;
+};
+Value self_attention(PlanBuilder& plan, const Layer& layer, Value x, AttentionLayer attention);
+
+// The layer's norms of each query head and each key head.
+HeadNorms head_norms(const Layer& layer);
+
+RmsNorm unweighted_norm(Reader& model, int size);
+
+// Llama's converter to GGUF reorders the rows of Q and K, which brings each of RoPE's pairs together.
+Rope::Pairing reordered_pairing(const Reader& model);
+
+// A convolution's weights as [taps][channels].
+std::vector<std::vector<float>> read_taps(const Layer& layer, std::string_view name, std::string_view count_key);
+
 // x + down(silu(gate(norm(x))) * up(norm(x)))
 Value gated_feed_forward(PlanBuilder& plan, const Layer& layer, Value x, std::string_view norm = "ffn_norm");
 
 // [outputs, vocabulary]. A model with no output matrix uses its embeddings.
 Value output_head(PlanBuilder& plan, Reader& model, Value x);
+Value output_head(PlanBuilder& plan, Reader& model, Value x, RmsNorm norm);
 
 }  // namespace sluice::models

@@ -1,5 +1,7 @@
 #include "models/experts.h"
 
+#include <algorithm>
+
 #include "models/blocks.h"
 
 namespace sluice::models {
@@ -19,8 +21,8 @@ ExpertWeights read_matrices(const Layer& layer, std::string_view name, int count
 Value shared_hidden_layer(PlanBuilder& plan, const Layer& layer, const Input& in, std::optional<Value> share) {
   const Weight gate = layer.matrix("ffn_gate_shexp");
   layer.model().expect("expert_shared_feed_forward_length", gate.rows, gate.name);
-  layer.model().ignore("expert_shared_count");  // they are stored as one
-  const Value hidden = plan.gated_linear(in, gate, layer.matrix("ffn_up_shexp"));
+  layer.model().ignore("expert_shared_count");                                     // they are stored as one
+  const Value hidden = plan.gated_linear(in, gate, layer.matrix("ffn_up_shexp"));  // [tokens, shared length]
   return share ? plan.combine(hidden, {.gate = share, .gating = {Gating::Kind::Sigmoid}}) : hidden;
 }
 
@@ -52,9 +54,34 @@ Routing read_routing(Reader& model, bool renormalize) {
           .renormalize = model.get<bool>("expert_weights_norm", renormalize)};
 }
 
+Routing read_grouped_routing(Reader& model, bool renormalize) {
+  constexpr int kSoftmax = 1;
+  constexpr int kSigmoid = 2;
+  // Not all files name the function. A selection bias is trained only with the sigmoid.
+  const auto is_bias = [](const auto& named) { return named.first.ends_with(".exp_probs_b.bias"); };
+  const int scoring = model.get<int>("expert_gating_func", 0);
+  if (scoring < 0 || scoring > kSigmoid) {
+    model.refuse("expert_gating_func", "sluice implements softmax (1) and sigmoid (2)");
+  }
+  const bool is_sigmoid = scoring == kSigmoid || (scoring != kSoftmax && std::ranges::any_of(model.tensors(), is_bias));
+
+  Routing routing = read_routing(model, renormalize);
+  routing.scoring = is_sigmoid ? Routing::Scoring::Sigmoid : Routing::Scoring::Softmax;
+  routing.scale = model.positive("expert_weights_scale", 1);
+  const int groups = model.get<int>("expert_group_count", 1);
+  const int groups_used = model.get<int>("expert_group_used_count", groups);
+  if (groups > 1) {
+    routing.groups = groups;
+    routing.groups_used = groups_used;
+    routing.group_best = is_sigmoid ? 2 : 1;
+  }
+  return routing;
+}
+
 Value choose_experts(PlanBuilder& plan, const Layer& layer, const Input& in, Routing routing) {
   routing.selection_bias = layer.biases("exp_probs_b");
-  return plan.route(plan.linear(in, {layer.projection("ffn_gate_inp")}), std::move(routing));
+  const Value logits = plan.linear(in, {layer.projection("ffn_gate_inp")});  // [tokens, experts]
+  return plan.route(logits, std::move(routing));
 }
 
 Value mixed_feed_forward(PlanBuilder& plan, const Layer& layer, Value x, const Routing& routing,
@@ -63,13 +90,13 @@ Value mixed_feed_forward(PlanBuilder& plan, const Layer& layer, Value x, const R
   require_silu(layer.model());
   const Input in = plan.norm(x, layer.norm(norm));
   std::optional<Value> share;
-  if (layer.has("ffn_gate_inp_shexp")) share = plan.linear(in, {{layer.matrix("ffn_gate_inp_shexp")}});
+  if (layer.has("ffn_gate_inp_shexp")) share = plan.linear(in, {{layer.matrix("ffn_gate_inp_shexp")}});  // [tokens, 1]
   const Value routes = choose_experts(plan, layer, in, routing);
   // The shared expert reads the stream before the others add to it.
   const auto shared =
       layer.has("ffn_gate_shexp") ? std::optional(shared_hidden_layer(plan, layer, in, share)) : std::nullopt;
   auto [gate, up, down] = read_experts(layer);
-  x = plan.experts(in, routes, std::move(gate), std::move(up), std::move(down), {.residual = x});
+  x = plan.experts(in, routes, std::move(gate), std::move(up), std::move(down), {.residual = x});  // [tokens, width]
   return shared ? plan.linear({*shared}, {{layer.matrix("ffn_down_shexp")}}, {.residual = x}) : x;
 }
 

@@ -2,6 +2,8 @@
 
 // The feed-forward layers of mixtures of experts.
 
+#include <string_view>
+
 #include "models/reader.h"
 #include "plan/builder.h"
 
@@ -24,7 +26,10 @@ ExpertLayer read_experts(const Layer& layer);
 // The experts that a token uses. `renormalize` stands in if the model does not say.
 Routing read_routing(Reader& model, bool renormalize);
 
-// The experts that the layer's router chooses for `in`, and their weights.
+// The same with the settings of DeepSeek's routers: a scoring function, groups of experts and a scale.
+Routing read_grouped_routing(Reader& model, bool renormalize);
+
+// [tokens, 2 * used]: the experts that the layer's router chooses for `in`, and their weights.
 Value choose_experts(PlanBuilder& plan, const Layer& layer, const Input& in, Routing routing);
 
 // x + the chosen experts + any shared one, all of norm(x). For a layer without experts, its dense feed-forward.

@@ -2,6 +2,7 @@
 
 // The parts that the Gemma families share.
 
+#include "models/family.h"
 #include "models/reader.h"
 #include "plan/builder.h"
 
@@ -14,6 +15,9 @@ Rope global_rope(Reader& model, const Heads& heads);
 
 // The embeddings times sqrt(width). It also refuses the settings that no Gemma family implements.
 Value embed(PlanBuilder& plan, Reader& model);
+
+// Gemma has a norm on both sides of each block, so post_attention_layernorm is not the feed-forward's.
+Renames layer_weights(Renames further = {});
 
 // x + norm(output(mixed))
 Value add_attention(PlanBuilder& plan, const Layer& layer, Value x, Value mixed);

@@ -34,14 +34,17 @@ bool is_off(const Settings::Entry& entry) {
 }  // namespace
 
 bool Weights::has(std::string_view name) const {
-  return model_->checkpoint().has_weight(fmt::format("{}{}.weight", prefix_, name));
+  return model_->tensors().contains(fmt::format("{}{}.weight", prefix_, name));
 }
 
-Weight Weights::matrix(std::string_view name) const { return model_->take(fmt::format("{}{}.weight", prefix_, name)); }
+Weight Weights::matrix(std::string_view name) const {
+  Weight weight = model_->take(fmt::format("{}{}.weight", prefix_, name));
+  return weight;
+}
 
 Projection Weights::projection(std::string_view name) const {
   const std::string bias = fmt::format("{}{}.bias", prefix_, name);
-  return {matrix(name), model_->checkpoint().has_weight(bias) ? decoded(bias) : std::vector<float>{}};
+  return {matrix(name), model_->tensors().contains(bias) ? decoded(bias) : std::vector<float>{}};
 }
 
 std::vector<float> Weights::vector(std::string_view name) const {
@@ -61,12 +64,19 @@ const Tensor* Weights::bytes(std::string_view name) const {
 
 std::vector<float> Weights::biases(std::string_view name) const {
   const std::string bias = fmt::format("{}.bias", name);
-  return model_->checkpoint().has_weight(prefix_ + bias) ? values(bias) : std::vector<float>{};
+  return model_->tensors().contains(prefix_ + bias) ? values(bias) : std::vector<float>{};
+}
+
+std::vector<float> Weights::scales(std::string_view name) const {
+  const std::string scale = fmt::format("{}.scale", name);
+  return model_->tensors().contains(prefix_ + scale) ? values(scale) : std::vector<float>{};
 }
 
 RmsNorm Weights::norm(std::string_view name) const {
   RmsNorm norm{vector(name), model_->epsilon()};
-  for (float& weight : norm.weight) weight += model_->norm_offset();
+  if (model_->is_folder() && model_->family().folder.stores_norms_less_one) {
+    for (float& weight : norm.weight) weight += 1;
+  }
   return norm;
 }
 
@@ -83,15 +93,33 @@ std::vector<float> Weights::decoded(const std::string& full_name) const {
   return values;
 }
 
-Reader::Reader(const Checkpoint& checkpoint)
-    : checkpoint_(checkpoint), architecture_(checkpoint.settings().get<std::string>("general.architecture")) {}
+Reader::Reader(const Checkpoint& checkpoint, const Family& family, std::string_view architecture)
+    : checkpoint_(checkpoint),
+      family_(family),
+      architecture_(architecture),
+      contents_(checkpoint.is_folder() ? name_folder(checkpoint, family.folder, architecture)
+                                       : name_gguf(checkpoint, family.gguf)) {}
 
 std::string Reader::full_key(std::string_view key) const { return fmt::format("{}.{}", architecture_, key); }
 
-bool Reader::mentions(std::string_view key) const { return checkpoint_.settings().contains(full_key(key)); }
+bool Reader::mentions(std::string_view key) const { return settings().contains(full_key(key)); }
+
+std::set<int> Reader::distinct_values(std::string_view key) {
+  const auto found = settings().entries().find(note_setting(key));
+  if (found == settings().entries().end() || found->second == Settings::Entry{}) return {};
+  if (is_folder() || !std::holds_alternative<std::vector<int64_t>>(found->second)) return {get<int>(key)};
+  std::set<int> values;
+  for (const int value : get<std::vector<int>>(key)) {
+    if (value != 0) values.insert(value);
+  }
+  return values;
+}
 
 int Reader::count(std::string_view key, int limit, std::optional<int> fallback) {
-  const int value = fallback ? get<int>(key, *fallback) : get<int>(key);
+  const std::set<int> values = distinct_values(key);
+  if (values.size() > 1) refuse(key, "it must be the same in all layers that have it");
+  if (values.empty() && !fallback) fail("the model lacks the setting {}", settings().source_name(full_key(key)));
+  const int value = values.empty() ? *fallback : *values.begin();
   if (value < 1 || value > limit) refuse(key, fmt::format("it must be from 1 to {}", limit));
   return value;
 }
@@ -102,13 +130,26 @@ float Reader::positive(std::string_view key, std::optional<float> fallback) {
   return value;
 }
 
+std::optional<std::vector<int>> Reader::layer_flags(std::string_view key) {
+  auto flags = find<std::vector<int>>(key);
+  if (!flags) return std::nullopt;
+  const int count = layer_count();
+  // Some converters count the layers that draft.
+  if (std::ssize(*flags) == get<int>("block_count")) flags->resize(count);
+  if (std::ssize(*flags) != count || !std::ranges::all_of(*flags, [](int flag) { return flag == 0 || flag == 1; })) {
+    refuse(key, fmt::format("it must give one of this family's two kinds for each of {} layers", count));
+  }
+  return flags;
+}
+
 void Reader::expect(std::string_view key, int64_t implied, std::string_view by) {
-  const std::optional<int> value = find<int>(key);
-  if (value && *value != implied) refuse(key, fmt::format("by {} it should be {}", by, implied));
+  const std::set<int> values = distinct_values(key);
+  const bool agrees = values.empty() || std::ranges::find(values, implied) != values.end();
+  if (!agrees) refuse(key, fmt::format("by {} it should be {}", by, implied));
 }
 
 void Reader::refuse(std::string_view key, std::string_view reason) const {
-  const Settings& settings = checkpoint_.settings();
+  const Settings& settings = contents_.settings;
   const auto found = settings.entries().find(full_key(key));
   fail("the model's setting {} is {}; {}", settings.source_name(full_key(key)),
        found == settings.entries().end() ? "absent" : shown(found->second), reason);
@@ -117,8 +158,8 @@ void Reader::refuse(std::string_view key, std::string_view reason) const {
 int Reader::width() { return count("embedding_length", kMaxVectorLength); }
 
 float Reader::epsilon() {
-  return positive("attention.layer_norm_rms_epsilon",
-                  checkpoint_.is_folder() ? std::optional(kDefaultEpsilon) : std::nullopt);
+  ignore("attention.layer_norm_epsilon");  // converters copy it from any config that has one
+  return positive("attention.layer_norm_rms_epsilon", is_folder() ? std::optional(kDefaultEpsilon) : std::nullopt);
 }
 
 int Reader::layer_count() {
@@ -128,31 +169,41 @@ int Reader::layer_count() {
   return blocks - drafting;
 }
 
-std::vector<Layer> Reader::layers() {
+std::vector<Layer> Reader::layers_between(int first, int end) {
   std::vector<Layer> layers;
-  for (int index = 0, count = layer_count(); index < count; ++index) {
-    layers.push_back({{*this, fmt::format("blk.{}.", index)}, index});
-  }
-  const int drafting = std::min(kMaxLayers, checkpoint_.settings().get<int>("config.num_nextn_predict_layers",
-                                                                            get<int>("nextn_predict_layers", 0)));
-  for (int index = layer_count(); index < layer_count() + drafting; ++index) {
-    for (const std::string& prefix : {fmt::format("blk.{}.", index), fmt::format("model.layers.{}.", index)}) {
-      const Tensors& tensors = checkpoint_.tensors();
-      for (auto each = tensors.lower_bound(prefix); each != tensors.end() && each->first.starts_with(prefix); ++each)
-        used_tensors_.insert(each->first);
-    }
-  }
+  for (int index = first; index < end; ++index) layers.push_back({{*this, fmt::format("blk.{}.", index)}, index});
   return layers;
 }
 
+std::vector<Layer> Reader::layers() {
+  for (const Layer& layer : drafting_layers()) {
+    const std::string prefix = fmt::format("blk.{}.", layer.index);
+    for (auto each = tensors().lower_bound(prefix); each != tensors().end() && each->first.starts_with(prefix);
+         ++each) {
+      used_tensors_.insert(each->first);
+    }
+  }
+  return layers_between(0, layer_count());
+}
+
+std::vector<Layer> Reader::drafting_layers() {
+  const int first = layer_count();
+  return layers_between(first, get<int>("block_count"));
+}
+
 Weight Reader::take(const std::string& full_name) {
+  const auto found = tensors().find(full_name);
+  if (found == tensors().end()) {
+    fail("{} lacks the weight {}", checkpoint_.path().string(),
+         is_folder() ? folder_weight_name(full_name, family_.folder) : full_name);
+  }
   used_tensors_.insert(full_name);
-  return checkpoint_.weight(full_name);
+  return as_weight(found->second);
 }
 
 const Tensor* Reader::take_bytes(const std::string& full_name) {
-  const auto found = checkpoint_.tensors().find(full_name);
-  if (found == checkpoint_.tensors().end()) return nullptr;
+  const auto found = tensors().find(full_name);
+  if (found == tensors().end()) return nullptr;
   require(found->second.type == "U8", "weight {} is {}, but should be U8", found->second.source_name,
           found->second.type);
   used_tensors_.insert(full_name);
@@ -161,12 +212,12 @@ const Tensor* Reader::take_bytes(const std::string& full_name) {
 
 void Reader::require_all_used() const {
   const std::string prefix = full_key("");
-  for (const auto& [key, entry] : checkpoint_.settings().entries()) {
+  for (const auto& [key, entry] : settings().entries()) {
     if (key.starts_with(prefix) && !used_settings_.contains(key) && !is_off(entry)) {
       refuse(key.substr(prefix.size()), fmt::format("sluice does not implement that for {} models", architecture_));
     }
   }
-  for (const auto& [name, tensor] : checkpoint_.tensors()) {
+  for (const auto& [name, tensor] : tensors()) {
     require(used_tensors_.contains(name),
             "the model has the weight {}, which sluice's {} does not use; running without it would give wrong results",
             tensor.source_name, architecture_);

@@ -8,6 +8,8 @@
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
+#include "models/family.h"
+#include "models/names.h"
 #include "plan/ops.h"
 
 namespace sluice::models {
@@ -31,6 +33,8 @@ class Weights {
   const Tensor* bytes(std::string_view name) const;
   // All of the bias, whatever its shape. Empty if there is none.
   std::vector<float> biases(std::string_view name) const;
+  // All of NAME.scale, likewise.
+  std::vector<float> scales(std::string_view name) const;
   RmsNorm norm(std::string_view name) const;
   // Marks a weight, if it is there, as having no effect on this model.
   void ignore(std::string_view name) const;
@@ -46,22 +50,34 @@ struct Layer : Weights {
   int index = 0;
 };
 
-// A family's view of a checkpoint. It notes what was read, so that whatever the family passed over can be refused.
+// A family's view of a checkpoint, under llama.cpp's names for weights and settings. It notes what was read, so that
+// whatever the family passed over can be refused.
 class Reader {
  public:
-  explicit Reader(const Checkpoint& checkpoint);
+  // `architecture` is one of the family's.
+  Reader(const Checkpoint& checkpoint, const Family& family, std::string_view architecture);
 
   const Checkpoint& checkpoint() const { return checkpoint_; }
+  const Family& family() const { return family_; }
   const std::string& architecture() const { return architecture_; }
+  bool is_folder() const { return checkpoint_.is_folder(); }
+  const Settings& settings() const { return contents_.settings; }
+  const Tensors& tensors() const { return contents_.tensors; }
+
+  // A key of config.json that GGUF has nothing for. A GGUF file gets the fallback.
+  template <class T>
+  T config(std::string_view key, T fallback) const {
+    return settings().get<T>(fmt::format("config.{}", key), std::move(fallback));
+  }
 
   // Keys leave out the architecture: "block_count" is llama.block_count.
   template <class T>
   std::optional<T> find(std::string_view key) {
-    return checkpoint_.settings().find<T>(note_setting(key));
+    return settings().find<T>(note_setting(key));
   }
   template <class T>
   T get(std::string_view key) {
-    return checkpoint_.settings().get<T>(note_setting(key));
+    return settings().get<T>(note_setting(key));
   }
   template <class T>
   T get(std::string_view key, T fallback) {
@@ -69,11 +85,16 @@ class Reader {
   }
   bool mentions(std::string_view key) const;  // even as null
 
-  // From 1 to `limit`.
+  // Corrects what a file is known to have wrong.
+  void set(std::string_view key, Settings::Entry entry) { contents_.settings.set(full_key(key), std::move(entry)); }
+
+  // From 1 to `limit`. It may be given for each layer, with 0 for the layers that have no use for it.
   int count(std::string_view key, int limit, std::optional<int> fallback = std::nullopt);
   // Above 0.
   float positive(std::string_view key, std::optional<float> fallback = std::nullopt);
-  // Fails if the setting is there, and differs from what the weights or the other settings imply.
+  // A flag for each layer. None if the setting is absent.
+  std::optional<std::vector<int>> layer_flags(std::string_view key);
+  // Fails if the setting is there, and no layer has what the weights or the other settings imply.
   void expect(std::string_view key, int64_t implied, std::string_view by);
   // Marks a setting as having no effect on this model.
   void ignore(std::string_view key) { note_setting(key); }
@@ -83,12 +104,11 @@ class Reader {
   Weights top() { return {*this, ""}; }
   int width();
   float epsilon();
-  // Some families' folders store each norm's weights less 1. Their GGUF files do not.
-  void add_one_to_folder_norms() { norm_offset_ = checkpoint_.is_folder() ? 1 : 0; }
-  float norm_offset() const { return norm_offset_; }
   // Both leave out the layers at the end that only draft further tokens.
   int layer_count();
   std::vector<Layer> layers();
+  // Those layers. Nothing of theirs need be read, and a file may lack their weights.
+  std::vector<Layer> drafting_layers();
   Weight take(const std::string& full_name);
   const Tensor* take_bytes(const std::string& full_name);
 
@@ -96,13 +116,17 @@ class Reader {
 
  private:
   std::string full_key(std::string_view key) const;
+  // An integer as one value, or an array's values other than 0.
+  std::set<int> distinct_values(std::string_view key);
+  std::vector<Layer> layers_between(int first, int end);
   const std::string& note_setting(std::string_view key) { return *used_settings_.insert(full_key(key)).first; }
 
   const Checkpoint& checkpoint_;
+  const Family& family_;
   std::string architecture_;
+  NamedContents contents_;
   std::set<std::string> used_settings_;
   std::set<std::string> used_tensors_;
-  float norm_offset_ = 0;
 };
 
 }  // namespace sluice::models

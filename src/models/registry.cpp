@@ -1,48 +1,36 @@
 #include "models/registry.h"
 
 #include <algorithm>
-#include <array>
 
 #include "checkpoint/printable.h"
-#include "models/families.h"
+#include "models/family.h"
+#include "models/reader.h"
 #include "models/rope.h"
 
 namespace sluice {
 namespace {
 
-struct Family {
-  std::string_view architecture;  // a GGUF file's general.architecture, or a config.json's model_type
-  std::string_view name;
-  Value (*forward)(PlanBuilder&, models::Reader&);
-  bool has_experts = false;
+using models::Architecture;
+using models::Family;
+using models::Reader;
+
+struct Member {
+  const Family& family;
+  std::string_view architecture;
 };
 
-constexpr auto kFamilies = std::to_array<Family>({
-    {"llama", "llama", models::llama},
-    {"mistral", "llama", models::llama},
-    {"ministral", "llama", models::llama},
-    {"qwen2", "qwen2", models::qwen2},
-    {"qwen3", "qwen3", models::qwen3},
-    {"qwen3moe", "qwen3moe", models::qwen3moe, true},
-    {"qwen3_moe", "qwen3moe", models::qwen3moe, true},
-    {"qwen35", "qwen35", models::qwen35},
-    {"qwen3_5", "qwen35", models::qwen35},
-    {"qwen3_5_text", "qwen35", models::qwen35},
-    {"qwen35moe", "qwen35moe", models::qwen35, true},
-    {"qwen3_5_moe", "qwen35moe", models::qwen35, true},
-    {"qwen3_5_moe_text", "qwen35moe", models::qwen35, true},
-    {"gemma3", "gemma3", models::gemma3},
-    {"gemma3_text", "gemma3", models::gemma3},
-    {"gemma4", "gemma4", models::gemma4, true},
-    {"gemma4_text", "gemma4", models::gemma4, true},
-    {"gpt-oss", "gpt-oss", models::gpt_oss, true},
-    {"gpt_oss", "gpt-oss", models::gpt_oss, true},
-    {"deepseek2", "deepseek2", models::deepseek2, true},
-    {"deepseek_v2", "deepseek2", models::deepseek2, true},
-    {"deepseek_v3", "deepseek2", models::deepseek2, true},
-});
+Member find_family(std::string_view name) {
+  std::string known;
+  for (const Family& family : models::all_families()) {
+    for (const Architecture& each : family.architectures) {
+      if (name == each.name || std::ranges::count(each.model_types, name) > 0) return {family, each.name};
+      known += fmt::format("{}{}", known.empty() ? "" : ", ", each.name);
+    }
+  }
+  fail("unknown model family \"{}\"; sluice runs {}", printable(name), known);
+}
 
-const Family& find_family(const Checkpoint& checkpoint) {
+Reader open_reader(const Checkpoint& checkpoint) {
   const Settings& settings = checkpoint.settings();
   const std::string path = checkpoint.path().string();
   require(!checkpoint.is_folder() || settings.contains("general.architecture"), "{} has no config.json", path);
@@ -50,42 +38,51 @@ const Family& find_family(const Checkpoint& checkpoint) {
   require(type != "adapter" && type != "imatrix" && type != "mmproj", "{} is not a language model: its type is {}",
           path, type);
 
-  const auto architecture = settings.get<std::string>("general.architecture");
-  const auto* family = std::ranges::find(kFamilies, architecture, &Family::architecture);
-  if (family != kFamilies.end()) return *family;
-  std::string known;
-  for (const Family& each : kFamilies) known += fmt::format("{}{}", known.empty() ? "" : ", ", each.architecture);
-  fail("unknown model family \"{}\"; sluice runs {}", printable(architecture), known);
+  const auto name = settings.get<std::string>("general.architecture");
+  const Member member = find_family(name);
+  // A GGUF file's keys begin with the name that it gives.
+  return {checkpoint, member.family, checkpoint.is_folder() ? member.architecture : std::string_view(name)};
+}
+
+// Calls `read` with the checkpoint's reader. A refusal says if the file is Ollama's, since another then works.
+template <class Read>
+auto with_reader(const Checkpoint& checkpoint, const Read& read) {
+  try {
+    Reader model = open_reader(checkpoint);
+    return read(model);
+  } catch (const Error& error) {
+    if (!models::is_from_ollama(checkpoint)) throw;
+    fail("{}. The file has Ollama's own layout; use a GGUF file from llama.cpp's converter", error.what());
+  }
 }
 
 // Refuses weights that mean something other than what is stored. A family's own settings are its reader's to check.
-void require_plain_weights(const Checkpoint& checkpoint) {
+void require_plain_weights(const Reader& model) {
+  const Checkpoint& checkpoint = model.checkpoint();
   const Settings& settings = checkpoint.settings();
   if (checkpoint.tensors().empty()) {
     fail("{} has no weights{}", checkpoint.path().string(),
          checkpoint.is_folder() ? ": sluice reads model.safetensors, or model.safetensors.index.json and its shards"
                                 : ", only a vocabulary or settings");
   }
-  // This family's reader takes the packed experts, and fails on any other weight of an unknown type.
-  if (settings.get<std::string>("general.architecture") == "gpt_oss" &&
-      settings.get<std::string>("config.quantization_config.quant_method", "") == "mxfp4")
-    return;
+  const auto method = model.config<std::string>("quantization_config.quant_method", "");
+  // The family takes its packed weights, and fails on any other of an unknown type.
+  if (!method.empty() && method == model.family().folder.quantization) return;
   // The checkpoint has converted these, or refused them.
-  const bool is_converted = settings.get<std::string>("config.quantization_config.quant_method", "") ==
-                            std::string_view("compressed-tensors");
+  const bool is_converted = method == "compressed-tensors";
   for (const auto& [key, entry] : settings.entries()) {
     if (!is_converted && (key.starts_with("config.quantization_config.") || key.starts_with("config.quantization."))) {
       fail(
           "config.json has a quantization_config ({}), which sluice does not read; use the unquantized model or a GGUF "
           "file",
-          printable(settings.get<std::string>("config.quantization_config.quant_method", "of an unnamed method")));
+          method.empty() ? "of an unnamed method" : printable(method));
     }
     if (key.find("hadamard") != std::string::npos) {
       fail("the model's setting {} asks for a Hadamard transform, which sluice does not implement",
            settings.source_name(key));
     }
   }
-  require_known_formats(checkpoint.tensors());
+  require_known_formats(model.tensors());
 }
 
 void add_end_tokens(const Settings& settings, std::string_view key, std::vector<Token>& tokens) {
@@ -97,23 +94,31 @@ void add_end_tokens(const Settings& settings, std::string_view key, std::vector<
   }
 }
 
+int64_t count_parameters(const Tensors& tensors) {
+  int64_t count = 0;
+  for (const auto& [name, tensor] : tensors) {
+    if (name == "rope_freqs.weight" || name.ends_with(".scales")) continue;
+    const int per_element = name.ends_with(".blocks") ? 2 : 1;  // packed nibbles
+    count += tensor.rows * tensor.columns * per_element;
+  }
+  return count;
+}
+
 }  // namespace
 
+void require_known_family(std::string_view name) { find_family(name); }
+
 ModelInfo describe(const Checkpoint& checkpoint) {
-  const Family& family = find_family(checkpoint);
-  models::Reader model(checkpoint);
-  ModelInfo info{
-      .family = std::string(family.name),
-      .name = printable(checkpoint.settings().get<std::string>("general.name", checkpoint.path().stem())),
-      .layers = model.layer_count(),
-      .width = model.width(),
-      .trained_context = models::trained_context(model),
-  };
-  for (const auto& [name, tensor] : checkpoint.tensors()) {
-    if (name == "rope_freqs.weight" || name.ends_with("_exps.scales")) continue;
-    info.parameters += tensor.rows * tensor.columns * (name.ends_with("_exps.blocks") ? 2 : 1);  // MXFP4's nibbles
-  }
-  return info;
+  return with_reader(checkpoint, [&](Reader& model) {
+    return ModelInfo{
+        .family = model.architecture(),
+        .name = printable(model.settings().get<std::string>("general.name", checkpoint.path().stem())),
+        .layers = model.layer_count(),
+        .width = model.width(),
+        .trained_context = models::trained_context(model),
+        .parameters = count_parameters(model.tensors()),
+    };
+  });
 }
 
 GenerationDefaults generation_defaults(const Checkpoint& checkpoint) {
@@ -137,17 +142,17 @@ GenerationDefaults generation_defaults(const Checkpoint& checkpoint) {
 }
 
 Plan build_plan(const Checkpoint& checkpoint, Format key_format, Format value_format) {
-  const Family& family = find_family(checkpoint);
-  require_plain_weights(checkpoint);
-  models::Reader model(checkpoint);
-  require(family.has_experts || model.get<int>("expert_count", 0) == 0,
-          "the model is a mixture of experts, which sluice's {} does not implement", family.name);
-  model.ignore("tensor_data_layout");
+  return with_reader(checkpoint, [&](Reader& model) {
+    require_plain_weights(model);
+    require(model.family().may_have_experts || model.get<int>("expert_count", 0) == 0,
+            "the model is a mixture of experts, which sluice's {} does not implement", model.architecture());
+    model.ignore("tensor_data_layout");
 
-  PlanBuilder plan(key_format, value_format);
-  const Value logits = family.forward(plan, model);
-  model.require_all_used();
-  return std::move(plan).finish(logits);
+    PlanBuilder plan(key_format, value_format);
+    const Value logits = model.family().forward(plan, model);
+    model.require_all_used();
+    return std::move(plan).finish(logits);
+  });
 }
 
 }  // namespace sluice

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/token.h"
@@ -31,6 +32,9 @@ struct GenerationDefaults {
   // A folder's eos_token_id, from generation_config.json and config.json. A GGUF file's are in its vocabulary.
   std::vector<Token> end_tokens;
 };
+
+// Fails, listing those that sluice runs, unless this is a known GGUF architecture or a folder's known model_type.
+void require_known_family(std::string_view name);
 
 // Fails if the family is unknown.
 ModelInfo describe(const Checkpoint& checkpoint);

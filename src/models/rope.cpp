@@ -61,7 +61,7 @@ void scale_as_yarn(Reader& model, double base, bool rounds_ramp, std::vector<dou
   };
   double first = pair_that_turns(model.positive("rope.scaling.yarn_beta_fast", 32));
   double last = pair_that_turns(model.positive("rope.scaling.yarn_beta_slow", 1));
-  if (model.get<bool>("rope.scaling.truncate", rounds_ramp)) {
+  if (model.get<bool>("rope.scaling.yarn_truncate", rounds_ramp)) {
     first = std::floor(first);
     last = std::ceil(last);
   }
@@ -79,7 +79,10 @@ float yarn_magnitude(Reader& model) {
   const double all_dimensions = model.get<float>("rope.scaling.mscale_all_dim", 0);
   const double magnitude =
       mscale > 0 && all_dimensions > 0 ? (1 + mscale * growth) / (1 + all_dimensions * growth) : 1 + growth;
-  return model.positive("rope.scaling.yarn_attn_factor", static_cast<float>(magnitude));
+  // Neither transformers nor llama.cpp reads these two, which some configs have and converters copy.
+  model.ignore("rope.scaling.yarn_attn_factor");
+  model.ignore("rope.scaling.yarn_ext_factor");
+  return model.positive("rope.scaling.attention_factor", static_cast<float>(magnitude));
 }
 
 // GGUF files carry Llama 3's scaling in this form.

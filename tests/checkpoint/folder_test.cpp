@@ -1,6 +1,5 @@
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/files.h"
-#include "checkpoint/folder_names.h"
 
 namespace sluice::testing {
 namespace {
@@ -21,56 +20,33 @@ class Folder : public ::testing::Test {
                           {"model.layers.10.self_attn.q_proj.bias", {{3}, std::string(6, 0), 30, "BF16"}}};
 };
 
-TEST(FolderNames, MapBothWays) {
-  for (const auto& [folder, gguf] : std::map<std::string, std::string>{
-           {"model.layers.12.mlp.down_proj.weight", "blk.12.ffn_down.weight"},
-           {"model.layers.0.self_attn.k_proj.bias", "blk.0.attn_k.bias"},
-           {"model.norm.weight", "output_norm.weight"},
-           {"lm_head.weight", "output.weight"},
-           {"score.weight", "score.weight"},
-           {"model.layers.", "model.layers."},
-       }) {
-    EXPECT_EQ(gguf_weight_name(folder), gguf);
-    EXPECT_EQ(folder_weight_name(gguf), folder);
-  }
-  EXPECT_EQ(gguf_weight_name("layers.1.input_layernorm.weight"), "blk.1.attn_norm.weight");
-}
-
-TEST_F(Folder, GivesWeightsUnderGgufNames) {
-  tensors_["model.layers.0.self_attn.rotary_emb.inv_freq"] = filled({2});
+TEST_F(Folder, GivesWeights) {
   folder_.write("model.safetensors", safetensors_file(tensors_));
   const Checkpoint checkpoint = open();
   EXPECT_TRUE(checkpoint.is_folder());
   EXPECT_EQ(checkpoint.tensors().size(), 2);
-  const Weight table = checkpoint.weight("token_embd.weight");
+  const Weight table = checkpoint.weight("model.embed_tokens.weight");
   EXPECT_EQ(table.rows, 4);
   EXPECT_EQ(table.columns, 2);
-  EXPECT_EQ(checkpoint.weight("blk.10.attn_q.bias").format, Format::BF16);
-  EXPECT_THAT([&] { checkpoint.weight("output_norm.weight"); }, fails_with("lacks the weight model.norm.weight"));
+  EXPECT_EQ(checkpoint.weight("model.layers.10.self_attn.q_proj.bias").format, Format::BF16);
 }
 
-TEST_F(Folder, TakesTiedEmbeddingsFromTheHead) {
-  folder_.write("config.json", R"({"model_type": "llama", "tie_word_embeddings": true})");
-  folder_.write("model.safetensors", safetensors_file({{"lm_head.weight", filled({4, 2})}}));
-  EXPECT_EQ(open().weight("token_embd.weight").name, "lm_head.weight");
+TEST_F(Folder, GivesTheTextModelsSettings) {
+  folder_.write("config.json",
+                R"({"model_type": "outer", "a": 1, "b": null, "text_config": {"a": 2, "b": 3, "c": 4}})");
+  const Checkpoint checkpoint = open();
+  EXPECT_EQ(checkpoint.settings().get<int>("config.a"), 1);
+  EXPECT_EQ(checkpoint.settings().get<int>("config.b"), 3);
+  EXPECT_EQ(checkpoint.settings().get<int>("config.c"), 4);
 }
 
 TEST_F(Folder, ReadsFilesSavedOnWindows) {
   folder_.write("config.json", "\xef\xbb\xbf{\r\n\"model_type\": \"qwen2\",\r\n\"hidden_size\": 64.0\r\n}\r\n");
   folder_.write("tokenizer.json", "\xef\xbb\xbf{}");
   const Checkpoint checkpoint = open();
-  EXPECT_EQ(checkpoint.settings().get<int>("qwen2.embedding_length"), 64);
+  EXPECT_EQ(checkpoint.settings().get<int>("config.hidden_size"), 64);
   EXPECT_EQ(checkpoint.side_file("tokenizer.json"), "{}");
   EXPECT_EQ(checkpoint.side_file("chat_template.jinja"), std::nullopt);
-}
-
-TEST_F(Folder, NamesSettingsAsTheFileDoes) {
-  folder_.write("config.json", R"({"model_type": "llama", "hidden_size": "wide", "num_hidden_layers": null})");
-  const Checkpoint checkpoint = open();
-  EXPECT_THAT([&] { checkpoint.settings().get<int>("llama.embedding_length"); },
-              fails_with("hidden_size in config.json is not a 32-bit integer"));
-  EXPECT_THAT([&] { checkpoint.settings().get<int>("llama.block_count"); },
-              fails_with("lacks the setting num_hidden_layers in config.json"));
 }
 
 TEST_F(Folder, RefusesBadConfigs) {

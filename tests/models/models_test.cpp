@@ -4,13 +4,14 @@
 #include <random>
 
 #include "checkpoint/files.h"
-#include "checkpoint/folder_names.h"
+#include "models/names.h"
 #include "models/registry.h"
 
 namespace sluice::testing {
 namespace {
 
 using ::testing::ElementsAre;
+using ::testing::Key;
 
 constexpr uint64_t kWidth = 16, kKvWidth = 8, kHidden = 24, kVocabulary = 10;
 
@@ -83,7 +84,7 @@ class Models : public ::testing::Test {
 
   std::string safetensors() const {
     TestTensors renamed;
-    for (const auto& [name, tensor] : tensors_) renamed[folder_weight_name(name)] = tensor;
+    for (const auto& [name, tensor] : tensors_) renamed[models::folder_weight_name(name, {})] = tensor;
     return safetensors_file(renamed);
   }
 
@@ -109,6 +110,44 @@ class Models : public ::testing::Test {
       {"llama.attention.layer_norm_rms_epsilon", gguf_float(1e-5F)},
   };
 };
+
+TEST(FolderNames, AreGivenBackForMessages) {
+  for (const auto& [folder, gguf] : std::map<std::string, std::string>{
+           {"model.layers.12.mlp.down_proj.weight", "blk.12.ffn_down.weight"},
+           {"model.layers.0.self_attn.k_proj.bias", "blk.0.attn_k.bias"},
+           {"model.layers.1.mlp.experts.17.up_proj.weight", "blk.1.ffn_up.17.weight"},
+           {"model.norm.weight", "output_norm.weight"},
+           {"score.weight", "score.weight"},
+           {"blk.", "blk."},
+       }) {
+    EXPECT_EQ(models::folder_weight_name(gguf, {}), folder);
+  }
+}
+
+TEST_F(Models, FindAFoldersWeightsUnderAnyWrapper) {
+  folder_.write("config.json", config(R"("tie_word_embeddings": true)"));
+  folder_.write("model.safetensors", safetensors_file({{"lm_head.weight", filled({4, 2})},
+                                                       {"layers.1.input_layernorm.weight", filled({2})},
+                                                       {"language_model.model.norm.weight", filled({2})},
+                                                       {"model.layers.0.self_attn.rotary_emb.inv_freq", filled({2})},
+                                                       {"model.vision_tower.patch.weight", filled({2})},
+                                                       {"mtp.fc.weight", filled({2})},
+                                                       {"mtp.layers.0.self_attn.q_proj.weight", filled({2})}}));
+  const auto [settings, tensors] =
+      models::name_folder(Checkpoint::open(folder_.path()), {.layer_weights = {{"mtp.fc", "nextn.eh_proj"}}}, "llama");
+  EXPECT_THAT(tensors,
+              ElementsAre(Key("blk.1.attn_norm.weight"), Key("blk.2.attn_q.weight"), Key("blk.2.nextn.eh_proj.weight"),
+                          Key("output_norm.weight"), Key("token_embd.weight")));
+  EXPECT_EQ(settings.get<int>("llama.block_count"), 3);
+  EXPECT_EQ(settings.get<int>("llama.nextn_predict_layers"), 1);
+}
+
+TEST_F(Models, NameSettingsAndWeightsAsTheFolderDoes) {
+  expect_refused(folder(R"("hidden_size": "wide")"), "hidden_size in config.json is not a 32-bit integer");
+  expect_refused(folder(R"("num_hidden_layers": null)"), "lacks the setting num_hidden_layers in config.json");
+  tensors_.erase("output_norm.weight");
+  expect_refused(folder(), "lacks the weight model.norm.weight");
+}
 
 TEST_F(Models, AreDescribed) {
   for (const ModelInfo& info : {describe(gguf()), describe(folder(R"("model_type": "mistral")"))}) {

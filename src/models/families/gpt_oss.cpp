@@ -5,7 +5,7 @@
 #include "checkpoint/level_blocks.h"
 #include "models/blocks.h"
 #include "models/experts.h"
-#include "models/families.h"
+#include "models/family.h"
 #include "models/rope.h"
 
 namespace sluice::models {
@@ -56,31 +56,50 @@ ExpertLayer read_folder_experts(PlanBuilder& plan, const Layer& layer) {
   return experts;
 }
 
-}  // namespace
-
-Value gpt_oss(PlanBuilder& plan, Reader& model) {
+Value forward(PlanBuilder& plan, Reader& model) {
   require_silu(model);
-  const Settings& settings = model.checkpoint().settings();
   const Heads heads = read_heads(model);
   const Rope rope = read_rope(model, heads, Rope::Pairing::HalfSplit, {.base = 150000, .rounds_yarn_ramp = false});
   const std::vector<Retention> windows = periodic_sliding_windows(model, 2);
   const Routing routing = read_routing(model, true);
-  const Gating gating{Gating::Kind::ClampedSilu, settings.get("config.swiglu_alpha", 1.702F),
-                      settings.get("config.swiglu_limit", 7.0F)};
+  const Gating gating{Gating::Kind::ClampedSilu, model.config("swiglu_alpha", 1.702F),
+                      model.config("swiglu_limit", 7.0F)};
 
-  Value x = embed_tokens(plan, model);
+  Value x = embed_tokens(plan, model);  // [tokens, width]
   for (const Layer& layer : model.layers()) {
-    const Value qkv = plan.linear(plan.norm(x, layer.norm("attn_norm")), qkv_projections(layer, heads));
+    const Input normed = plan.norm(x, layer.norm("attn_norm"));
+    const Value qkv = plan.linear(normed, qkv_projections(layer, heads));  // [tokens, (queries + 2 * kv) * size]
     const Queries queries = plan.rope_and_store(qkv, heads, rope, plan.kv_cache(heads, windows[layer.index]));
-    const Value mixed = plan.attention(queries, {.sinks = layer.vector("attn_sinks")});
-    x = plan.linear({mixed}, {layer.projection("attn_output")}, {.residual = x});
+    const Value mixed = plan.attention(queries, {.sinks = layer.vector("attn_sinks")});  // [tokens, queries * size]
+    x = plan.linear({mixed}, {layer.projection("attn_output")}, {.residual = x});        // [tokens, width]
 
     const Input in = plan.norm(x, layer.norm("post_attention_norm"));
-    const Value routes = choose_experts(plan, layer, in, routing);
-    auto [gate, up, down] = model.checkpoint().is_folder() ? read_folder_experts(plan, layer) : read_experts(layer);
+    const Value routes = choose_experts(plan, layer, in, routing);  // [tokens, 2 * used]
+    auto [gate, up, down] = model.is_folder() ? read_folder_experts(plan, layer) : read_experts(layer);
     x = plan.experts(in, routes, std::move(gate), std::move(up), std::move(down), {.residual = x, .gating = gating});
   }
-  return output_head(plan, model, x);
+  return output_head(plan, model, x);  // [outputs, vocabulary]
+}
+
+}  // namespace
+
+Family gpt_oss() {
+  return {
+      .architectures = {{"gpt-oss", {"gpt_oss"}}},
+      .forward = forward,
+      .may_have_experts = true,
+      .folder = {.layer_weights = {{"post_attention_layernorm", "post_attention_norm"},
+                                   {"self_attn.sinks", "attn_sinks.weight"},
+                                   {"mlp.router", "ffn_gate_inp"},
+                                   {"mlp.experts.gate_up_proj_bias", "ffn_gate_up_exps.bias"},
+                                   {"mlp.experts.gate_up_proj_blocks", "ffn_gate_up_exps.blocks"},
+                                   {"mlp.experts.gate_up_proj_scales", "ffn_gate_up_exps.scales"},
+                                   {"mlp.experts.down_proj_bias", "ffn_down_exps.bias"},
+                                   {"mlp.experts.down_proj_blocks", "ffn_down_exps.blocks"},
+                                   {"mlp.experts.down_proj_scales", "ffn_down_exps.scales"}},
+                 .defaults = {{"rms_norm_eps", 1e-5}, {"sliding_window", 128}},
+                 .quantization = "mxfp4"},
+  };
 }
 
 }  // namespace sluice::models

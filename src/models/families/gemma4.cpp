@@ -5,10 +5,11 @@
 #include <cmath>
 #include <map>
 #include <numbers>
+#include <utility>
 
 #include "models/blocks.h"
 #include "models/experts.h"
-#include "models/families.h"
+#include "models/family.h"
 #include "models/gemma.h"
 #include "models/rope.h"
 
@@ -18,9 +19,21 @@ namespace {
 // The latest cache of each kind of layer, by its window.
 using Caches = std::map<int, Queries>;
 
-RmsNorm unweighted_norm(Reader& model, int size) { return {std::vector<float>(size, 1), model.epsilon()}; }
+// Files and versions give each kind of layer's KV heads in different ways, so they are read from the weights.
+int kv_heads_of(const Layer& layer, const Heads& heads) {
+  const int64_t count = layer.has("attn_qkv") ? (layer.matrix("attn_qkv").rows / heads.size - heads.queries) / 2
+                                              : layer.matrix("attn_k").rows / heads.size;
+  return static_cast<int>(std::clamp<int64_t>(count, 1, kMaxHeads));
+}
 
-// Files and versions give each kind of layer's heads in different ways, so they are read from the weights.
+std::vector<Projection> projections_of(const Layer& layer, const Heads& heads, bool is_global) {
+  const bool has_values = layer.has("attn_v") || layer.has("attn_qkv");
+  if (!is_global || !layer.model().config("attention_k_eq_v", !has_values)) return qkv_projections(layer, heads);
+  const Projection key = head_projection(layer, "attn_k", heads.kv, heads.size);
+  return {head_projection(layer, "attn_q", heads.queries, heads.size), key, key};
+}
+
+// [tokens, queries * size]
 Queries queries_of(PlanBuilder& plan, const Layer& layer, Value x, Retention retention, bool shares, Caches& caches) {
   Reader& model = layer.model();
   RmsNorm query_norm = layer.norm("attn_q_norm");
@@ -28,24 +41,22 @@ Queries queries_of(PlanBuilder& plan, const Layer& layer, Value x, Retention ret
               .size = static_cast<int>(query_norm.weight.size())};
   const Rope rope = retention.window > 0 ? read_sliding_rope(model, heads) : gemma::global_rope(model, heads);
   const Input in = plan.norm(x, layer.norm("attn_norm"));
-  const Projection query = head_projection(layer, "attn_q", heads.queries, heads.size);
   if (shares) {
     const auto earlier = caches.find(retention.window);
     if (earlier == caches.end())
       model.refuse("attention.shared_kv_layers", "a layer has no cache of its kind to share");
     for (const char* unused : {"attn_k", "attn_v", "attn_k_norm"}) layer.ignore(unused);
     heads.kv = earlier->second.heads.kv;
+    const Projection query = layer.has("attn_qkv") ? qkv_projections(layer, heads).front()
+                                                   : head_projection(layer, "attn_q", heads.queries, heads.size);
     return plan.rope_queries(plan.linear(in, {query}), heads, rope, earlier->second.cache, std::move(query_norm));
   }
-  heads.kv = static_cast<int>(std::min<int64_t>(layer.matrix("attn_k").rows / heads.size, kMaxHeads));
-  const Projection key = head_projection(layer, "attn_k", heads.kv, heads.size);
-  const bool key_is_value =
-      retention.window == 0 && model.checkpoint().settings().get("config.attention_k_eq_v", !layer.has("attn_v"));
-  const Value qkv =
-      plan.linear(in, {query, key, key_is_value ? key : head_projection(layer, "attn_v", heads.kv, heads.size)});
-  return caches[retention.window] = plan.rope_and_store(
-             qkv, heads, rope, plan.kv_cache(heads, retention),
-             {std::move(query_norm), layer.norm("attn_k_norm"), unweighted_norm(model, heads.size)});
+  heads.kv = kv_heads_of(layer, heads);
+  const bool is_global = retention.window == 0;
+  const Value qkv = plan.linear(in, projections_of(layer, heads, is_global));  // [tokens, (queries + 2 * kv) * size]
+  HeadNorms norms{std::move(query_norm), layer.norm("attn_k_norm"), unweighted_norm(model, heads.size)};
+  caches[retention.window] = plan.rope_and_store(qkv, heads, rope, plan.kv_cache(heads, retention), std::move(norms));
+  return caches[retention.window];
 }
 
 // norm(the dense layer) + norm(the experts)
@@ -54,7 +65,7 @@ Value with_experts(PlanBuilder& plan, const Layer& layer, Value x, Value dense) 
   RmsNorm router_norm{layer.values("ffn_gate_inp.scale"), model.epsilon()};
   for (float& weight : router_norm.weight) weight /= std::sqrt(static_cast<float>(model.width()));
   Routing routing = read_routing(model, true);
-  routing.expert_scales = layer.values("ffn_down_exps.scale");
+  routing.expert_scales = layer.scales("ffn_down_exps");
   const Value routes = choose_experts(plan, layer, plan.norm(x, std::move(router_norm)), std::move(routing));
   auto [gate, up, down] = read_experts(layer);
   const Value mixed = plan.experts(plan.norm(x, layer.norm("pre_ffw_norm_2")), routes, std::move(gate), std::move(up),
@@ -74,27 +85,25 @@ Value per_layer_inputs(PlanBuilder& plan, Reader& model, Value x, int size) {
                       {.norm = std::move(norm), .residual = looked_up, .scale = 1 / std::numbers::sqrt2_v<float>});
 }
 
-}  // namespace
-
-Value gemma4(PlanBuilder& plan, Reader& model) {
+Value forward(PlanBuilder& plan, Reader& model) {
   require_causal(model);
   for (const char* key : {"head_count_kv", "key_length", "value_length", "key_length_swa", "value_length_swa"})
     model.ignore(fmt::format("attention.{}", key));
   std::vector<Retention> windows = periodic_sliding_windows(model, gemma::kGlobalPeriod);
-  if (model.checkpoint().is_folder()) windows.back() = {};  // transformers insists
+  if (model.is_folder()) windows.back() = {};  // transformers insists
   const int64_t first_sharing = int64_t{model.layer_count()} - model.get<int>("attention.shared_kv_layers", 0);
   const int input_size = model.get<int>("embedding_length_per_layer_input", 0) == 0
                              ? 0
                              : model.count("embedding_length_per_layer_input", kMaxHeadSize);
 
-  Value x = gemma::embed(plan, model);
+  Value x = gemma::embed(plan, model);  // [tokens, width]
   Value inputs = input_size > 0 ? per_layer_inputs(plan, model, x, input_size) : Value{};
   Caches caches;
   for (const Layer& layer : model.layers()) {
     const Queries queries = queries_of(plan, layer, x, windows[layer.index], layer.index >= first_sharing, caches);
     x = gemma::add_attention(plan, layer, x, plan.attention(queries, {.scale = 1}));
     if (layer.index + 1 >= std::min<int64_t>(first_sharing, model.layer_count())) {  // nothing more is cached
-      x = plan.select_rows(x);
+      x = plan.select_rows(x);                                                       // [outputs, width] from here on
       if (input_size > 0) inputs = plan.select_rows(inputs);
     }
 
@@ -103,15 +112,49 @@ Value gemma4(PlanBuilder& plan, Reader& model) {
     RmsNorm norm = layer.norm("post_ffw_norm");
     if (input_size > 0) {
       x = plan.combine(update, {.norm = std::exchange(norm, layer.norm("post_norm")), .residual = x});
-      const Value gate = plan.linear({x}, {{layer.matrix("inp_gate")}});
+      const Value gate = plan.linear({x}, {{layer.matrix("inp_gate")}});  // [tokens, input_size]
       const Value own = plan.combine(
           inputs, {.first_column = layer.index * input_size, .gate = gate, .gating = gemma::kGelu}, input_size);
-      update = plan.linear({own}, {{layer.matrix("proj")}});
+      update = plan.linear({own}, {{layer.matrix("proj")}});  // [tokens, width]
     }
-    x = plan.combine(update,
-                     {.norm = std::move(norm), .residual = x, .scale = layer.vector("layer_output_scale").front()});
+    const float scale = layer.has("layer_output_scale") ? layer.vector("layer_output_scale").front() : 1;
+    x = plan.combine(update, {.norm = std::move(norm), .residual = x, .scale = scale});
   }
-  return gemma::head(plan, model, x);
+  return gemma::head(plan, model, x);  // [outputs, vocabulary]
+}
+
+}  // namespace
+
+Family gemma4() {
+  return {
+      .architectures = {{"gemma4", {"gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"}}},
+      .forward = forward,
+      .may_have_experts = true,
+      .folder = {.weights = {{"model.embed_tokens_per_layer", "per_layer_token_embd"},
+                             {"model.per_layer_model_projection", "per_layer_model_proj"},
+                             {"model.per_layer_projection_norm", "per_layer_proj_norm"}},
+                 .layer_weights = gemma::layer_weights({
+                     {"post_feedforward_layernorm_1", "post_ffw_norm_1"},
+                     {"post_feedforward_layernorm_2", "post_ffw_norm_2"},
+                     {"pre_feedforward_layernorm_2", "pre_ffw_norm_2"},
+                     {"per_layer_input_gate", "inp_gate"},
+                     {"per_layer_projection", "proj"},
+                     {"post_per_layer_input_norm", "post_norm"},
+                     {"layer_scalar", "layer_output_scale.weight"},
+                     {"router.proj", "ffn_gate_inp"},
+                     {"router.scale", "ffn_gate_inp.scale"},
+                     {"router.per_expert_scale", "ffn_down_exps.scale"},
+                     {"experts.gate_up_proj", "ffn_gate_up_exps.weight"},
+                     {"experts.down_proj", "ffn_down_exps.weight"},
+                     {"experts.#.gate_proj", "ffn_gate.#"},
+                     {"experts.#.up_proj", "ffn_up.#"},
+                     {"experts.#.down_proj", "ffn_down.#"},
+                 }),
+                 .unread = {"embed_vision.", "vision_embedder.", "audio_tower.", "embed_audio."},
+                 .settings = {{"top_k_experts", "expert_used_count"},
+                              {"hidden_size_per_layer_input", "embedding_length_per_layer_input"},
+                              {"num_kv_shared_layers", "attention.shared_kv_layers"}}},
+  };
 }
 
 }  // namespace sluice::models

@@ -1,0 +1,55 @@
+// Qwen3 (arXiv 2505.09388): each query and key head is normalised before RoPE. Any layer may have experts.
+
+#include <algorithm>
+
+#include "models/blocks.h"
+#include "models/experts.h"
+#include "models/family.h"
+#include "models/rope.h"
+
+namespace sluice::models {
+namespace {
+
+// transformers windows all of a mixture's layers or none.
+std::vector<Retention> read_windows(Reader& model, bool is_mixture) {
+  if (!is_mixture || !model.is_folder()) return switched_sliding_windows(model);
+  std::vector<Retention> windows = sliding_windows(model, 4096);
+  if (!model.config("use_sliding_window", false)) std::ranges::fill(windows, Retention{});
+  return windows;
+}
+
+Value forward(PlanBuilder& plan, Reader& model) {
+  // These are for images. Text has the same position on each of RoPE's axes.
+  for (const char* key : {"rope.dimension_sections", "rope.scaling.mrope_section", "rope.scaling.mrope_interleaved",
+                          "n_deepstack_layers"}) {
+    if (model.architecture().starts_with("qwen3vl")) model.ignore(key);
+  }
+  const Heads heads = read_heads(model);
+  const Rope rope = read_rope(model, heads, Rope::Pairing::HalfSplit);
+  const bool is_mixture = model.architecture().ends_with("moe");
+  const std::vector<Retention> windows = read_windows(model, is_mixture);
+  // transformers renormalizes only if told to. llama.cpp always does, so its files do not say.
+  const Routing routing = is_mixture ? read_routing(model, !model.is_folder()) : Routing{};
+
+  Value x = embed_tokens(plan, model);  // [tokens, width]
+  for (const Layer& layer : model.layers()) {
+    x = self_attention(plan, layer, x, {heads, rope, windows[layer.index], head_norms(layer)});
+    x = is_mixture ? mixed_feed_forward(plan, layer, x, routing) : gated_feed_forward(plan, layer, x);
+  }
+  return output_head(plan, model, x);  // [outputs, vocabulary]
+}
+
+}  // namespace
+
+Family qwen3() {
+  return {
+      .architectures = {{"qwen3", {"qwen3"}},
+                        {"qwen3moe", {"qwen3_moe"}},
+                        {"qwen3vl", {"qwen3_vl", "qwen3_vl_text"}},
+                        {"qwen3vlmoe", {}}},
+      .forward = forward,
+      .may_have_experts = true,
+  };
+}
+
+}  // namespace sluice::models
