@@ -38,6 +38,8 @@ struct Limits {
   int outputs = 1;         // in any step
   std::vector<int> pages;  // in each of the plan's pools
   Offload offload;         // empty, unless the device offloads
+  int draft_rows = 0;      // drafted tokens in a step, if the plan has a state
+  int port_rows = 0;       // in each port that stays on the device
 };
 
 // Bytes of the device's own memory.

@@ -1,12 +1,13 @@
 #pragma once
 
+#include <limits>
 #include <optional>
 #include <span>
 #include <vector>
 
 #include "backend/sampling.h"
 #include "base/token.h"
-#include "plan/retention.h"
+#include "plan/plan.h"
 
 namespace sluice {
 
@@ -19,19 +20,30 @@ enum class Role { Prompt, Generated };
 // Consecutive tokens of one sequence. A sequence has at most one run a step.
 struct Run {
   int sequence = 0;  // below Limits::sequences
-  int position = 0;  // of the first token
+  int position = 0;  // of the first token in the cache
   std::span<const Token> tokens;
   // For each of the plan's pools, the page of every kPageTokens positions up to the run's end. Pages that have left
   // the window of the run's first token may be kNoPage. A State pool has two pages: the state to read (kNoPage at
   // position 0), and another to write.
   std::vector<std::span<const PageId>> page_tables;
+
+  int rope_shift = 0;                                    // RoPE turns a token by its position plus this
+  int second_segment = std::numeric_limits<int>::max();  // the position where the second text of a pair begins
+  int port_row = 0;                                      // that a Feed op gives the first token
+
+  // A state cannot go back, so it never takes in a draft. The state that a Generated run writes is that before its last
+  // `drafted` tokens, and the program keeps what it needs of those until the next step that has drafts. The state that
+  // the next run reads then lacks the `accepted` ones, which come just before its position, and takes them in first.
+  int drafted = 0;
+  int accepted = 0;
 };
 
-// A row whose logits are wanted, for the host or for a draw.
+// A row whose result is wanted: its logits, for the host or for a draw, or its vector.
 struct Output {
   int row = 0;  // counts through the step's runs
   bool keep_logits = false;
   std::optional<Draw> draw;
+  int port_row = -1;  // where Emit ops leave it; -1: nowhere
 };
 
 // One ragged batch. Its spans need to live only until Program::submit returns.
@@ -39,6 +51,8 @@ struct Step {
   Role role = Role::Prompt;
   std::vector<Run> runs;
   std::vector<Output> outputs;  // by ascending row; may be empty
+  // A Draft step is Generated. It leaves states alone, and needs no pages for them.
+  Pass::Kind pass = Pass::Kind::Text;
 };
 
 struct OutputResult {
@@ -46,6 +60,13 @@ struct OutputResult {
   Status status = Status::Ok;
   Token token = 0;                // of a draw; 0 if it failed
   std::span<const float> logits;  // if kept: the model's own, before biases and penalties
+  std::span<const float> vector;  // if the plan does not generate
+};
+
+// The part of that which a sampler writes.
+struct DrawResult {
+  OutputResult::Status status = OutputResult::Status::Ok;
+  Token token = 0;
 };
 
 }  // namespace sluice

@@ -109,6 +109,12 @@ OpSummary summarise(const Plan& plan, const Op& op) {
                                                         delta.heads.value_size)};
           },
           [](const SelectRows&) { return OpSummary{"select_rows"}; },
+          [](const Feed& feed) {
+            return OpSummary{"feed", fmt::format("port {}", feed.port)};
+          },
+          [&](const Emit& emit) {
+            return OpSummary{"emit", plan.ports[emit.port].to_host ? "to the host" : fmt::format("port {}", emit.port)};
+          },
           [&](const Sample&) {
             return OpSummary{"sample", fmt::format("{} tokens", plan.vocabulary())};
           },

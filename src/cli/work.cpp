@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "base/overloaded.h"
+#include "plan/properties.h"
 
 namespace sluice::cli {
 
@@ -42,25 +42,19 @@ Work step_work(const Plan& plan, int sequences, int depth, int tokens, int outpu
                2 * sequences * pairs * attention.heads.queries * view.width};
     }
   };
-  const Overloaded count{[&](const Linear& linear) {
-                           for (const Projection& part : linear.parts) multiply(part.weight, linear.out);
-                         },
-                         [&](const GatedLinear& gated) {
-                           multiply(gated.gate, gated.out);
-                           multiply(gated.up, gated.out);
-                         },
-                         [&](const HeadLinear& linear) {
-                           for (const Weight& matrix : linear.matrices) multiply(matrix, linear.out);
-                         },
-                         [&](const GatedDelta& delta) {
-                           const double state =
-                               1.0 * sequences * plan.slots[delta.slot].heads * plan.slots[delta.slot].width;
-                           work += {state * sizeof(float), 6 * state * tokens};
-                         },
-                         mix,
-                         attend,
-                         [](const auto& /*op*/) {}};
-  for (const Op& op : plan.ops) std::visit(count, op);
+  for (const Op& each : plan[plan.text().ops]) {
+    const OpProperties op = properties(each);
+    if (op.matrices.use == OpProperties::Matrices::Use::Multiplied) {
+      for (const Weight* weight : op.matrices.weights) multiply(*weight, *op.result.value);
+    } else if (const auto* experts = std::get_if<Experts>(&each)) {
+      mix(*experts);
+    } else if (const auto* attention = std::get_if<Attention>(&each)) {
+      attend(*attention);
+    } else if (const auto* delta = std::get_if<GatedDelta>(&each)) {
+      const double state = 1.0 * sequences * plan.slots[delta->slot].heads * plan.slots[delta->slot].width;
+      work += {state * sizeof(float), 6 * state * tokens};
+    }
+  }
   return work;
 }
 

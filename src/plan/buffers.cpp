@@ -1,103 +1,66 @@
 #include "plan/buffers.h"
 
 #include <algorithm>
+#include <functional>
+#include <numeric>
 
 #include "base/error.h"
-#include "base/overloaded.h"
+#include "plan/properties.h"
 
 namespace sluice {
 namespace {
 
-Dataflow adding_to(std::optional<Value> residual, std::vector<Value> reads, Value out) {
-  if (residual) reads.push_back(*residual);
-  return {std::move(reads), out, residual};
+// For each buffer, the ops from the first that writes it to the last that uses it.
+std::vector<OpRange> lifetimes(const Plan& plan) {
+  std::vector<OpRange> lives(plan.buffers);
+  for (int index = 0; index < std::ssize(plan.ops); ++index) {
+    const OpProperties op = properties(plan.ops[index]);
+    for (const Value read : op.reads) lives[plan[read].buffer].end = index + 1;
+    if (op.result.value && !op.result.residual) lives[plan[*op.result.value].buffer] = {index, index + 1};
+  }
+  return lives;
 }
 
 }  // namespace
 
-Dataflow dataflow(const Op& op) {
-  return std::visit(
-      Overloaded{
-          [](const Embed& embed) {
-            return Dataflow{{}, embed.out};
-          },
-          [](const Linear& linear) { return adding_to(linear.residual, {linear.in.value}, linear.out); },
-          [](const HeadLinear& linear) {
-            return Dataflow{{linear.in}, linear.out};
-          },
-          [](const Combine& combine) {
-            return adding_to(combine.residual, {combine.in, combine.gate.value_or(combine.in)}, combine.out);
-          },
-          [](const Route& route) {
-            return Dataflow{{route.logits}, route.out};
-          },
-          [](const Experts& experts) {
-            return adding_to(experts.residual, {experts.in.value, experts.routes}, experts.out);
-          },
-          [](const GatedLinear& gated) {
-            return Dataflow{{gated.in.value}, gated.out};
-          },
-          [](const RopeAndStore& rope) {
-            return Dataflow{{rope.qkv}, rope.out};
-          },
-          [](const Attention& attention) {
-            return Dataflow{{attention.queries}, attention.out};
-          },
-          [](const RopeAndStoreLatent& rope) {
-            return Dataflow{{rope.queries, rope.latent}, rope.out};
-          },
-          [](const ShortConvolution& convolution) {
-            return Dataflow{{convolution.in}, convolution.out};
-          },
-          [](const GatedDelta& delta) {
-            return Dataflow{{delta.qkv, delta.gates}, delta.out};
-          },
-          [](const SelectRows& select) {
-            return Dataflow{{select.in}, select.out};
-          },
-          [](const Sample& sample) {
-            return Dataflow{{sample.logits}, std::nullopt};
-          },
-      },
-      op);
-}
-
-bool fills_cache(const Op& op) {
-  if (const auto* rope = std::get_if<RopeAndStore>(&op)) return rope->stores;
-  return std::holds_alternative<RopeAndStoreLatent>(op) || std::holds_alternative<ShortConvolution>(op) ||
-         std::holds_alternative<GatedDelta>(op);
-}
-
-size_t ops_that_fill_cache(const Plan& plan) {
-  return plan.ops.rend() - std::find_if(plan.ops.rbegin(), plan.ops.rend(), fills_cache);
-}
-
 void assign_buffers(Plan& plan) {
-  std::vector<size_t> last_read(plan.values.size());
-  for (size_t index = 0; index < plan.ops.size(); ++index) {
-    for (const Value value : dataflow(plan.ops[index]).reads) last_read[value.id] = index;
+  std::vector<bool> overwritten(plan.values.size());
+  for (const Op& each : plan.ops) {
+    const OpProperties op = properties(each);
+    const auto& [value, residual, may_overwrite_input] = op.result;
+    const bool reads_overwritten = std::ranges::any_of(op.reads, [&](Value read) { return overwritten[read.id]; });
+    const bool overwrites_input = residual && std::ranges::count(op.reads, *residual) > 1;
+    require(!reads_overwritten && (may_overwrite_input || !overwrites_input),
+            "a plan reads a residual that its product overwrites");
+    if (residual) overwritten[residual->id] = true;
+    if (value) plan.values[value->id].buffer = residual ? plan[*residual].buffer : plan.buffers++;
   }
+}
 
-  std::vector<Value> holders;  // of each buffer
-  for (size_t index = 0; index < plan.ops.size(); ++index) {
-    const auto [reads, written, residual] = dataflow(plan.ops[index]);
-    if (!written) continue;
-    ValueInfo& out = plan.values[written->id];
-    if (residual) {
-      const bool may_be_input = std::holds_alternative<Experts>(plan.ops[index]);
-      require(last_read[residual->id] == index && (may_be_input || std::ranges::count(reads, *residual) == 1),
-              "a plan reads a residual that its product overwrites");
-      out.buffer = plan[*residual].buffer;
-    } else {
-      const auto reusable = std::ranges::find_if(holders, [&](Value holder) {
-        return last_read[holder.id] < index && plan[holder].width == out.width && plan[holder].rows == out.rows;
-      });
-      out.buffer = static_cast<int>(reusable - holders.begin());
-      if (reusable == holders.end()) holders.emplace_back();
+// The largest goes first, and each takes the lowest offset that is free.
+PackedBuffers pack_buffers(const Plan& plan, std::span<const int64_t> sizes, int64_t piece) {
+  const std::vector<OpRange> lives = lifetimes(plan);
+  std::vector<int> order(sizes.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater{}, [&](int buffer) { return sizes[buffer]; });
+
+  PackedBuffers packed{.offsets = std::vector<int64_t>(sizes.size())};
+  std::vector<int> placed;  // by offset
+  for (const int buffer : order) {
+    const int64_t size = sizes[buffer];
+    int64_t offset = 0;
+    for (const int other : placed) {
+      if (packed.offsets[other] >= offset + size) break;
+      if (lives[other].end <= lives[buffer].begin || lives[buffer].end <= lives[other].begin) continue;
+      offset = std::max(offset, packed.offsets[other] + sizes[other]);
+      if (const int64_t room = piece - offset % piece; size > room && size <= piece) offset += room;
     }
-    holders[out.buffer] = *written;
+    packed.offsets[buffer] = offset;
+    packed.size = std::max(packed.size, offset + size);
+    placed.insert(std::ranges::upper_bound(placed, offset, {}, [&](int other) { return packed.offsets[other]; }),
+                  buffer);
   }
-  plan.buffers = static_cast<int>(holders.size());
+  return packed;
 }
 
 }  // namespace sluice

@@ -1,24 +1,27 @@
 #pragma once
 
+// Where a plan's values live.
+
+#include <cstdint>
+#include <limits>
+#include <span>
+#include <vector>
+
 #include "plan/plan.h"
 
 namespace sluice {
 
-// Sets Plan::buffers and each value's buffer. Values of one shape share a buffer when they are never live together.
-// An op's output never shares with its inputs, except that it takes over its residual's buffer.
+// Sets Plan::buffers and each value's buffer. Fails if an op overwrites a residual that is still needed.
 void assign_buffers(Plan& plan);
 
-// The values that an op reads, and the one it writes.
-struct Dataflow {
-  std::vector<Value> reads;
-  std::optional<Value> writes;
-  std::optional<Value> residual;  // the one of `reads` that it updates in place
+struct PackedBuffers {
+  std::vector<int64_t> offsets;  // one a buffer
+  int64_t size = 0;
 };
-Dataflow dataflow(const Op& op);
 
-bool fills_cache(const Op& op);
-
-// How many ops, from the first, a step without outputs needs.
-size_t ops_that_fill_cache(const Plan& plan);
+// Places buffers of these sizes so that two overlap only if they are never live in the same op. None that fits within
+// `piece` crosses a multiple of it.
+PackedBuffers pack_buffers(const Plan& plan, std::span<const int64_t> sizes,
+                           int64_t piece = std::numeric_limits<int64_t>::max());
 
 }  // namespace sluice

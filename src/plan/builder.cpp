@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "plan/buffers.h"
+#include "plan/properties.h"
 
 namespace sluice {
 namespace {
@@ -29,13 +30,26 @@ void check_experts(const ExpertWeights& experts, int count, int64_t rows, int64_
 }
 
 void check_rows(const Plan& plan) {
-  for (const Op& op : plan.ops) {
-    const Dataflow flow = dataflow(op);
-    if (!flow.writes || std::holds_alternative<SelectRows>(op)) continue;
-    const ValueInfo::Rows rows = plan[*flow.writes].rows;
-    require(std::ranges::all_of(flow.reads, [&](Value read) { return plan[read].rows == rows; }),
+  for (const Op& each : plan.ops) {
+    const OpProperties op = properties(each);
+    if (!op.result.value || std::holds_alternative<SelectRows>(each)) continue;
+    const ValueInfo::Rows rows = plan[*op.result.value].rows;
+    require(std::ranges::all_of(op.reads, [&](Value read) { return plan[read].rows == rows; }),
             "a plan mixes the rows of tokens with those of outputs");
-    require(rows == ValueInfo::Rows::Tokens || !fills_cache(op), "a plan fills its cache from its outputs alone");
+    require(rows == ValueInfo::Rows::Tokens || op.cache != OpProperties::Cache::Filled,
+            "a plan fills its cache from its outputs alone");
+  }
+}
+
+void check_passes(const Plan& plan) {
+  for (const Pass& pass : plan.passes) {
+    std::vector<bool> written(plan.values.size());
+    for (const Op& each : plan[pass.ops]) {
+      const OpProperties op = properties(each);
+      require(std::ranges::all_of(op.reads, [&](Value read) { return written[read.id]; }),
+              "a pass reads a value of another; only a port can carry it");
+      if (op.result.value) written[op.result.value->id] = true;
+    }
   }
 }
 
@@ -290,10 +304,55 @@ Value PlanBuilder::select_rows(Value in) {
   return out;
 }
 
+void PlanBuilder::begin_layer() { plan_.layers.push_back({next_op(), next_op()}); }
+
+void PlanBuilder::end_layer() { plan_.layers.back().end = next_op(); }
+
+int PlanBuilder::port(int width) {
+  plan_.ports.push_back({.width = width});
+  return static_cast<int>(plan_.ports.size()) - 1;
+}
+
+Value PlanBuilder::feed(int port) {
+  const Value out = add_value(plan_.ports.at(port).width, ValueInfo::Rows::Tokens);
+  plan_.ops.emplace_back(Feed{port, out});
+  return out;
+}
+
+void PlanBuilder::emit(Value in, int port) {
+  require(plan_[in].rows == ValueInfo::Rows::Outputs, "a plan must select its output rows before it emits them");
+  require(width(in) == plan_.ports.at(port).width, "rows of {} do not fit a port of {}", width(in),
+          plan_.ports.at(port).width);
+  plan_.ops.emplace_back(Emit{in, port});
+}
+
+void PlanBuilder::end_pass(Op ending, Value in) {
+  require(plan_[in].rows == ValueInfo::Rows::Outputs, "a plan must select its output rows before it ends");
+  plan_.ops.push_back(std::move(ending));
+  pass_.ops.end = next_op();
+  plan_.passes.push_back(pass_);
+}
+
+void PlanBuilder::next_pass(Value logits, Pass::Kind kind) {
+  end_pass(Sample{logits}, logits);
+  pass_ = {.kind = kind, .ops = {.begin = next_op()}};
+}
+
 Plan PlanBuilder::finish(Value logits) && {
-  require(plan_[logits].rows == ValueInfo::Rows::Outputs, "a plan must select its output rows before it samples");
-  plan_.ops.emplace_back(Sample{logits});
+  end_pass(Sample{logits}, logits);
+  return checked_plan();
+}
+
+Plan PlanBuilder::finish_with_vectors(Value vectors) && {
+  require(plan_.ports.empty(), "a plan that gives the host its rows has no other port");
+  plan_.ports.push_back({.width = width(vectors), .to_host = true});
+  end_pass(Emit{vectors, 0}, vectors);
+  return checked_plan();
+}
+
+Plan PlanBuilder::checked_plan() {
   check_rows(plan_);
+  check_passes(plan_);
   assign_buffers(plan_);
   return std::move(plan_);
 }

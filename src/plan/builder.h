@@ -77,10 +77,26 @@ class PlanBuilder {
   Value gated_delta(Value qkv, Value gates, const DeltaHeads& heads, std::vector<float> decay_rates);
   Value select_rows(Value in);
 
-  // Ends the plan with a Sample op, and assigns its buffers.
+  // The ops between these two calls are one of the model's layers.
+  void begin_layer();
+  void end_layer();
+
+  // Declares a port, for rows that one pass emits and another is fed.
+  int port(int width);
+  Value feed(int port);
+  void emit(Value in, int port);
+
+  // Ends the pass with a Sample op, and begins another.
+  void next_pass(Value logits, Pass::Kind kind);
+  // Ends the plan with a Sample op.
   Plan finish(Value logits) &&;
+  // Ends the plan by giving the host each output's row.
+  Plan finish_with_vectors(Value vectors) &&;
 
  private:
+  int next_op() const { return static_cast<int>(plan_.ops.size()); }
+  void end_pass(Op ending, Value in);
+  Plan checked_plan();
   Value add_value(int64_t width, ValueInfo::Rows rows);
   CacheView add_slot(const Heads& heads, Format format, Retention retention);
   Queries add_rope(RopeAndStore op);
@@ -89,6 +105,7 @@ class PlanBuilder {
 
   Format key_format_;
   Format value_format_;
+  Pass pass_;
   Plan plan_;
 };
 

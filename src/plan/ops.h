@@ -232,12 +232,24 @@ struct SelectRows {
   Value out;
 };
 
-// Delivers each output's logits and draws its token, as backend/sampling.h defines. Always the last op.
+// out = rows of a port, from the one that each run names on.
+struct Feed {
+  int port = 0;
+  Value out;
+};
+
+// Leaves each output's row of `in` in a port: for the host, or in the row that the output names.
+struct Emit {
+  Value in;
+  int port = 0;
+};
+
+// Delivers each output's logits and draws its token, as backend/sampling.h defines. It ends its pass.
 struct Sample {
   Value logits;
 };
 
-using Op = std::variant<Embed, Linear, GatedLinear, HeadLinear, Combine, Route, Experts, RopeAndStore,
-                        RopeAndStoreLatent, Attention, ShortConvolution, GatedDelta, SelectRows, Sample>;
+using Op = std::variant<Embed, Feed, Linear, GatedLinear, HeadLinear, Combine, Route, Experts, RopeAndStore,
+                        RopeAndStoreLatent, Attention, ShortConvolution, GatedDelta, SelectRows, Emit, Sample>;
 
 }  // namespace sluice

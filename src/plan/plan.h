@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "plan/ops.h"
@@ -12,7 +13,7 @@ struct ValueInfo {
   enum class Rows { Tokens, Outputs };
   int width = 0;
   Rows rows = Rows::Tokens;
-  int buffer = 0;  // values that are never live together share one
+  int buffer = 0;  // its own, unless it takes over that of a residual
 };
 
 // For each position, or in a state for all of them, `heads` rows of `width` elements. How they lie within a page is the
@@ -24,11 +25,39 @@ struct CacheSlot {
   int pool = 0;  // indexes Plan::pools
 };
 
-// A model's forward pass: ops that run in order, once a step. It points into the checkpoint, which must outlive it.
+// Rows of floats that outlast a step: one pass emits them, and another pass or the host takes them.
+struct Port {
+  int width = 0;
+  bool to_host = false;
+};
+
+// Indices into Plan::ops.
+struct OpRange {
+  int begin = 0;
+  int end = 0;
+
+  bool contains(int op) const { return begin <= op && op < end; }
+  bool operator==(const OpRange&) const = default;
+};
+
+// The ops that one step runs, in order. Passes share weights, the cache and ports, but no value.
+struct Pass {
+  enum class Kind {
+    Text,   // the model itself
+    Draft,  // a head that guesses the token after next, one row for each sequence
+  };
+  Kind kind = Kind::Text;
+  OpRange ops;
+};
+
+// All that a model computes. It points into the checkpoint, which must outlive it.
 struct Plan {
   std::vector<Op> ops;
+  std::vector<Pass> passes;     // the text pass is first
+  std::vector<OpRange> layers;  // of the text pass
   std::vector<ValueInfo> values;
   int buffers = 0;
+  std::vector<Port> ports;
   std::vector<CacheSlot> slots;
   // Slots with the same retention share page ids, and so one page table a sequence.
   std::vector<Retention> pools;
@@ -36,7 +65,22 @@ struct Plan {
   std::vector<std::shared_ptr<const std::vector<std::byte>>> rearranged;
 
   const ValueInfo& operator[](Value value) const { return values.at(value.id); }
-  int vocabulary() const { return (*this)[std::get<Sample>(ops.back()).logits].width; }
+  std::span<const Op> operator[](OpRange range) const {
+    return std::span(ops).subspan(range.begin, range.end - range.begin);
+  }
+
+  // Null if the plan has no such pass.
+  const Pass* find(Pass::Kind kind) const;
+  const Pass& text() const { return passes.front(); }
+  // -1 outside the layers.
+  int layer_of(int op) const;
+  bool has_state() const;
+
+  // Whether the text pass ends in logits. If not, it gives the host a vector for each output.
+  bool generates() const { return std::holds_alternative<Sample>(ops[text().ops.end - 1]); }
+  // Of those logits, or of that vector.
+  int output_width() const;
+  int vocabulary() const;
 };
 
 }  // namespace sluice

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "plan/buffers.h"
 #include "plan/builder.h"
+#include "plan/properties.h"
 
 namespace sluice {
 namespace {
@@ -39,29 +40,35 @@ Plan transformer(const std::vector<Retention>& layers) {
   return finish(plan, x);
 }
 
-// Follows what each buffer holds, and checks that every op finds its inputs intact.
-void expect_sound_buffers(const Plan& plan) {
-  std::vector<Value> held(plan.buffers);
-  for (const Op& op : plan.ops) {
-    const Dataflow flow = dataflow(op);
-    for (const Value read : flow.reads) {
-      ASSERT_EQ(held.at(plan[read].buffer), read);
-      const bool is_residual = flow.residual == read;
-      ASSERT_TRUE(!flow.writes || (plan[*flow.writes].buffer == plan[read].buffer) == is_residual);
-    }
-    if (!flow.writes) continue;
-    const ValueInfo& out = plan[*flow.writes];
-    Value& holder = held.at(out.buffer);
-    ASSERT_TRUE(holder.id < 0 || (plan[holder].width == out.width && plan[holder].rows == out.rows));
-    holder = *flow.writes;
+PackedBuffers pack_rows(const Plan& plan, int64_t piece = INT64_MAX) {
+  std::vector<int64_t> sizes(plan.buffers);
+  for (const ValueInfo& value : plan.values) sizes[value.buffer] = value.width;
+  return pack_buffers(plan, sizes, piece);
+}
+
+// Follows what each element of the memory holds, and checks that every op finds its inputs intact.
+void expect_sound_buffers(const Plan& plan, int64_t piece = INT64_MAX) {
+  const PackedBuffers packed = pack_rows(plan, piece);
+  std::vector<Value> memory(packed.size);
+  const auto place_of = [&](Value value) {
+    const int64_t offset = packed.offsets.at(plan[value].buffer);
+    EXPECT_EQ(offset / piece, (offset + plan[value].width - 1) / piece);
+    return std::span(memory).subspan(offset, plan[value].width);
+  };
+  for (const Op& each : plan.ops) {
+    const OpProperties op = properties(each);
+    // An op may write before it has read everything, but for its residual.
+    if (op.result.value && !op.result.residual) std::ranges::fill(place_of(*op.result.value), *op.result.value);
+    for (const Value read : op.reads) ASSERT_EQ(std::ranges::count(place_of(read), read), plan[read].width);
+    if (op.result.value) std::ranges::fill(place_of(*op.result.value), *op.result.value);
   }
 }
 
 TEST(Buffers, DoNotGrowWithDepth) {
   const Plan deep = transformer(std::vector<Retention>(32));
   expect_sound_buffers(deep);
-  // The stream, QKV, queries, attention's output, the hidden layer, the selected rows and the logits.
-  EXPECT_EQ(deep.buffers, 7);
+  // The most that is live at once: the stream, QKV and the queries.
+  EXPECT_EQ(pack_rows(deep).size, kWidth + kQkvWidth + 128);
   EXPECT_EQ(deep.vocabulary(), 100);
 }
 
@@ -80,7 +87,7 @@ TEST(Buffers, NeverOverwriteALiveValueInRandomPlans) {
         readable.emplace_back(plan.linear({in}, {{matrix(rows, columns)}}), rows);
       }
     }
-    expect_sound_buffers(finish(plan, readable.front().first));
+    expect_sound_buffers(finish(plan, readable.front().first), trial % 2 == 0 ? INT64_MAX : 300);
   }
 }
 
@@ -178,6 +185,29 @@ TEST(Builder, KeepsTokensAndOutputsApart) {
   const Value qkv = storing.select_rows(storing.embed(matrix(100, kQkvWidth)));
   const Value queries = storing.rope_and_store(qkv, kHeads, {}, storing.kv_cache(kHeads)).value;
   EXPECT_THAT([&] { std::move(storing).finish(queries); }, fails_with("from its outputs alone"));
+}
+
+// Each property must be given.
+static_assert(!std::is_default_constructible_v<OpProperties::Matrices>);
+static_assert(!std::is_constructible_v<OpProperties, OpProperties::Values, OpProperties::Result, OpProperties::Cache>);
+
+TEST(Builder, RecordsLayersAndPasses) {
+  PlanBuilder plan;
+  Value x = plan.embed(matrix(100, kWidth));
+  plan.begin_layer();
+  x = plan.linear({x}, {{matrix(kWidth, kWidth, "v.blk.3.weight")}});
+  plan.end_layer();
+  const int port = plan.port(kWidth);
+  const Value selected = plan.select_rows(x);
+  plan.emit(selected, port);
+  plan.next_pass(plan.linear({selected}, {{matrix(100, kWidth)}}), Pass::Kind::Draft);
+  PlanBuilder leaking = plan;
+  EXPECT_THAT([&] { finish(leaking, x); }, fails_with("a value of another"));
+
+  const Plan done = finish(plan, plan.feed(port));
+  EXPECT_EQ(done.text().ops, (OpRange{0, 6}));
+  EXPECT_EQ(done.find(Pass::Kind::Draft)->ops, (OpRange{6, 10}));
+  EXPECT_THAT((std::array{done.layer_of(0), done.layer_of(1), done.layer_of(2)}), ElementsAre(-1, 0, -1));
 }
 
 TEST(Builder, RefusesImpossibleHeads) {

@@ -5,7 +5,8 @@
 #include <numbers>
 #include <numeric>
 
-#include "plan/buffers.h"
+#include "base/error.h"
+#include "plan/properties.h"
 
 namespace sluice::reference {
 namespace {
@@ -158,8 +159,8 @@ int first_outlier(std::span<const float> got, const Row& expected) {
 
 Interpreter::Interpreter(const Plan& plan, Rounding rounding, std::vector<std::vector<Token>> sequences)
     : plan_(plan), rounding_(rounding), sequences_(std::move(sequences)) {
-  for (const Op& op : plan.ops) {
-    if (const std::optional<Value> written = dataflow(op).writes) writers_[written->id] = &op;
+  for (const Op& op : plan[plan.text().ops]) {
+    if (const std::optional<Value> written = properties(op).result.value) writers_[written->id] = &op;
     if (const auto* store = std::get_if<RopeAndStore>(&op); store != nullptr && store->stores)
       storers_[store->keys.slot] = &op;
     if (const auto* store = std::get_if<RopeAndStoreLatent>(&op)) storers_[store->keys.slot] = &op;
@@ -167,7 +168,11 @@ Interpreter::Interpreter(const Plan& plan, Rounding rounding, std::vector<std::v
 }
 
 const Row& Interpreter::logits(int sequence, int position) {
-  return value(std::get<Sample>(plan_.ops.back()).logits, {sequence, position});
+  return value(properties(plan_[plan_.text().ops].back()).reads.front(), {sequence, position});
+}
+
+Row Interpreter::evaluate(const Feed& /*op*/, Place /*place*/) {
+  fail("the reference follows the text pass, which no port feeds");
 }
 
 const Row& Interpreter::value(Value value, Place place) {

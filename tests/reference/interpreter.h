@@ -34,7 +34,7 @@ class Interpreter {
  public:
   Interpreter(const Plan& plan, Rounding rounding, std::vector<std::vector<Token>> sequences);
 
-  // Computes only what this needs, and remembers it.
+  // What the text pass ends in. Computes only what this needs, and remembers it.
   const Row& logits(int sequence, int position);
 
  private:
@@ -62,6 +62,8 @@ class Interpreter {
   Row evaluate(const ShortConvolution& op, Place place);
   Row evaluate(const GatedDelta& op, Place place);
   Row evaluate(const SelectRows& op, Place place) { return value(op.in, place); }
+  Row evaluate(const Feed& op, Place place);
+  Row evaluate(const Emit& op, Place place) { return value(op.in, place); }
   Row evaluate(const Sample& op, Place place) { return value(op.logits, place); }
 
   double attention_precision(const CacheView& view) const;

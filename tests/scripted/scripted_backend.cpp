@@ -228,6 +228,7 @@ Script babble() {
 
 Plan scripted_plan(int vocabulary, std::vector<Retention> pools) {
   return {.ops = {Sample{Value{0}}},
+          .passes = {{.ops = {0, 1}}},
           .values = {{.width = vocabulary, .rows = ValueInfo::Rows::Outputs}},
           .pools = std::move(pools)};
 }

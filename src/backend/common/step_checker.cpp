@@ -16,29 +16,42 @@ StepChecker::StepChecker(const Plan& plan, Limits limits) : plan_(plan), limits_
 
 void StepChecker::check(const Step& step) const {
   const int limit = step.role == Role::Prompt ? limits_.prompt_rows : limits_.generated_rows;
+  require(plan_.find(step.pass) != nullptr, "the plan has no such pass");
+  require(step.role == Role::Generated ? plan_.generates() : step.pass == Pass::Kind::Text,
+          "a step's pass does not take its role");
   int64_t rows = 0;
+  int64_t drafted = 0;
   for (const Run& run : step.runs) {
-    check_run(run);
+    check_run(step, run);
+    check_pages(step, run);
+    drafted += run.drafted;
     rows += std::ssize(run.tokens);
   }
   require(rows <= limit, "a step has more than {} tokens", limit);
+  require(drafted <= limits_.draft_rows || !plan_.has_state(), "a step has more than {} drafts", limits_.draft_rows);
   require(std::ssize(step.runs) <= limits_.sequences, "a step has more than {} sequences", limits_.sequences);
   require(std::ssize(step.outputs) <= limits_.outputs, "a step has more than {} outputs", limits_.outputs);
   for (const Output& output : step.outputs) {
     require(output.row >= 0 && output.row < rows, "a step of {} rows has no row {}", rows, output.row);
-    if (!output.draw) continue;
-    require(output.draw->recent.size() <= kMaxPenaltyWindow, "penalties count at most {} tokens", kMaxPenaltyWindow);
-    require(output.draw->biases.size() <= kMaxLogitBiases, "a draw takes at most {} biases", kMaxLogitBiases);
-    require(output.draw->mask.empty() || std::ssize(output.draw->mask) >= ceil_div(plan_.vocabulary(), 32),
-            "a mask does not cover the vocabulary of {}", plan_.vocabulary());
+    check_output(output);
   }
+  require(std::ranges::is_sorted(step.outputs, {}, &Output::row), "a step's outputs are out of order");
+}
+
+void StepChecker::check_output(const Output& output) const {
+  require(output.port_row < limits_.port_rows, "a port has no row {}", output.port_row);
+  if (!output.draw) return;
+  require(output.draw->recent.size() <= kMaxPenaltyWindow, "penalties count at most {} tokens", kMaxPenaltyWindow);
+  require(output.draw->biases.size() <= kMaxLogitBiases, "a draw takes at most {} biases", kMaxLogitBiases);
+  require(output.draw->mask.empty() || std::ssize(output.draw->mask) >= ceil_div(plan_.vocabulary(), 32),
+          "a mask does not cover the vocabulary of {}", plan_.vocabulary());
 }
 
 void StepChecker::check_page(size_t pool, PageId page) const {
   require(pool < plan_.pools.size() && page >= 0 && page < limits_.pages[pool], "pool {} has no page {}", pool, page);
 }
 
-void StepChecker::check_run(const Run& run) const {
+void StepChecker::check_run(const Step& step, const Run& run) const {
   const int64_t end = run.position + std::ssize(run.tokens);
   require(run.sequence >= 0 && run.sequence < limits_.sequences, "there is no sequence {}", run.sequence);
   require(run.position >= 0 && end <= limits_.positions, "a run ends at position {}, past the limit of {}", end,
@@ -47,16 +60,29 @@ void StepChecker::check_run(const Run& run) const {
     require(token == kLastDrawn || (token >= 0 && token < known_tokens_), "token {} is outside the vocabulary of {}",
             token, known_tokens_);
   }
+  require(run.position + run.rope_shift >= 0, "a run turns by a position below 0");
+  const bool may_draft = step.role == Role::Generated && step.pass == Pass::Kind::Text;
+  require(run.drafted == 0 || (may_draft && run.drafted > 0 && run.drafted < std::ssize(run.tokens)),
+          "a run of {} tokens cannot have {} drafts", run.tokens.size(), run.drafted);
+  require(run.accepted == 0 || (may_draft && run.accepted > 0), "a run cannot accept {} drafts", run.accepted);
+  require(step.pass == Pass::Kind::Text ||
+              (run.port_row >= 0 && run.port_row + std::ssize(run.tokens) <= limits_.port_rows),
+          "a port has no row {}", run.port_row);
+}
+
+void StepChecker::check_pages(const Step& step, const Run& run) const {
+  const int64_t end = run.position + std::ssize(run.tokens);
+  require(run.page_tables.size() >= plan_.pools.size(), "a run lacks a page table");
   for (size_t pool = 0; pool < plan_.pools.size(); ++pool) {
     if (plan_.pools[pool].rule == Retention::Rule::State) {
-      require(pool < run.page_tables.size() && run.page_tables[pool].size() == 2, "a run lacks its two states");
+      if (step.pass == Pass::Kind::Draft) continue;
+      require(run.page_tables[pool].size() == 2, "a run lacks its two states");
       if (run.position > 0) check_page(pool, run.page_tables[pool][0]);
       check_page(pool, run.page_tables[pool][1]);
       continue;
     }
     const int64_t pages = ceil_div(end, kPageTokens);
-    require(pool < run.page_tables.size() && std::ssize(run.page_tables[pool]) >= pages,
-            "a run's page table ends before position {}", end);
+    require(std::ssize(run.page_tables[pool]) >= pages, "a run's page table ends before position {}", end);
     const int window = plan_.pools[pool].window;
     const int begin = window > 0 ? std::max(0, run.position - window + 1) : 0;
     for (int page = begin / kPageTokens; page < pages; ++page) check_page(pool, run.page_tables[pool][page]);

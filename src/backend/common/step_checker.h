@@ -13,7 +13,9 @@ class StepChecker {
   void check_page(size_t pool, PageId page) const;
 
  private:
-  void check_run(const Run& run) const;
+  void check_run(const Step& step, const Run& run) const;
+  void check_pages(const Step& step, const Run& run) const;
+  void check_output(const Output& output) const;
 
   const Plan& plan_;
   Limits limits_;

@@ -118,7 +118,7 @@ class FlashAttention::Worker {
   }
 
  private:
-  const TokenRow& token(int query) const { return context_.token(op_.out, (block_.first + query) / ratio_); }
+  const FlatRow& token(int query) const { return context_.token(op_.out, (block_.first + query) / ratio_); }
 
   int64_t query_head(int query) const { return int64_t{head_} * ratio_ + (block_.first + query) % ratio_; }
 
@@ -212,7 +212,7 @@ void FlashAttention::run(const Context& context, const Attention& op) const {
   int64_t partials = 0;
   int segments = 0;
   int64_t first = 0;
-  const auto token = [&](int64_t row) -> const TokenRow& { return context.token(op.out, row); };
+  const auto token = [&](int64_t row) -> const FlatRow& { return context.token(op.out, row); };
   int64_t rows = 0;
   for (const Run& run : context.step.runs) {
     while (rows < context.rows(op.out) && token(rows).run == &run) ++rows;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 
+#include "backend/common/assessing.h"
 #include "backend/cpu/host_experts.h"
 #include "backend/cpu/program.h"
 #include "backend/cpu/support.h"
@@ -51,7 +52,8 @@ class CpuBackend final : public Backend {
   Assessment assess(const Plan& plan, const Limits& limits) const override {
     require(limits.pages.size() == plan.pools.size(), "the limits cover {} pools, but the plan has {}",
             limits.pages.size(), plan.pools.size());
-    Assessment assessment{.refusals = refusals(plan), .memory = memory_use({plan, limits, pool_.size()})};
+    Assessment assessment{.memory = memory_use({plan, limits, pool_.size()})};
+    add_refusals(plan, assessment);
     for (const Op& op : plan.ops) {
       const std::string kernel = kernel_name(kernels_, op);
       assessment.kernels.push_back({kernel, kernel});
@@ -60,8 +62,7 @@ class CpuBackend final : public Backend {
   }
 
   std::unique_ptr<Program> compile(const Plan& plan, const Limits& limits) override {
-    const Assessment assessment = assess(plan, limits);
-    if (!assessment.refusals.empty()) fail("{}", assessment.refusals.front());
+    require_no_refusal(assess(plan, limits));
     return make_program(plan, limits, kernels_, pool_);
   }
 

@@ -92,7 +92,7 @@ class CpuHostExperts final : public HostExperts {
   Weights weights_;
   Cache cache_;
   Step step_;
-  std::vector<TokenRow> rows_;
+  std::vector<FlatRow> rows_;
   std::array<float*, kBuffers> buffers_{};
   Region region_;
   Carver carver_;

@@ -1,4 +1,4 @@
-// The ops that pick rows: of an embedding table, and of a step.
+// The ops that pick rows: of an embedding table, of a step, and of a port.
 
 #include <algorithm>
 
@@ -30,6 +30,27 @@ void run(const Context& context, const SelectRows& select) {
   const Rows out = context[select.out];
   for (int row = 0; row < context.rows(select.out); ++row) {
     std::copy_n(in[context.step.outputs[row].row], context.plan[select.in].width, out[row]);
+  }
+}
+
+Ports::Ports(const Capacity& capacity, Carver& carver) {
+  for (const Port& port : capacity.plan.ports) {
+    ports_.push_back({carver.take<float>(port_rows(port, capacity.limits) * port.width), port.width});
+    if (port.to_host) to_host_ = ports_.back().data;
+  }
+}
+
+void Ports::run(const Context& context, const Feed& feed) const {
+  for (int row = 0; row < context.rows(feed.out); ++row) {
+    std::copy_n(ports_[feed.port][context.tokens[row].port_row()], context.plan[feed.out].width,
+                context[feed.out][row]);
+  }
+}
+
+void Ports::run(const Context& context, const Emit& emit) const {
+  for (int row = 0; row < context.rows(emit.in); ++row) {
+    const int port_row = context.outputs[row].port_row;
+    if (port_row >= 0) std::copy_n(context[emit.in][row], context.plan[emit.in].width, ports_[emit.port][port_row]);
   }
 }
 

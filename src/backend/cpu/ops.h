@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "backend/backend.h"
+#include "backend/common/host_half.h"
 #include "backend/cpu/cache.h"
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/product.h"
@@ -26,13 +26,6 @@ struct Capacity {
   }
 };
 
-// One of a step's tokens.
-struct TokenRow {
-  const Run* run;
-  int position;
-  Token token;
-};
-
 // The step that is running, and all that it runs on.
 struct Context {
   const Plan& plan;
@@ -42,7 +35,9 @@ struct Context {
   const Cache& cache;
   std::span<float* const> buffers;
   const Step& step;
-  std::span<const TokenRow> tokens;
+  std::span<const FlatRow> tokens;  // none is kLastDrawn
+  std::span<const FlatRun> runs;
+  std::span<const FlatOutput> outputs;
 
   Rows operator[](Value value) const { return {buffers[plan[value].buffer], plan[value].width}; }
   int rows(Value value) const {
@@ -52,7 +47,7 @@ struct Context {
   int64_t token_index(Value value, int64_t row) const {
     return plan[value].rows == ValueInfo::Rows::Tokens ? row : step.outputs[row].row;
   }
-  const TokenRow& token(Value value, int64_t row) const { return tokens[token_index(value, row)]; }
+  const FlatRow& token(Value value, int64_t row) const { return tokens[token_index(value, row)]; }
   HeadPage page(const CacheView& view, const Run& run, int position, int head) const {
     return cache.at(view.slot, run.page_tables[plan.slots[view.slot].pool][position / kPageTokens], head);
   }
@@ -61,8 +56,31 @@ struct Context {
 void run(const Context& context, const Embed& embed);
 void run(const Context& context, const SelectRows& select);
 void run(const Context& context, const Combine& op);
-void run(const Context& context, const ShortConvolution& op);
-void run(const Context& context, const GatedDelta& op);
+
+class Ports {
+ public:
+  Ports(const Capacity& capacity, Carver& carver);
+  void run(const Context& context, const Feed& feed) const;
+  void run(const Context& context, const Emit& emit) const;
+  const float* to_host() const { return to_host_; }
+
+ private:
+  std::vector<Rows> ports_;
+  const float* to_host_ = nullptr;
+};
+
+class Recurrences {
+ public:
+  Recurrences(const Capacity& capacity, Carver& carver);
+  void run(const Context& context, const ShortConvolution& op) const;
+  void run(const Context& context, const GatedDelta& op) const;
+
+ private:
+  class Inputs;
+
+  std::vector<Rows> journals_;  // by value; only the inputs of these ops have one
+  Rows scratch_;                // one head's state for each thread
+};
 
 class Products {
  public:
@@ -152,7 +170,7 @@ class Sampler {
  public:
   Sampler(const Capacity& capacity, Carver& carver);
   // `last_drawn` has a token for each sequence.
-  void run(const Context& context, const Sample& sample, std::span<Token> last_drawn, OutputResult* results) const;
+  void run(const Context& context, const Sample& sample, std::span<Token> last_drawn, DrawResult* results) const;
 
  private:
   Rows scratch_;  // a row a thread

@@ -3,9 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "backend/common/step_checker.h"
-#include "backend/cpu/overlap.h"
-#include "base/error.h"
+#include "backend/common/host_half.h"
 #include "base/overloaded.h"
 #include "plan/buffers.h"
 
@@ -14,11 +12,10 @@ namespace {
 
 constexpr int kLineFloats = 64 / sizeof(float);
 
-// What a step leaves for collect.
-struct Delivery {
+// What a step in flight leaves for the host half.
+struct Place {
   float* logits = nullptr;
-  OutputResult* results = nullptr;
-  size_t count = 0;
+  DrawResult* draws = nullptr;
 };
 
 // All the memory that steps write to, but for the cache.
@@ -29,21 +26,26 @@ struct Workspace {
         mixture(capacity, carver),
         rotations(capacity, carver),
         attention(capacity, carver),
+        recurrences(capacity, carver),
+        ports(capacity, carver),
         sampler(capacity, carver),
-        tokens(carver.take<TokenRow>(capacity.token_rows())),
-        buffers(capacity.plan.buffers),
-        logits_buffer(capacity.plan[std::get<Sample>(capacity.plan.ops.back()).logits].buffer) {
+        tokens(carver.take<FlatRow>(capacity.token_rows())),
+        buffers(capacity.plan.buffers) {
+    const Plan& plan = capacity.plan;
+    const int64_t outputs = capacity.limits.outputs;
+    for (Place& place : places)
+      place = {carver.take<float>(outputs * logits_width(plan)), carver.take<DrawResult>(outputs)};
+
     std::vector<int64_t> floats(buffers.size());
-    for (const ValueInfo& value : capacity.plan.values) {
+    for (const ValueInfo& value : plan.values)
       floats[value.buffer] = round_up(capacity.rows(value) * value.width, kLineFloats);
+    for (const Op& op : plan.ops) {
+      if (const auto* sample = std::get_if<Sample>(&op)) logits_buffers.push_back(plan[sample->logits].buffer);
     }
-    for (Delivery& delivery : deliveries) {
-      delivery = {carver.take<float>(floats[logits_buffer]), carver.take<OutputResult>(capacity.limits.outputs)};
-    }
-    floats[logits_buffer] = 0;
-    const Overlap overlap = overlap_buffers(capacity.plan, floats);
-    if (float* const start = carver.take<float>(overlap.size)) {
-      std::ranges::transform(overlap.offsets, buffers.begin(), [&](int64_t offset) { return start + offset; });
+    for (const int buffer : logits_buffers) floats[buffer] = 0;
+    const PackedBuffers packed = pack_buffers(plan, floats);
+    if (float* const start = carver.take<float>(packed.size)) {
+      std::ranges::transform(packed.offsets, buffers.begin(), [&](int64_t offset) { return start + offset; });
     }
     bytes = carver.used();
   }
@@ -53,70 +55,28 @@ struct Workspace {
   Mixture mixture;
   Rotations rotations;
   FlashAttention attention;
+  Recurrences recurrences;
+  Ports ports;
   Sampler sampler;
-  TokenRow* tokens;
+  FlatRow* tokens;
   std::vector<float*> buffers;
-  int logits_buffer;  // each step computes its logits straight into its delivery
-  std::array<Delivery, Program::kMaxStepsInFlight> deliveries;
+  std::vector<int> logits_buffers;  // a step computes its logits straight into its place
+  std::array<Place, Program::kMaxStepsInFlight> places;
   int64_t bytes = 0;
 };
 
 // A step runs within submit, on the caller's thread and the pool's.
-class CpuProgram final : public Program {
+class CpuProgram final : public HostHalf {
  public:
   CpuProgram(const Capacity& capacity, const Kernels& kernels, ThreadPool& pool)
-      : plan_(capacity.plan),
-        limits_(capacity.limits),
-        checker_(plan_, limits_),
+      : HostHalf(capacity.plan, capacity.limits),
         kernels_(kernels),
         pool_(pool),
-        cache_(plan_, limits_.pages),
+        cache_(plan(), limits().pages),
         region_(Workspace(capacity, Carver()).bytes, Region::Pages::Small),
         workspace_(capacity, Carver(region_.data())),
-        weights_(plan_, pool),
-        last_drawn_(limits_.sequences),
-        ops_that_fill_cache_(ops_that_fill_cache(plan_)) {}
-
-  void submit(const Step& step) override {
-    require(submitted_ - collected_ < kMaxStepsInFlight, "more than {} steps are in flight", kMaxStepsInFlight);
-    checker_.check(step);
-    const std::span<const TokenRow> tokens = list_tokens(step);
-    if (collected_ == submitted_) collected_ = submitted_ = 0;  // so one step at a time needs one delivery's memory
-    Delivery& delivery = workspace_.deliveries[submitted_++ % kMaxStepsInFlight];
-    delivery.count = step.outputs.size();
-    workspace_.buffers[workspace_.logits_buffer] = delivery.logits;
-
-    const Context context{plan_, kernels_, pool_, weights_, cache_, workspace_.buffers, step, tokens};
-    const Overloaded execute{
-        [&](const Embed& op) { run(context, op); },
-        [&](const Linear& op) { workspace_.products.run(context, op); },
-        [&](const GatedLinear& op) { workspace_.products.run(context, op); },
-        [&](const Route& op) { workspace_.router.run(context, op); },
-        [&](const Experts& op) { workspace_.mixture.run(context, op); },
-        [&](const RopeAndStore& op) { workspace_.rotations.run(context, op); },
-        [&](const Attention& op) { workspace_.attention.run(context, op); },
-        [&](const HeadLinear& op) { workspace_.products.run(context, op); },
-        [&](const RopeAndStoreLatent& op) { workspace_.rotations.run(context, op); },
-        [&](const Combine& op) { run(context, op); },
-        [&](const ShortConvolution& op) { run(context, op); },
-        [&](const GatedDelta& op) { run(context, op); },
-        [&](const SelectRows& op) { run(context, op); },
-        [&](const Sample& op) { workspace_.sampler.run(context, op, last_drawn_, delivery.results); },
-    };
-    workspace_.rotations.prepare(context);
-    const size_t needed = step.outputs.empty() ? ops_that_fill_cache_ : plan_.ops.size();
-    for (const Op& op : std::span(plan_.ops).first(needed)) std::visit(execute, op);
-  }
-
-  std::span<const OutputResult> collect() override {
-    require(collected_ < submitted_, "no step is in flight");
-    const Delivery& delivery = workspace_.deliveries[collected_++ % kMaxStepsInFlight];
-    return {delivery.results, delivery.count};
-  }
-
-  void copy_page(int pool, PageId from, PageId to) override {
-    std::memmove(page(pool, to), page(pool, from), page_bytes(pool));
-  }
+        weights_(plan(), pool),
+        last_drawn_(limits().sequences) {}
 
   int64_t page_bytes(int pool) const override { return std::ssize(cache_.page(pool, 0)); }
 
@@ -142,26 +102,56 @@ class CpuProgram final : public Program {
     std::vector<std::byte> bytes_;
   };
 
+  void launch(const FlatStep& step) override {
+    const Place& place = workspace_.places[step.place];
+    for (const int buffer : workspace_.logits_buffers) workspace_.buffers[buffer] = place.logits;
+    const Context context{plan(),     kernels_,           pool_,     weights_,    cache_, workspace_.buffers,
+                          *step.step, known_tokens(step), step.runs, step.outputs};
+    const Overloaded execute{
+        [&](const Embed& op) { run(context, op); },
+        [&](const Feed& op) { workspace_.ports.run(context, op); },
+        [&](const Linear& op) { workspace_.products.run(context, op); },
+        [&](const GatedLinear& op) { workspace_.products.run(context, op); },
+        [&](const Route& op) { workspace_.router.run(context, op); },
+        [&](const Experts& op) { workspace_.mixture.run(context, op); },
+        [&](const RopeAndStore& op) { workspace_.rotations.run(context, op); },
+        [&](const Attention& op) { workspace_.attention.run(context, op); },
+        [&](const HeadLinear& op) { workspace_.products.run(context, op); },
+        [&](const RopeAndStoreLatent& op) { workspace_.rotations.run(context, op); },
+        [&](const Combine& op) { run(context, op); },
+        [&](const ShortConvolution& op) { workspace_.recurrences.run(context, op); },
+        [&](const GatedDelta& op) { workspace_.recurrences.run(context, op); },
+        [&](const SelectRows& op) { run(context, op); },
+        [&](const Emit& op) { workspace_.ports.run(context, op); },
+        [&](const Sample& op) { workspace_.sampler.run(context, op, last_drawn_, place.draws); },
+    };
+    workspace_.rotations.prepare(context);
+    for (const Op& op : plan()[step.ops]) std::visit(execute, op);
+  }
+
+  Delivery wait(int place) override {
+    rewind_if_idle();  // so that one step at a time touches the memory of one place
+    return {workspace_.places[place].draws, workspace_.places[place].logits, workspace_.ports.to_host()};
+  }
+
+  void copy_checked_page(int pool, PageId from, PageId to) override {
+    std::memmove(page(pool, to), page(pool, from), page_bytes(pool));
+  }
+
   std::byte* page(int pool, PageId page) const {
-    checker_.check_page(pool, page);
+    check_page(pool, page);
     return cache_.page(pool, page).data();
   }
 
-  std::span<const TokenRow> list_tokens(const Step& step) const {
-    int rows = 0;
-    for (const Run& run : step.runs) {
-      int position = run.position;
-      for (const Token given : run.tokens) {
-        const Token token = given == kLastDrawn ? last_drawn_[run.sequence] : given;
-        workspace_.tokens[rows++] = {&run, position++, token};
-      }
+  std::span<const FlatRow> known_tokens(const FlatStep& step) const {
+    const std::span rows(workspace_.tokens, step.rows.size());
+    std::ranges::copy(step.rows, rows.begin());
+    for (FlatRow& row : rows) {
+      if (row.token == kLastDrawn) row.token = last_drawn_[row.run->sequence];
     }
-    return {workspace_.tokens, static_cast<size_t>(rows)};
+    return rows;
   }
 
-  const Plan& plan_;
-  Limits limits_;
-  StepChecker checker_;
   const Kernels& kernels_;
   ThreadPool& pool_;
   Cache cache_;
@@ -169,9 +159,6 @@ class CpuProgram final : public Program {
   Workspace workspace_;
   Weights weights_;
   std::vector<Token> last_drawn_;
-  size_t ops_that_fill_cache_;
-  int64_t submitted_ = 0;
-  int64_t collected_ = 0;
 };
 
 }  // namespace

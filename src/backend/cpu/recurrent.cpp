@@ -22,14 +22,11 @@ struct States {
   float* after;
 };
 
-// Calls body(run, its first row, part) for each of every run's parts.
+// Calls body(run, part, thread) for each of every run's parts.
 template <class Body>
 void for_run_parts(const Context& context, int parts, const Body& body) {
-  const std::vector<Run>& runs = context.step.runs;
-  context.pool.for_each(std::ssize(runs) * parts, [&](int64_t task, int /*thread*/) {
-    int64_t row = 0;
-    for (const Run& earlier : std::span(runs).first(task / parts)) row += std::ssize(earlier.tokens);
-    body(runs[task / parts], row, static_cast<int>(task % parts));
+  context.pool.for_each(std::ssize(context.runs) * parts, [&](int64_t task, int thread) {
+    body(context.runs[task / parts], static_cast<int>(task % parts), thread);
   });
 }
 
@@ -44,22 +41,63 @@ float softplus(float x) { return std::max(x, 0.0F) + std::log1p(std::exp(-std::a
 
 }  // namespace
 
-void run(const Context& context, const ShortConvolution& op) {
+// One value's rows for an op with a state. The tokens of a run count from 0, and its accepted drafts come before them.
+class Recurrences::Inputs {
+ public:
+  // Puts the step's drafts in the journal.
+  Inputs(const Context& context, Value value, Rows journal) : rows_(context[value]), journal_(journal) {
+    for (const FlatRun& run : context.runs) {
+      const int drafted = run.journal.drafted;
+      if (drafted == 0) continue;
+      std::copy_n(at(run, run.rows - drafted), int64_t{drafted} * context.plan[value].width,
+                  journal_[run.journal.drafted_to]);
+    }
+  }
+
+  const float* at(const FlatRun& run, int64_t token) const {
+    return token >= 0 ? rows_[run.first_row + token]
+                      : journal_[run.journal.accepted_from + run.journal.accepted + token];
+  }
+
+ private:
+  Rows rows_;
+  Rows journal_;
+};
+
+Recurrences::Recurrences(const Capacity& capacity, Carver& carver) : journals_(capacity.plan.values.size()) {
+  int64_t largest_state = 0;
+  const auto add_journal = [&](Value value) {
+    const int width = capacity.plan[value].width;
+    journals_[value.id] = {carver.take<float>(journal_rows(capacity.limits) * width), width};
+  };
+  for (const Op& op : capacity.plan.ops) {
+    if (const auto* convolution = std::get_if<ShortConvolution>(&op)) add_journal(convolution->in);
+    if (const auto* delta = std::get_if<GatedDelta>(&op)) {
+      add_journal(delta->qkv);
+      add_journal(delta->gates);
+      largest_state = std::max<int64_t>(largest_state, capacity.plan.slots[delta->slot].width);
+    }
+  }
+  scratch_ = {carver.take<float>(capacity.threads * largest_state), largest_state};
+}
+
+void Recurrences::run(const Context& context, const ShortConvolution& op) const {
+  const Inputs inputs(context, op.in, journals_[op.in.id]);
   const int width = context.plan[op.in].width;
   const int64_t kept = std::ssize(op.taps) - 1;
-  for_run_parts(context, ceil_div(width, kTaskColumns), [&](const Run& run, int64_t first_row, int part) {
+  for_run_parts(context, ceil_div(width, kTaskColumns), [&](const FlatRun& run, int part, int /*thread*/) {
     static constexpr std::array<float, kTaskColumns> kZeros{};
     const int first = part * kTaskColumns;
     const int count = std::min(kTaskColumns, width - first);
-    const States states(context, run, op.slot);
+    const States states(context, *run.run, op.slot);
+    const int accepted = run.journal.accepted;
     const auto input = [&](int64_t token) -> const float* {
-      if (token >= 0) return context[op.in][first_row + token] + first;
-      return states.before == nullptr ? kZeros.data() : states.before + (kept + token) * width + first;
+      if (token >= -accepted) return inputs.at(run, token) + first;
+      return states.before == nullptr ? kZeros.data() : states.before + (kept + accepted + token) * width + first;
     };
     std::array<float, kTaskColumns> ones;
     ones.fill(1);
-    const int64_t tokens = std::ssize(run.tokens);
-    for (int64_t token = 0; token < tokens; ++token) {
+    for (int64_t token = 0; token < run.rows; ++token) {
       std::array<float, kTaskColumns> sums{};
       for (int64_t tap = 0; tap <= kept; ++tap) {
         const float* in = input(token - kept + tap);
@@ -67,20 +105,22 @@ void run(const Context& context, const ShortConvolution& op) {
         for (int i = 0; i < count; ++i) sums[i] += weights[i] * in[i];
       }
       context.kernels.apply_gate({}, sums.data(), ones.data(), round_up(count, kPanelRows));
-      std::copy_n(sums.begin(), count, context[op.out][first_row + token] + first);
+      std::copy_n(sums.begin(), count, context[op.out][run.first_row + token] + first);
     }
     for (int64_t row = 0; row < kept; ++row)
-      std::copy_n(input(tokens - kept + row), count, states.after + row * width + first);
+      std::copy_n(input(run.rows - run.journal.drafted - kept + row), count, states.after + row * width + first);
   });
 }
 
-void run(const Context& context, const GatedDelta& op) {
+void Recurrences::run(const Context& context, const GatedDelta& op) const {
+  const Inputs all_qkv(context, op.qkv, journals_[op.qkv.id]);
+  const Inputs all_gates(context, op.gates, journals_[op.gates.id]);
   const DeltaHeads& heads = op.heads;
   const int64_t key_size = heads.key_size;
   const int64_t value_size = heads.value_size;
   const int64_t state_size = key_size * value_size;
-  for_run_parts(context, heads.values, [&](const Run& run, int64_t first_row, int head) {
-    const States states(context, run, op.slot);
+  for_run_parts(context, heads.values, [&](const FlatRun& run, int head, int thread) {
+    const States states(context, *run.run, op.slot);
     float* state = states.after + head * state_size;
     if (states.before == nullptr) {
       std::fill_n(state, state_size, 0.0F);
@@ -89,9 +129,13 @@ void run(const Context& context, const GatedDelta& op) {
     }
     std::array<float, kMaxHeadSize> query;
     std::array<float, kMaxHeadSize> key;
-    for (int64_t row = first_row; row < first_row + std::ssize(run.tokens); ++row) {
-      const float* qkv = context[op.qkv][row];
-      const float* gates = context[op.gates][row];
+    for (int64_t token = -run.journal.accepted; token < run.rows; ++token) {
+      if (token == run.rows - run.journal.drafted) {  // drafts go on in a copy
+        std::copy_n(state, state_size, scratch_[thread]);
+        state = scratch_[thread];
+      }
+      const float* qkv = all_qkv.at(run, token);
+      const float* gates = all_gates.at(run, token);
       to_length(1 / std::sqrt(static_cast<float>(key_size)), qkv + heads.key_head(head) * key_size, heads.key_size,
                 query.data());
       to_length(1, qkv + (heads.keys + heads.key_head(head)) * key_size, heads.key_size, key.data());
@@ -102,7 +146,9 @@ void run(const Context& context, const GatedDelta& op) {
                            .value_size = heads.value_size,
                            .decay = std::exp(op.decay_rates[head] * softplus(gates[head])),
                            .strength = 1 / (1 + std::exp(-gates[heads.values + head]))};
-      context.kernels.delta_rule(step, state, context[op.out][row] + head * value_size);
+      // The first token overwrites what accepted drafts give.
+      context.kernels.delta_rule(step, state,
+                                 context[op.out][run.first_row + std::max<int64_t>(token, 0)] + head * value_size);
     }
   });
 }

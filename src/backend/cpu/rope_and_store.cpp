@@ -67,7 +67,7 @@ void Rotations::prepare(const Context& context) const {
       for (int64_t row = begin; row < end; ++row) {
         for (size_t i = 0; i < pairs; ++i) {
           // In F32 an angle would be off by a hundredth at the end of a long context.
-          const double angle = context.tokens[row].position * static_cast<double>(rope->frequencies[i]);
+          const double angle = context.tokens[row].rope_position() * static_cast<double>(rope->frequencies[i]);
           turns[row][i] = static_cast<float>(rope->magnitude * std::cos(angle));
           turns[row][pairs + i] = static_cast<float>(rope->magnitude * std::sin(angle));
         }

@@ -140,8 +140,7 @@ Token draw_with_noise(const SamplerSettings& settings, int position, std::span<c
 }
 
 // `scratch` has room for twice the logits.
-OutputResult draw_token(const Draw& draw, int position, Token last_drawn, std::span<const float> logits,
-                        float* scratch) {
+DrawResult draw_token(const Draw& draw, int position, Token last_drawn, std::span<const float> logits, float* scratch) {
   if (!draw.biases.empty() || draw.settings.penalises() || !draw.mask.empty()) {
     const std::span adjusted(scratch, logits.size());
     std::ranges::copy(logits, scratch);
@@ -159,24 +158,23 @@ OutputResult draw_token(const Draw& draw, int position, Token last_drawn, std::s
 }  // namespace
 
 Sampler::Sampler(const Capacity& capacity, Carver& carver) {
-  const int64_t floats = int64_t{2} * capacity.plan.vocabulary();
+  const int64_t floats = int64_t{2} * logits_width(capacity.plan);
   scratch_ = {carver.take<float>(capacity.threads * floats), floats};
 }
 
 void Sampler::run(const Context& context, const Sample& sample, std::span<Token> last_drawn,
-                  OutputResult* results) const {
+                  DrawResult* results) const {
   const std::vector<Output>& outputs = context.step.outputs;
   context.pool.for_each(std::ssize(outputs), [&](int64_t index, int thread) {
     const Output& output = outputs[index];
-    const TokenRow& row = context.tokens[output.row];
+    const FlatRow& row = context.tokens[output.row];
     const std::span<const float> logits(context[sample.logits][index], context.plan.vocabulary());
-    OutputResult result;
+    DrawResult result;
     if (!all_finite(logits)) {
       result.status = OutputResult::Status::NotFinite;
     } else if (output.draw) {
       result = draw_token(*output.draw, row.position, last_drawn[row.run->sequence], logits, scratch_[thread]);
     }
-    if (output.keep_logits) result.logits = logits;
     results[index] = result;
   });
   for (size_t index = 0; index < outputs.size(); ++index) {

@@ -4,33 +4,30 @@
 
 #include <algorithm>
 
+#include "backend/common/assessing.h"
 #include "backend/cpu/cache.h"
 #include "base/overloaded.h"
 
 namespace sluice::cpu {
 
-std::vector<std::string> refusals(const Plan& plan) {
-  std::vector<std::string> reasons;
-  const auto refuse = [&](const std::string& reason) {
-    if (std::ranges::find(reasons, reason) == reasons.end()) reasons.push_back(reason);
-  };
+void add_refusals(const Plan& plan, Assessment& assessment) {
   for (const CacheSlot& slot : plan.slots) {
     if (plan.pools[slot.pool].rule == Retention::Rule::State) continue;
     if (!Cache::supports(slot.format)) {
-      refuse(fmt::format("the CPU has no {} cache; use f16, bf16 or q8_0", traits(slot.format).name));
+      refuse(assessment, fmt::format("the CPU has no {} cache; use f16, bf16 or q8_0", traits(slot.format).name));
     }
     if (slot.width > kMaxHeadSize) {
-      refuse(fmt::format("the CPU takes heads of up to {}, and this model's are {}", kMaxHeadSize, slot.width));
+      refuse(assessment,
+             fmt::format("the CPU takes heads of up to {}, and this model's are {}", kMaxHeadSize, slot.width));
     }
   }
   for (const Op& op : plan.ops) {
     const auto* delta = std::get_if<GatedDelta>(&op);
     if (delta != nullptr && (delta->heads.key_size > kMaxHeadSize || delta->heads.value_size % kPanelRows != 0)) {
-      refuse(fmt::format("the CPU's delta rule takes keys of up to {}, and values of a multiple of {}", kMaxHeadSize,
-                         kPanelRows));
+      refuse(assessment, fmt::format("the CPU's delta rule takes keys of up to {}, and values of a multiple of {}",
+                                     kMaxHeadSize, kPanelRows));
     }
   }
-  return reasons;
 }
 
 std::string kernel_name(const Kernels& kernels, const Op& op) {
@@ -64,6 +61,8 @@ std::string kernel_name(const Kernels& kernels, const Op& op) {
                         [](const ShortConvolution&) -> std::string { return "row pass"; },
                         [&](const GatedDelta&) { return fmt::format("recurrence ({})", kernels.name); },
                         [](const SelectRows&) -> std::string { return "row copy"; },
+                        [](const Feed&) -> std::string { return "row copy"; },
+                        [](const Emit&) -> std::string { return "row copy"; },
                         [](const Sample&) -> std::string { return "host sampler"; },
                     },
                     op);

@@ -1,8 +1,10 @@
 #include "backend/cpu/weights.h"
 
 #include <algorithm>
+#include <set>
 
 #include "backend/cpu/layout.h"
+#include "plan/properties.h"
 
 namespace sluice::cpu {
 namespace {
@@ -60,17 +62,9 @@ Weights::Placement Weights::place(const Plan& plan) {
     carver.take<std::byte>(ceil_div(weight.rows, kPanelRows) * panel_bytes(weight));
   };
   for (const Op& op : plan.ops) {
-    if (const auto* linear = std::get_if<Linear>(&op)) {
-      for (const Projection& part : linear->parts) add(part.weight);
-    } else if (const auto* gated = std::get_if<GatedLinear>(&op)) {
-      add(gated->gate);
-      add(gated->up);
-    } else if (const auto* heads = std::get_if<HeadLinear>(&op)) {
-      std::ranges::for_each(heads->matrices, add);
-    } else if (const auto* experts = std::get_if<Experts>(&op)) {
-      for (const ExpertWeights* weights : {&experts->gate, &experts->up, &experts->down})
-        std::ranges::for_each(weights->matrices, add);
-    }
+    const OpProperties::Matrices matrices = properties(op).matrices;
+    if (matrices.use == OpProperties::Matrices::Use::LookedUp) continue;
+    for (const Weight* weight : matrices.weights) add(*weight);
   }
   placement.bytes = carver.used();
   return placement;
@@ -80,9 +74,11 @@ int64_t Weights::bytes(const Plan& plan) {
   const Placement placement = place(plan);
   int64_t total = placement.bytes;
   for (const auto& bytes : plan.rearranged) total += std::ssize(*bytes);
+  std::set<const std::byte*> tables;  // which are read where they are
   for (const Op& op : plan.ops) {
     const auto* embed = std::get_if<Embed>(&op);
-    if (embed != nullptr && !placement.offsets.contains(key(embed->table))) total += embed->table.bytes();
+    if (embed == nullptr || placement.offsets.contains(key(embed->table))) continue;
+    if (tables.insert(embed->table.data).second) total += embed->table.bytes();
   }
   return total;
 }

@@ -5,6 +5,7 @@
 
 #include "backend/cuda/ops/linear.h"
 #include "plan/buffers.h"
+#include "plan/properties.h"
 
 namespace sluice::cuda {
 namespace {
@@ -42,15 +43,16 @@ Activations::Activations(const Plan& plan, const Limits& limits, Arena& arena)
     : limits_(limits), arena_(arena), values_(plan.values.size()) {
   std::vector<int64_t> sizes(plan.buffers);
   for (const Op& op : plan.ops) {
-    const std::optional<Value> value = dataflow(op).writes;
+    const std::optional<Value> value = properties(op).result.value;
     if (!value) continue;
     const ValueInfo& info = plan[*value];
     (*this)[*value] = {.width = info.width, .extent = info.rows, .is_operand = writes_operand(op)};
-    sizes[info.buffer] = std::max(sizes[info.buffer], bytes((*this)[*value]));
+    sizes[info.buffer] = std::max(sizes[info.buffer], round_up(bytes((*this)[*value]), Arena::kAlignment));
   }
-  std::vector<std::byte*> buffers(sizes.size());
-  std::ranges::transform(sizes, buffers.begin(), [&](int64_t size) { return arena.take(size); });
-  for (size_t id = 0; id < values_.size(); ++id) values_[id].data = buffers[plan.values[id].buffer];
+  const PackedBuffers packed = pack_buffers(plan, sizes);
+  std::byte* const start = arena.take(packed.size);
+  if (arena.counting()) return;
+  for (size_t id = 0; id < values_.size(); ++id) values_[id].data = start + packed.offsets[plan.values[id].buffer];
 }
 
 std::byte* Activations::scratch(Scratch kind, int64_t bytes) {

@@ -11,12 +11,13 @@ namespace sluice::cuda {
 // first its size and then its addresses, from the same code.
 class Arena {
  public:
+  static constexpr int kAlignment = 256;
+
   Arena() = default;
   explicit Arena(std::byte* base) : base_(base) {}
 
   template <class T = std::byte>
   T* take(int64_t count) {
-    constexpr int kAlignment = 256;
     std::byte* start = counting() ? nullptr : base_ + used_;
     used_ += round_up(count * static_cast<int64_t>(sizeof(T)), kAlignment);
     return reinterpret_cast<T*>(start);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "backend/common/records.h"
 #include "backend/cuda/device/runtime.h"
 #include "backend/cuda/ops/kv.h"
 #include "backend/cuda/ops/sample.h"
@@ -35,12 +36,18 @@ struct BatchShape {
 struct Batch {
   Queue queue;
   BatchShape shape;
+  // These have an entry for each row.
   const Token* tokens = nullptr;
+  const int32_t* positions = nullptr;
+  const int32_t* segments = nullptr;
+  const int32_t* port_rows = nullptr;
   // Both have the first pool's page tables. Each output counts as a sequence of one token.
   Sequences sequences;
   Sequences output_sequences;
   int64_t pool_stride = 0;
+  const Journal* journals = nullptr;  // by sequence; a generated run's is that of its first token
   const int32_t* output_rows = nullptr;
+  const int32_t* output_port_rows = nullptr;
   const DeviceOutput* outputs = nullptr;
   Token* last_drawn = nullptr;
   Offloaded* streamer = nullptr;  // if the step copies offloaded matrices to the device

@@ -16,7 +16,7 @@ ExpertTraffic::ExpertTraffic(const Plan& plan, const Offload& offload, Offloaded
                              Arena& workspace)
     : offload_(offload), offloaded_(offloaded), cpu_(cpu) {
   if (!offload.adapts && !offload.on_usage) return;
-  for (const Op& op : plan.ops) {
+  for (const Op& op : plan[plan.text().ops]) {
     if (const auto* experts = std::get_if<Experts>(&op)) counts_.resize(counts_.size() + experts->count());
   }
   device_counts_ = workspace.take<uint32_t>(std::ssize(counts_));

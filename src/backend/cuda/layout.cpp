@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "plan/buffers.h"
+#include "backend/common/assessing.h"
+#include "plan/properties.h"
 
 namespace sluice::cuda {
 
@@ -19,31 +20,21 @@ Layout::Layout(const Gpu& gpu, const BackendOptions& options, const Plan& plan, 
                     options,
                     gpu,
                     cache,
+                    mailbox,
                     arenas_.workspace,
                     offloaded,
                     traffic,
                     {arenas_.weights, offloaded, gpu},
                     {plan, limits, arenas_.workspace}};
-  while (stages.size() < plan.ops.size()) {
-    try {
-      lower_next(lowering);
-    } catch (const Error& refusal) {
-      if (!arenas_.weights.counting()) throw;
-      stages.push_back({{"refused", "refused"}, {}});
-      const std::string reason = fmt::format("on CUDA, {}", refusal.what());
-      if (std::ranges::find(refusals, reason) == refusals.end()) refusals.push_back(reason);
-    }
-  }
+  lower_plan(plan, "CUDA", arenas_.weights.counting(), stages, assessment, [&] { lower_next(lowering); });
   offloaded.reserve_staging(arenas_.workspace);
-}
-
-MemoryUse Layout::memory() const {
-  return {arenas_.weights.used(), arenas_.cache.used(), arenas_.workspace.used(), arenas_.offloaded.used()};
+  assessment.memory = {arenas_.weights.used(), arenas_.cache.used(), arenas_.workspace.used(),
+                       arenas_.offloaded.used()};
 }
 
 Residence* Layout::residence_of(const Plan& plan, const Offload& offload, int index) {
   const Op& op = plan.ops[index];
-  const std::optional<Value> out = dataflow(op).writes;
+  const std::optional<Value> out = properties(op).result.value;
   const bool streams = out && plan[*out].rows == ValueInfo::Rows::Tokens && !std::holds_alternative<Embed>(op);
   if (std::ranges::binary_search(offload.ops, index))
     return &offloaded.add_residence({.in_host = {0}, .streams = streams});

@@ -23,14 +23,12 @@ class Layout {
   Layout(const Layout&) = delete;
   Layout& operator=(const Layout&) = delete;
 
-  MemoryUse memory() const;
-
   PagedCache cache;
   Mailbox mailbox;
   Offloaded offloaded;
   ExpertTraffic traffic;
   std::vector<Stage> stages;
-  std::vector<std::string> refusals;
+  Assessment assessment;
   // A prompt step of this many tokens reads so much of the offloaded matrices that copying them whole is faster.
   int rows_that_stream = 1;
 

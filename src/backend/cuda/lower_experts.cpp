@@ -66,7 +66,9 @@ class ExpertLayer {
     down_bias_ = lowering.weights.floats(op.down.bias);
     reserve(lowering.activations);
 
-    counts_ = lowering.traffic.add_layer(experts_, lowering.weights.residence());
+    // Profiles and placement cover the model's own experts, and a drafting head's stay on the device.
+    if (lowering.plan.text().ops.contains(lowering.op))
+      counts_ = lowering.traffic.add_layer(experts_, lowering.weights.residence());
     if (lowering.traffic.cpu_computes() && lowering.weights.residence() != nullptr) {
       resident_gated_ = lowering.offloaded.resident_only(gated_);
       resident_down_ = lowering.offloaded.resident_only(down_);

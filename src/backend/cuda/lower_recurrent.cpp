@@ -13,8 +13,13 @@ Stage stateful(const Lowering& lowering, int slot, KernelChoice kernels, Args fi
   return {std::move(kernels), [=, pool = lowering.plan.slots.at(slot).pool](const Batch& batch) {
             Args args = fixed;
             args.states.sequences = batch.of(ValueInfo::Rows::Tokens, pool);
+            args.states.journals = batch.journals;
             run(batch, args);
           }};
+}
+
+float* journal(Lowering& lowering, int width) {
+  return lowering.workspace.take<float>(journal_rows(lowering.limits) * width);
 }
 
 }  // namespace
@@ -28,7 +33,8 @@ Stage lower(Lowering& lowering, const ShortConvolution& op) {
        .taps = lowering.weights.floats(taps),
        .tap_count = static_cast<int>(op.taps.size()),
        .width = lowering.plan[op.in].width,
-       .out = lowering.floats(op.out)},
+       .out = lowering.floats(op.out),
+       .journal = journal(lowering, lowering.plan[op.in].width)},
       [](const Batch& batch, const ConvolutionArgs& args) { short_convolution(batch.queue, args); });
 }
 
@@ -39,17 +45,18 @@ Stage lower(Lowering& lowering, const GatedDelta& op) {
   const Limits& limits = lowering.limits;
   std::byte* chunks = lowering.activations.scratch(Scratch::DeltaChunks,
                                                    chunked_delta_bytes(op.heads, limits.prompt_rows, limits.sequences));
-  return stateful<DeltaArgs>(lowering, op.slot, {"chunked delta rule mma", "recurrent delta rule"},
-                             {.heads = op.heads,
-                              .qkv = lowering.floats(op.qkv),
-                              .gates = lowering.floats(op.gates),
-                              .decay_rates = lowering.weights.floats(op.decay_rates),
-                              .out = lowering.floats(op.out)},
-                             [chunks](const Batch& batch, const DeltaArgs& args) {
-                               if (batch.shape.role == Role::Prompt)
-                                 return chunked_gated_delta(batch.queue, args, chunks);
-                               gated_delta(batch.queue, args);
-                             });
+  return stateful<DeltaArgs>(
+      lowering, op.slot, {"chunked delta rule mma", "recurrent delta rule"},
+      {.heads = op.heads,
+       .qkv = lowering.floats(op.qkv),
+       .gates = lowering.floats(op.gates),
+       .decay_rates = lowering.weights.floats(op.decay_rates),
+       .out = lowering.floats(op.out),
+       .journal = journal(lowering, lowering.plan[op.qkv].width + lowering.plan[op.gates].width)},
+      [chunks](const Batch& batch, const DeltaArgs& args) {
+        if (batch.shape.role == Role::Prompt) return chunked_gated_delta(batch.queue, args, chunks);
+        gated_delta(batch.queue, args);
+      });
 }
 
 }  // namespace sluice::cuda

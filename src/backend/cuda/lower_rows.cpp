@@ -11,11 +11,9 @@ Stage lower(Lowering& lowering, const Embed& op) {
   const Activation out = lowering.activations[op.out];
   const auto stage = [&](auto table) -> Stage {
     const std::string name = fmt::format("gather {}", traits(op.table.format).name);
-    // Fenced, so that every later kernel may read the step's description before it waits.
-    return {
-        {name, name}, [=, scale = op.scale](const Batch& batch) {
-          gather_rows(batch.queue.fenced(), table, {batch.tokens, batch.shape.rows, out.width, out.floats(), scale});
-        }};
+    return {{name, name}, [=, scale = op.scale](const Batch& batch) {
+              gather_rows(batch.queue, table, {batch.tokens, batch.shape.rows, out.width, out.floats(), scale});
+            }};
   };
   if (op.table.format == Format::F32)
     return stage(View{.floats = lowering.weights.untiled(op.table), .width = out.width});

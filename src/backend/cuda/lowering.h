@@ -9,6 +9,7 @@
 
 #include "backend/cuda/activations.h"
 #include "backend/cuda/expert_traffic.h"
+#include "backend/cuda/mailbox.h"
 #include "backend/cuda/ops/attention.h"
 #include "backend/cuda/paged_cache.h"
 #include "backend/cuda/weights/store.h"
@@ -28,6 +29,7 @@ struct Lowering {
   const BackendOptions& options;
   const Gpu& gpu;
   const PagedCache& cache;
+  const Mailbox& mailbox;
   Arena& workspace;
   Offloaded& offloaded;
   ExpertTraffic& traffic;
@@ -72,6 +74,8 @@ Stage lower(Lowering& lowering, const RopeAndStoreLatent& op);
 Stage lower(Lowering& lowering, const ShortConvolution& op);
 Stage lower(Lowering& lowering, const GatedDelta& op);
 Stage lower(Lowering& lowering, const SelectRows& op);
+Stage lower(Lowering& lowering, const Feed& op);
+Stage lower(Lowering& lowering, const Emit& op);
 Stage lower(Lowering& lowering, const Sample& op);
 
 }  // namespace sluice::cuda

@@ -8,158 +8,177 @@ namespace sluice::cuda {
 namespace {
 
 // A step's arrays, packed so that the device fetches them in one trip over the bus.
-struct Description {
-  StepHeader* header;
-  DeviceOutput* outputs;
-  Token* tokens;
-  int32_t* past;
-  int32_t* total;
-  int32_t* first_rows;
-  int32_t* tables;
-  int32_t* output_rows;
-  int32_t* output_past;
-  int32_t* output_total;
-  int32_t* output_tables;
+class Description {
+  std::byte* base_;
+  size_t used_ = 0;
+
+  template <class T = int32_t>
+  T* take(int count) {
+    const size_t offset = std::exchange(used_, used_ + count * sizeof(T));
+    return base_ == nullptr ? nullptr : reinterpret_cast<T*>(base_ + offset);
+  }
+
+ public:
+  // The arrays behind a Sequences.
+  struct Spans {
+    int32_t* past;
+    int32_t* total;
+    int32_t* tables;
+    int32_t* rope_shifts;
+
+    void set(int index, const Run& run, int position, int count) const {
+      past[index] = position;
+      total[index] = position + count;
+      tables[index] = run.sequence;
+      rope_shifts[index] = run.rope_shift;
+    }
+  };
 
   Description(std::byte* base, const BatchShape& shape)
-      : header(reinterpret_cast<StepHeader*>(base)),
-        outputs(reinterpret_cast<DeviceOutput*>(header + 1)),
-        tokens(reinterpret_cast<Token*>(outputs + shape.outputs)),
-        past(tokens + shape.rows),
-        total(past + shape.sequences),
-        first_rows(total + shape.sequences),
-        tables(first_rows + shape.sequences),
-        output_rows(tables + shape.sequences),
-        output_past(output_rows + shape.outputs),
-        output_total(output_past + shape.outputs),
-        output_tables(output_total + shape.outputs) {}
+      : base_(base),
+        header(take<StepHeader>(1)),
+        outputs(take<DeviceOutput>(shape.outputs)),
+        journals(take<Journal>(shape.sequences)),
+        tokens(take(shape.rows)),
+        positions(take(shape.rows)),
+        segments(take(shape.rows)),
+        port_rows(take(shape.rows)),
+        first_rows(take(shape.sequences)),
+        spans{take(shape.sequences), take(shape.sequences), take(shape.sequences), take(shape.sequences)},
+        output_rows(take(shape.outputs)),
+        output_port_rows(take(shape.outputs)),
+        output_spans{take(shape.outputs), take(shape.outputs), take(shape.outputs), take(shape.outputs)} {}
 
   static int bytes(const BatchShape& shape) {
-    const size_t integers = shape.rows + 4 * shape.sequences + 4 * shape.outputs;
-    return round_up(
-        static_cast<int>(sizeof(StepHeader) + shape.outputs * sizeof(DeviceOutput) + integers * sizeof(int32_t)), 16);
+    return round_up(static_cast<int>(Description(nullptr, shape).used_), 16);
   }
+
+  StepHeader* header;
+  DeviceOutput* outputs;
+  Journal* journals;
+  Token* tokens;
+  int32_t* positions;
+  int32_t* segments;
+  int32_t* port_rows;
+  int32_t* first_rows;
+  Spans spans;
+  int32_t* output_rows;
+  int32_t* output_port_rows;
+  Spans output_spans;
 };
 
-BatchShape shape_of(const Step& step) {
-  BatchShape shape{.sequences = static_cast<int>(step.runs.size()), .outputs = static_cast<int>(step.outputs.size())};
-  for (const Run& run : step.runs) {
-    shape.rows += static_cast<int>(run.tokens.size());
-    shape.longest = std::max(shape.longest, static_cast<int>(run.tokens.size()));
+BatchShape shape_of(const FlatStep& step) {
+  const auto rows = static_cast<int>(step.rows.size());
+  if (step.step->role == Role::Generated) return BatchShape::generated(bucket_for(rows));
+  BatchShape shape{
+      .rows = rows, .sequences = static_cast<int>(step.runs.size()), .outputs = static_cast<int>(step.outputs.size())};
+  for (const FlatRun& run : step.runs) shape.longest = std::max(shape.longest, run.rows);
+  return shape;
+}
+
+void describe_rows(const FlatStep& step, const Description& description) {
+  for (size_t index = 0; index < step.rows.size(); ++index) {
+    const FlatRow& row = step.rows[index];
+    description.tokens[index] = row.token == kLastDrawn ? last_drawn_by(row.run->sequence) : row.token;
+    description.positions[index] = row.position;
+    description.segments[index] = row.segment();
+    description.port_rows[index] = row.port_row();
   }
-  return step.role == Role::Prompt ? shape : BatchShape::generated(bucket_for(shape.rows));
+  int sequence = 0;
+  for (const FlatRun& run : step.runs) {
+    const int each = step.step->role == Role::Prompt ? run.rows : 1;
+    if (run.rows > 0) description.journals[sequence] = run.journal;
+    for (int first = 0; first < run.rows; first += each, ++sequence) {
+      description.spans.set(sequence, *run.run, run.run->position + first, each);
+      description.first_rows[sequence] = run.first_row + first;
+    }
+  }
 }
 
 }  // namespace
 
 Mailbox::Mailbox(const Plan& plan, const Limits& limits, Arena& workspace)
     : limits_(limits),
-      vocabulary_(plan.vocabulary()),
-      table_size_(std::max(ceil_div(limits.positions, kPageTokens), 2)),
+      vocabulary_(logits_width(plan)),
+      tables_(plan, limits),
       description_bytes_(
           std::max(Description::bytes({Role::Prompt, limits.prompt_rows, limits.sequences, 0, limits.outputs}),
                    Description::bytes(BatchShape::generated(bucket_for(limits.generated_rows))))),
       description_(workspace.take(description_bytes_)),
       steps_begun_(workspace.take<unsigned>(1)),
-      pages_(workspace.take<PageId>(std::ssize(plan.pools) * limits.sequences * table_size_)),
+      pages_(workspace.take<PageId>(tables_.entries())),
       last_drawn_(workspace.take<Token>(limits.sequences)) {
-  if (workspace.counting()) return;
-  known_pages_.resize(plan.pools.size() * limits.sequences * table_size_);
-  Arena counter;
-  place_slots(counter);
-  pinned_ = allocate_pinned(counter.used());
-  Arena host(pinned_.get());
-  place_slots(host);
+  if (!workspace.counting()) {
+    Arena counter;
+    lay_out_host_memory(plan, counter);
+    pinned_ = allocate_pinned(counter.used());
+    Arena host(pinned_.get());
+    lay_out_host_memory(plan, host);
+  }
+  for (const Port& port : plan.ports)
+    ports_.push_back(port.to_host ? host_port_ : workspace.take<float>(port_rows(port, limits) * port.width));
 }
 
-void Mailbox::place_slots(Arena& host) {
+void Mailbox::lay_out_host_memory(const Plan& plan, Arena& host) {
   const int64_t outputs = limits_.outputs;
-  for (Slot& slot : slots_) {
-    slot.description = host.take(description_bytes_);
-    slot.edits = host.take<PageEdit>(std::ssize(known_pages_));
-    slot.recent = host.take<Token>(outputs * kMaxPenaltyWindow);
-    slot.biases = host.take<LogitBias>(outputs * kMaxLogitBiases);
-    slot.masks = host.take<uint32_t>(outputs * ceil_div(vocabulary_, 32));
-    slot.logits = host.take<float>(outputs * vocabulary_);
-    slot.draws = host.take<DrawResult>(outputs);
-    slot.results.reserve(outputs);
+  for (Place& place : places_) {
+    place.description = host.take(description_bytes_);
+    place.edits = host.take<PageEdit>(tables_.entries());
+    place.recent = host.take<Token>(outputs * kMaxPenaltyWindow);
+    place.biases = host.take<LogitBias>(outputs * kMaxLogitBiases);
+    place.masks = host.take<uint32_t>(outputs * ceil_div(vocabulary_, 32));
+    place.logits = host.take<float>(outputs * vocabulary_);
+    place.draws = host.take<DrawResult>(outputs);
+  }
+  for (const Port& port : plan.ports) {
+    if (port.to_host) host_port_ = host.take<float>(port_rows(port, limits_) * port.width);
   }
 }
 
-int Mailbox::list_edits(const Step& step, PageEdit* edits) {
-  int count = 0;
-  for (const Run& run : step.runs) {
-    for (int pool = 0; pool < std::ssize(limits_.pages); ++pool) {
-      const int first = (pool * limits_.sequences + run.sequence) * table_size_;
-      const int pages = std::min(static_cast<int>(run.page_tables[pool].size()), table_size_);
-      for (int index = 0; index < pages; ++index) {
-        const PageId page = run.page_tables[pool][index];
-        if (std::exchange(known_pages_[first + index], page) != page) edits[count++] = {first + index, page};
-      }
-    }
-  }
-  return count;
-}
-
-DeviceOutput Mailbox::describe(const Output& output, int index, Slot& slot) const {
+DeviceOutput Mailbox::describe(const FlatStep& step, int index) const {
   const auto lend = [index]<class T>(std::span<const T> values, T* area, int64_t each) -> const T* {
     if (values.empty()) return nullptr;
     std::copy_n(values.begin(), std::min(std::ssize(values), each), area + index * each);
     return area + index * each;
   };
-  DeviceOutput described{.result = slot.draws + index, .draws = output.draw.has_value()};
-  if (output.keep_logits) described.kept_logits = slot.logits + int64_t{index} * vocabulary_;
-  slot.results.push_back(
-      {.logits = {described.kept_logits, output.keep_logits ? static_cast<size_t>(vocabulary_) : 0}});
+  const Place& place = places_[step.place];
+  const Output& output = *step.outputs[index].output;
+  const FlatRow& row = step.rows[output.row];
+  DeviceOutput described{.result = place.draws + index,
+                         .sequence = row.run->sequence,
+                         .position = row.position,
+                         .draws = output.draw.has_value(),
+                         .is_last_draw = step.outputs[index].is_last_draw};
+  if (output.keep_logits) described.kept_logits = place.logits + int64_t{index} * vocabulary_;
   if (!output.draw) return described;
 
   const Draw& draw = *output.draw;
   const std::span<const Token> recent = draw.settings.penalises() ? draw.recent : std::span<const Token>();
   described.settings = draw.settings;
-  described.recent = lend(recent, slot.recent, kMaxPenaltyWindow);
+  described.recent = lend(recent, place.recent, kMaxPenaltyWindow);
   described.recent_count = static_cast<int>(recent.size());
-  described.biases = lend(draw.biases, slot.biases, kMaxLogitBiases);
+  described.biases = lend(draw.biases, place.biases, kMaxLogitBiases);
   described.bias_count = static_cast<int>(draw.biases.size());
-  described.mask = lend(draw.mask, slot.masks, ceil_div(vocabulary_, 32));
+  described.mask = lend(draw.mask, place.masks, ceil_div(vocabulary_, 32));
   return described;
 }
 
-BatchShape Mailbox::post(const Step& step, int64_t index) {
-  Slot& slot = slots_[index % Program::kMaxStepsInFlight];
+BatchShape Mailbox::post(const FlatStep& step) {
+  const Place& place = places_[step.place];
   const BatchShape shape = shape_of(step);
   // Zeros describe padding: empty sequences, and outputs with nowhere to go.
-  std::memset(slot.description, 0, Description::bytes(shape));
-  const Description description(slot.description, shape);
-  *description.header = {slot.edits, list_edits(step, slot.edits)};
-  slot.results.clear();
-
-  int row = 0;
-  int sequence = 0;
-  int output = 0;
-  for (const Run& run : step.runs) {
-    const int count = static_cast<int>(run.tokens.size());
-    const int each = step.role == Role::Prompt ? count : 1;
-    for (int first = 0; first < count; first += each, ++sequence) {
-      description.past[sequence] = run.position + first;
-      description.total[sequence] = run.position + first + each;
-      description.first_rows[sequence] = row + first;
-      description.tables[sequence] = run.sequence;
-    }
-    std::ranges::replace_copy(run.tokens, description.tokens + row, kLastDrawn, last_drawn_by(run.sequence));
-
-    DeviceOutput* last_draw = nullptr;
-    for (; output < std::ssize(step.outputs) && step.outputs[output].row < row + count; ++output) {
-      DeviceOutput& described = description.outputs[output] = describe(step.outputs[output], output, slot);
-      described.sequence = run.sequence;
-      described.position = run.position + step.outputs[output].row - row;
-      description.output_rows[output] = step.outputs[output].row;
-      description.output_past[output] = described.position;
-      description.output_total[output] = described.position + 1;
-      description.output_tables[output] = run.sequence;
-      if (described.draws) last_draw = &described;
-    }
-    if (last_draw != nullptr) last_draw->is_last_draw = true;
-    row += count;
+  std::memset(place.description, 0, Description::bytes(shape));
+  const Description description(place.description, shape);
+  std::fill_n(description.output_port_rows, shape.outputs, -1);
+  *description.header = {place.edits, tables_.update(*step.step, place.edits)};
+  describe_rows(step, description);
+  for (int index = 0; index < std::ssize(step.outputs); ++index) {
+    const FlatOutput& output = step.outputs[index];
+    const FlatRow& row = step.rows[output.row];
+    description.outputs[index] = describe(step, index);
+    description.output_rows[index] = output.row;
+    description.output_port_rows[index] = output.port_row;
+    description.output_spans.set(index, *row.run, row.position, 1);
   }
   return shape;
 }
@@ -173,41 +192,34 @@ Batch Mailbox::begin(const Queue& queue, const BatchShape& shape) const {
                      .steps_begun = steps_begun_,
                      .pages = pages_,
                      .last_drawn = last_drawn_};
-  std::ranges::transform(slots_, args.descriptions.begin(), &Slot::description);
+  std::ranges::transform(places_, args.descriptions.begin(), &Place::description);
   begin_step(queue, args);
+  const auto sequences = [&](const Description::Spans& spans, int count, int tokens, const int32_t* first_rows) {
+    return Sequences{.count = count,
+                     .tokens = tokens,
+                     .capacity = limits_.positions,
+                     .past = spans.past,
+                     .total = spans.total,
+                     .first_rows = first_rows,
+                     .rope_shifts = spans.rope_shifts,
+                     .tables = spans.tables,
+                     .pages = pages_,
+                     .table_size = tables_.table_size()};
+  };
   return {.queue = queue,
           .shape = shape,
           .tokens = description.tokens,
-          .sequences = {.count = shape.sequences,
-                        .tokens = shape.longest,
-                        .capacity = limits_.positions,
-                        .past = description.past,
-                        .total = description.total,
-                        .first_rows = description.first_rows,
-                        .tables = description.tables,
-                        .pages = pages_,
-                        .table_size = table_size_},
-          .output_sequences = {.count = shape.outputs,
-                               .tokens = 1,
-                               .capacity = limits_.positions,
-                               .past = description.output_past,
-                               .total = description.output_total,
-                               .tables = description.output_tables,
-                               .pages = pages_,
-                               .table_size = table_size_},
-          .pool_stride = int64_t{limits_.sequences} * table_size_,
+          .positions = description.positions,
+          .segments = description.segments,
+          .port_rows = description.port_rows,
+          .sequences = sequences(description.spans, shape.sequences, shape.longest, description.first_rows),
+          .output_sequences = sequences(description.output_spans, shape.outputs, 1, nullptr),
+          .pool_stride = tables_.pool_entries(),
+          .journals = description.journals,
           .output_rows = description.output_rows,
+          .output_port_rows = description.output_port_rows,
           .outputs = description.outputs,
           .last_drawn = last_drawn_};
-}
-
-std::span<const OutputResult> Mailbox::results(int64_t index) {
-  Slot& slot = slots_[index % Program::kMaxStepsInFlight];
-  for (size_t output = 0; output < slot.results.size(); ++output) {
-    slot.results[output].status = slot.draws[output].status;
-    slot.results[output].token = slot.draws[output].token;
-  }
-  return slot.results;
 }
 
 }  // namespace sluice::cuda

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <array>
-#include <span>
 #include <vector>
 
-#include "backend/backend.h"
+#include "backend/common/host_half.h"
+#include "backend/common/page_tables.h"
 #include "backend/cuda/arena.h"
 #include "backend/cuda/batch.h"
 #include "backend/cuda/ops/begin_step.h"
@@ -17,16 +17,18 @@ class Mailbox {
  public:
   Mailbox(const Plan& plan, const Limits& limits, Arena& workspace);
 
-  // Writes the description of the program's step number `index`.
-  BatchShape post(const Step& step, int64_t index);
+  float* port(int index) const { return ports_.at(index); }
+
+  // Writes the step's description.
+  BatchShape post(const FlatStep& step);
   // Launches the kernel that takes the next description.
   Batch begin(const Queue& queue, const BatchShape& shape) const;
   // Once that step has finished.
-  std::span<const OutputResult> results(int64_t index);
+  Delivery delivery(int place) const { return {places_[place].draws, places_[place].logits, host_port_}; }
 
  private:
   // Host memory for one step in flight.
-  struct Slot {
+  struct Place {
     std::byte* description = nullptr;
     PageEdit* edits = nullptr;
     Token* recent = nullptr;
@@ -34,25 +36,24 @@ class Mailbox {
     uint32_t* masks = nullptr;
     float* logits = nullptr;
     DrawResult* draws = nullptr;
-    std::vector<OutputResult> results;
   };
 
-  void place_slots(Arena& host);
-  int list_edits(const Step& step, PageEdit* edits);
-  DeviceOutput describe(const Output& output, int index, Slot& slot) const;
+  void lay_out_host_memory(const Plan& plan, Arena& host);
+  DeviceOutput describe(const FlatStep& step, int index) const;
 
   Limits limits_;
   int vocabulary_;
-  int table_size_;  // a state's table has two pages
+  PageTableMirror tables_;
   int64_t description_bytes_;
-  std::vector<PageId> known_pages_;  // what the device's tables hold: [pool][sequence][page]
   PinnedMemory pinned_;
-  std::array<Slot, Program::kMaxStepsInFlight> slots_;
+  std::array<Place, Program::kMaxStepsInFlight> places_;
+  float* host_port_ = nullptr;
 
   std::byte* description_;
   unsigned* steps_begun_;
   PageId* pages_;
   Token* last_drawn_;
+  std::vector<float*> ports_;
 };
 
 }  // namespace sluice::cuda

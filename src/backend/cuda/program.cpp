@@ -3,40 +3,34 @@
 #include <algorithm>
 #include <map>
 
-#include "backend/common/step_checker.h"
+#include "backend/common/assessing.h"
+#include "backend/common/host_half.h"
 #include "backend/cuda/expert_worker.h"
 #include "backend/cuda/layout.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/machine.h"
-#include "plan/buffers.h"
 
 namespace sluice::cuda {
 namespace {
 
-class CudaProgram final : public Program {
+class CudaProgram final : public HostHalf {
  public:
   CudaProgram(const Card& card, const BackendOptions& options, const Plan& plan, const Limits& limits,
               const MemoryUse& use, const HostExpertsLoader* load_for_cpu)
-      : card_(card),
-        limits_(limits),
-        checker_(plan, limits_),
-        stages_that_fill_cache_(ops_that_fill_cache(plan)),
+      : HostHalf(plan, limits),
+        card_(card),
         stream_(make_stream()),
         memory_(allocate_device(use.total())),
         host_memory_(use.offloaded > 0 ? allocate_pinned(use.offloaded) : nullptr),
-        cpu_(load_for_cpu != nullptr ? std::make_unique<CpuExperts>(plan, limits_, *load_for_cpu) : nullptr),
-        layout_(card.gpu, options, plan, limits_,
+        cpu_(load_for_cpu != nullptr ? std::make_unique<CpuExperts>(plan, this->limits(), *load_for_cpu) : nullptr),
+        layout_(card.gpu, options, plan, this->limits(),
                 {Arena(memory_.get()), Arena(memory_.get() + use.weights),
                  Arena(memory_.get() + use.weights + use.cache), Arena(host_memory_.get())},
                 cpu_.get()) {
     check(cudaMemsetAsync(memory_.get() + use.weights, 0, use.cache + use.workspace, stream_.get()), "clearing memory");
     for (Event& event : finished_) event = make_event();
-    if (options.enabled(Feature::Graphs)) {
-      for (int rows = 1; rows <= limits.generated_rows; rows = bucket_for(rows) + 1) {
-        graphs_[bucket_for(rows)] = record(BatchShape::generated(bucket_for(rows)));
-      }
-    }
+    if (options.enabled(Feature::Graphs) && plan.generates()) record_graphs();
     check(cudaStreamSynchronize(stream_.get()), "loading the model");
   }
 
@@ -53,38 +47,6 @@ class CudaProgram final : public Program {
   }
   CudaProgram(const CudaProgram&) = delete;
   CudaProgram& operator=(const CudaProgram&) = delete;
-
-  void submit(const Step& step) override {
-    require(submitted_ - collected_ < kMaxStepsInFlight, "more than {} steps are in flight", kMaxStepsInFlight);
-    checker_.check(step);
-    card_.select();
-    const BatchShape shape = layout_.mailbox.post(step, submitted_);
-    if (shape.role == Role::Generated) {
-      layout_.traffic.before_step(stream_.get());
-      if (cpu_) cpu_->expect_step();
-    }
-    if (shape.role == Role::Generated && !graphs_.empty()) {
-      check(cudaGraphLaunch(graphs_.at(shape.rows).get(), stream_.get()), "launching a step");
-    } else {
-      launch_step(shape);
-    }
-    check(cudaEventRecord(finished_[submitted_++ % kMaxStepsInFlight].get(), stream_.get()), "launching a step");
-  }
-
-  std::span<const OutputResult> collect() override {
-    require(collected_ < submitted_, "no step is in flight");
-    const int64_t index = collected_++;
-    check(cudaEventSynchronize(finished_[index % kMaxStepsInFlight].get()), "running a step");
-    if (cpu_) cpu_->check_answers();
-    return layout_.mailbox.results(index);
-  }
-
-  void copy_page(int pool, PageId from, PageId to) override {
-    checker_.check_page(pool, from);
-    checker_.check_page(pool, to);
-    card_.select();
-    layout_.cache.copy_page(stream_.get(), pool, from, to);
-  }
 
   int64_t page_bytes(int pool) const override { return layout_.cache.page_bytes(pool); }
 
@@ -112,7 +74,7 @@ class CudaProgram final : public Program {
 
    private:
     void transfer(PageId page, cudaMemcpyKind direction) const {
-      program_.checker_.check_page(pool_, page);
+      program_.check_page(pool_, page);
       program_.card_.select();
       program_.layout_.cache.transfer_page(program_.stream_.get(), pool_, page, memory_.get(), direction);
     }
@@ -122,20 +84,61 @@ class CudaProgram final : public Program {
     PinnedMemory memory_;
   };
 
-  void launch_step(const BatchShape& shape) {
-    Batch batch = layout_.mailbox.begin({stream_.get(), card_.gpu}, shape);
+  void launch(const FlatStep& step) override {
+    card_.select();
+    const BatchShape shape = layout_.mailbox.post(step);
+    if (shape.role == Role::Generated && step.step->pass == Pass::Kind::Text) {
+      layout_.traffic.before_step(stream_.get());
+      if (cpu_) cpu_->expect_step();
+    }
+    if (shape.role == Role::Prompt) {
+      launch_ops(step.ops, shape);
+    } else if (const auto graph = graphs_.find({step.step->pass, shape.rows}); graph != graphs_.end()) {
+      check(cudaGraphLaunch(graph->second.get(), stream_.get()), "launching a step");
+    } else {
+      launch_ops(plan().find(step.step->pass)->ops, shape);
+    }
+    check(cudaEventRecord(finished_[step.place].get(), stream_.get()), "launching a step");
+  }
+
+  Delivery wait(int place) override {
+    check(cudaEventSynchronize(finished_[place].get()), "running a step");
+    if (cpu_) cpu_->check_answers();
+    return layout_.mailbox.delivery(place);
+  }
+
+  void copy_checked_page(int pool, PageId from, PageId to) override {
+    card_.select();
+    layout_.cache.copy_page(stream_.get(), pool, from, to);
+  }
+
+  void launch_ops(OpRange ops, const BatchShape& shape) {
+    const Queue queue{stream_.get(), card_.gpu};
+    Batch batch = layout_.mailbox.begin(queue, shape);
     if (shape.rows == 0) return;
     if (shape.role == Role::Prompt && shape.rows >= layout_.rows_that_stream && host_memory_) {
       batch.streamer = &layout_.offloaded;
       batch.streamer->begin_streaming();
     }
-    const size_t needed = shape.outputs == 0 ? stages_that_fill_cache_ : layout_.stages.size();
-    for (const Stage& stage : std::span(layout_.stages).first(needed)) stage.launch(batch);
+    for (int op = ops.begin; op < ops.end; ++op) {
+      // The first stage is fenced, so that every later kernel may read the step's description before it waits.
+      batch.queue = op == ops.begin ? queue.fenced() : queue;
+      layout_.stages[op].launch(batch);
+    }
   }
 
-  Graph record(const BatchShape& shape) {
+  void record_graphs() {
+    for (const Pass& pass : plan().passes) {
+      const int most = pass.kind == Pass::Kind::Text ? limits().generated_rows : limits().sequences;
+      for (int rows = 1; rows <= most; rows = bucket_for(rows) + 1) {
+        graphs_[{pass.kind, bucket_for(rows)}] = record(pass.ops, BatchShape::generated(bucket_for(rows)));
+      }
+    }
+  }
+
+  Graph record(OpRange ops, const BatchShape& shape) {
     check(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeThreadLocal), "recording a step");
-    launch_step(shape);
+    launch_ops(ops, shape);
     cudaGraph_t recorded = nullptr;
     check(cudaStreamEndCapture(stream_.get(), &recorded), "recording a step");
     const std::unique_ptr<CUgraph_st, Release<cudaGraphDestroy>> recording(recorded);
@@ -147,33 +150,25 @@ class CudaProgram final : public Program {
   }
 
   Card card_;
-  Limits limits_;
-  StepChecker checker_;
-  size_t stages_that_fill_cache_;
   Stream stream_;
   DeviceMemory memory_;
   PinnedMemory host_memory_;
   std::unique_ptr<CpuExperts> cpu_;
   Layout layout_;
-  std::map<int, Graph> graphs_;  // by bucket
+  std::map<std::pair<Pass::Kind, int>, Graph> graphs_;  // by bucket
   std::array<Event, kMaxStepsInFlight> finished_;
-  int64_t submitted_ = 0;
-  int64_t collected_ = 0;
 };
 
 }  // namespace
 
 Assessment assess_program(const Card& card, const BackendOptions& options, const Plan& plan, const Limits& limits) {
-  const Layout layout(card.gpu, options, plan, limits, {}, nullptr);
-  Assessment assessment{.refusals = layout.refusals, .memory = layout.memory()};
-  for (const Stage& stage : layout.stages) assessment.kernels.push_back(stage.kernels);
-  return assessment;
+  return Layout(card.gpu, options, plan, limits, {}, nullptr).assessment;
 }
 
 std::unique_ptr<Program> compile_program(const Card& card, const BackendOptions& options, const Plan& plan,
                                          const Limits& limits, const HostExpertsLoader& load_for_cpu) {
   const Assessment assessment = assess_program(card, options, plan, limits);
-  if (!assessment.refusals.empty()) fail("{}", assessment.refusals.front());
+  require_no_refusal(assessment);
   card.select();
   const std::string machine =
       fmt::format("sm_{} with {} multiprocessors; {}; -t {}", card.gpu.architecture, card.gpu.multiprocessors,

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "backend/common/assessing.h"
 #include "base/error.h"
+#include "plan/buffers.h"
 
 namespace sluice::vulkan {
 
@@ -25,34 +27,43 @@ Layout::Layout(const Tuning& tuning, const Plan& plan, const Limits& limits, Are
     : weights(tuning.textures ? arenas.textures : arenas.weights, arenas.weights, uploader),
       cache(plan, limits, arenas.cache, weights),
       mailbox(plan, limits, arenas.workspace, arenas.host, uploader) {
-  Lowering lowering{plan, limits, tuning, cache, mailbox, weights, pipelines};
+  Lowering lowering{plan, limits, tuning, cache, mailbox, arenas.workspace, weights, pipelines};
   require(lowering.most_rows(Extent::Tokens) <= kMaxGroups, "a step has at most {} tokens; lower -ub", kMaxGroups);
   require(limits.offload.empty(), "weights cannot stay in the host's memory; use --device cuda or cpu");
-  std::vector<int64_t> sizes(plan.buffers);
-  for (const ValueInfo& value : plan.values)
-    sizes[value.buffer] = std::max(sizes[value.buffer], 4 * lowering.most_rows(value.rows) * value.width);
-  for (const int64_t size : sizes) lowering.buffers.push_back(arenas.workspace.take(size).address);
+  place_buffers(lowering);
   begin_step = lowering.pipeline({"begin_step", {tuning.row_threads()}});
-  for (const Op& op : plan.ops) {
-    try {
-      stages.push_back(std::visit([&](const auto& known) { return lower(lowering, known); }, op));
-    } catch (const Error& refusal) {
-      if (!arenas.weights.counting()) throw;
-      stages.push_back({{"refused", "refused"}, {}});
-      const std::string reason = fmt::format("on Vulkan, {}", refusal.what());
-      if (std::ranges::find(refusals, reason) == refusals.end()) refusals.push_back(reason);
-    }
-  }
+  lower_plan(plan, "Vulkan", arenas.weights.counting(), stages, assessment, [&] {
+    stages.push_back(std::visit([&](const auto& op) { return lower(lowering, op); }, plan.ops[stages.size()]));
+  });
   std::ranges::transform(lowering.scratch_bytes, scratch.begin(),
                          [&](int64_t bytes) { return arenas.workspace.take(bytes).address; });
+}
+
+void Layout::place_buffers(Lowering& lowering) {
+  const Plan& plan = lowering.plan;
+  std::vector<int64_t> sizes(plan.buffers);
+  for (const ValueInfo& value : plan.values)
+    sizes[value.buffer] = round_up(4 * lowering.most_rows(value.rows) * value.width, Arena::kAlignment);
+  const int64_t piece = round_down(lowering.workspace.largest(), Arena::kAlignment);
+  const PackedBuffers packed = pack_buffers(plan, sizes, piece);
+  std::vector<int64_t> piece_sizes(ceil_div(packed.size, piece));
+  for (size_t buffer = 0; buffer < sizes.size(); ++buffer) {
+    int64_t& size = piece_sizes[packed.offsets[buffer] / piece];
+    size = std::max(size, packed.offsets[buffer] % piece + sizes[buffer]);
+  }
+  std::vector<Address> pieces;
+  for (const int64_t size : piece_sizes) pieces.push_back(lowering.workspace.take(size).address);
+  for (size_t buffer = 0; buffer < sizes.size(); ++buffer) {
+    const Address address = pieces[packed.offsets[buffer] / piece] + packed.offsets[buffer] % piece;
+    lowering.buffers.push_back(address);
+    buffer_sizes[address] = std::max(buffer_sizes[address], sizes[buffer]);
+  }
 }
 
 Assessment assess_layout(Arenas& arenas, const Tuning& tuning, const Plan& plan, const Limits& limits) {
   Assessment assessment;
   try {
-    const Layout layout(tuning, plan, limits, arenas);
-    assessment.refusals = layout.refusals;
-    for (const Stage& stage : layout.stages) assessment.kernels.push_back(stage.kernels);
+    assessment = Layout(tuning, plan, limits, arenas).assessment;
   } catch (const Error& refusal) {
     assessment.refusals = {fmt::format("on Vulkan, {}", refusal.what())};
     assessment.kernels.assign(plan.ops.size(), {"refused", "refused"});

@@ -27,11 +27,15 @@ struct Layout {
   PerScratch<Address> scratch{};
   const Pipeline* begin_step = nullptr;
   std::vector<Stage> stages;
-  std::vector<std::string> refusals;
+  BufferSizes buffer_sizes;
+  Assessment assessment;  // without the memory
 
   // Without pipelines and an uploader, it only counts.
   Layout(const Tuning& tuning, const Plan& plan, const Limits& limits, Arenas& arenas, Pipelines* pipelines = nullptr,
          Uploader* uploader = nullptr);
+
+ private:
+  void place_buffers(Lowering& lowering);
 };
 
 // Lays the plan out in arenas that only count.

@@ -8,14 +8,18 @@ namespace {
 
 struct ConvolutionArguments {
   PageTables tables;
-  Address source, taps, target, rows, runs, states;
+  Address source, taps, target, rows, runs, states, journal;
   int columns;
 };
 struct DeltaArguments {
   PageTables tables;
-  Address source, gates, decay_rates, target, runs, states;
+  Address source, gates, decay_rates, target, runs, states, source_journal, gates_journal;
   int key_heads, value_heads, value_size, tiled;
 };
+
+Address journal(Lowering& lowering, Value value) {
+  return lowering.workspace.take(4 * journal_rows(lowering.limits) * lowering[value].width).address;
+}
 
 }  // namespace
 
@@ -27,6 +31,7 @@ Stage lower(Lowering& lowering, const ShortConvolution& op) {
                                    .taps = lowering.weights.put(taps),
                                    .target = lowering[op.out].address,
                                    .states = lowering.cache.address(op.slot),
+                                   .journal = journal(lowering, op.in),
                                    .columns = lowering[op.in].width};
   const int threads = lowering.tuning.row_threads();
   const Pipeline* convolve =
@@ -51,6 +56,8 @@ Stage lower(Lowering& lowering, const GatedDelta& op) {
                              .decay_rates = lowering.weights.put(op.decay_rates),
                              .target = lowering[op.out].address,
                              .states = lowering.cache.address(op.slot),
+                             .source_journal = journal(lowering, op.qkv),
+                             .gates_journal = journal(lowering, op.gates),
                              .key_heads = heads.keys,
                              .value_heads = heads.values,
                              .value_size = heads.value_size,

@@ -50,6 +50,7 @@ struct Lowering {
   const Tuning& tuning;
   const PagedCache& cache;
   const Mailbox& mailbox;
+  Arena& workspace;
   WeightStore& weights;
   Pipelines* pipelines;  // null while assessing
   std::vector<Address> buffers;
@@ -111,6 +112,8 @@ Stage lower(Lowering& lowering, const Attention& op);
 Stage lower(Lowering& lowering, const ShortConvolution& op);
 Stage lower(Lowering& lowering, const GatedDelta& op);
 Stage lower(Lowering& lowering, const SelectRows& op);
+Stage lower(Lowering& lowering, const Feed& op);
+Stage lower(Lowering& lowering, const Emit& op);
 Stage lower(Lowering& lowering, const Sample& op);
 
 }  // namespace sluice::vulkan

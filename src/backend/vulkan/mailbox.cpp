@@ -13,10 +13,15 @@ struct alignas(16) Header {
   uint32_t edits;
 };
 struct DeviceRow {
-  int32_t source, position, sequence, run;
+  int32_t source, position, sequence, run, rope_position, segment, port_row, unused;
+
+  static DeviceRow of(const FlatRow& row, int source, int run, int port_row) {
+    return {source, row.position, row.run->sequence, run, row.rope_position(), row.segment(), port_row};
+  }
 };
 struct DeviceRun {
   int32_t first_row, count, position, sequence;
+  Journal journal;
 };
 struct alignas(16) DeviceOutput {
   static constexpr uint32_t kDraws = 1, kKeepsLogits = 2, kDrawsLast = 4;
@@ -25,10 +30,6 @@ struct alignas(16) DeviceOutput {
   uint32_t flags, top_k;
   float temperature, top_p, min_p, repeat_penalty, frequency_penalty, presence_penalty;
   uint32_t recent, recent_count, biases, bias_count, mask;
-};
-struct DrawResult {
-  OutputResult::Status status;
-  Token token;
 };
 
 // The offsets of a description's arrays. The draws' lists follow them.
@@ -85,96 +86,67 @@ void describe(const Draw& draw, int vocabulary, Lists& lists, DeviceOutput& outp
 
 }  // namespace
 
-StepShape StepShape::of(const Step& step) {
-  StepShape shape{.runs = static_cast<int>(step.runs.size()), .outputs = static_cast<int>(step.outputs.size())};
-  for (const Run& run : step.runs) shape.tokens += static_cast<int>(run.tokens.size());
-  return shape;
+StepShape StepShape::of(const FlatStep& step) {
+  return {static_cast<int>(step.rows.size()), static_cast<int>(step.runs.size()), static_cast<int>(step.outputs.size()),
+          step.step->pass};
 }
 
 Mailbox::Mailbox(const Plan& plan, const Limits& limits, Arena& workspace, Arena& host, Uploader* uploader)
-    : sequences_(limits.sequences),
-      vocabulary_(plan.vocabulary()),
-      table_size_(std::max(ceil_div(limits.positions, kPageTokens), 2)) {
+    : vocabulary_(logits_width(plan)), tables_(plan, limits) {
   const int64_t outputs = limits.outputs;
-  const int64_t entries = std::ssize(plan.pools) * sequences_ * table_size_;
   const int64_t description_bytes =
-      Offsets({std::max(limits.prompt_rows, limits.generated_rows), sequences_, limits.outputs}).lists +
+      Offsets({std::max(limits.prompt_rows, limits.generated_rows), limits.sequences, limits.outputs}).lists +
       outputs * 4 * (kMaxPenaltyWindow + 2 * kMaxLogitBiases + ceil_div(vocabulary_, 32));
-  const Place last_drawn = workspace.take(int64_t{4} * sequences_);
+  const Place last_drawn = workspace.take(int64_t{4} * limits.sequences);
   last_drawn_ = last_drawn.address;
   description_ = workspace.take(description_bytes).address;
-  pages_ = workspace.take(4 * entries).address;
-  for (Slot& slot : slots_) {
-    slot = {host.take(description_bytes), host.take(8 * entries), host.take(4 * outputs * vocabulary_),
-            host.take(outputs * int64_t{sizeof(DrawResult)})};
-    slot.results.reserve(outputs);
+  pages_ = workspace.take(4 * tables_.entries()).address;
+  for (Flight& flight : flights_) {
+    flight = {host.take(description_bytes), host.take(8 * tables_.entries()), host.take(4 * outputs * vocabulary_),
+              host.take(outputs * int64_t{sizeof(DrawResult)})};
   }
-  if (uploader == nullptr) return;
-  known_pages_.assign(entries, kNoPage);
-  uploader->clear(last_drawn, int64_t{4} * sequences_);
+  for (const Port& port : plan.ports) {
+    const int64_t bytes = 4 * port_rows(port, limits) * port.width;
+    ports_.push_back((port.to_host ? host : workspace).take(bytes));
+    if (port.to_host) host_port_ = ports_.back().host<float>();
+  }
+  if (uploader != nullptr) uploader->clear(last_drawn, int64_t{4} * limits.sequences);
 }
 
 PageTables Mailbox::tables(int pool) const {
-  return {pages_ + int64_t{4} * pool * sequences_ * table_size_, static_cast<uint32_t>(table_size_)};
+  return {pages_ + 4 * tables_.pool_entries() * pool, static_cast<uint32_t>(tables_.table_size())};
 }
 
-uint32_t Mailbox::list_edits(const Step& step, uint32_t* edits) {
-  const size_t pools = known_pages_.size() / sequences_ / table_size_;
-  uint32_t count = 0;
-  for (const Run& run : step.runs) {
-    for (size_t pool = 0; pool < pools; ++pool) {
-      const size_t first = (pool * sequences_ + run.sequence) * table_size_;
-      const std::span<const PageId> table = run.page_tables[pool];
-      for (size_t index = 0; index < std::min<size_t>(table.size(), table_size_); ++index) {
-        if (std::exchange(known_pages_[first + index], table[index]) == table[index]) continue;
-        *edits++ = first + index;
-        *edits++ = table[index];
-        ++count;
-      }
-    }
-  }
-  return count;
-}
-
-void Mailbox::post(const Step& step, int slot_index) {
-  Slot& slot = slots_[slot_index];
+void Mailbox::post(const FlatStep& step) {
+  const Flight& flight = flights_[step.place];
   const Offsets offsets(StepShape::of(step));
-  auto* token_rows = (slot.description + offsets.token_rows).host<DeviceRow>();
-  auto* output_rows = (slot.description + offsets.output_rows).host<DeviceRow>();
-  auto* runs = (slot.description + offsets.runs).host<DeviceRun>();
-  auto* outputs = (slot.description + offsets.outputs).host<DeviceOutput>();
-  Lists lists{slot.description.host<uint32_t>(), static_cast<uint32_t>(offsets.lists / 4)};
-  slot.results.clear();
+  auto* token_rows = (flight.description + offsets.token_rows).host<DeviceRow>();
+  auto* output_rows = (flight.description + offsets.output_rows).host<DeviceRow>();
+  auto* runs = (flight.description + offsets.runs).host<DeviceRun>();
+  auto* outputs = (flight.description + offsets.outputs).host<DeviceOutput>();
+  Lists lists{flight.description.host<uint32_t>(), static_cast<uint32_t>(offsets.lists / 4)};
 
-  int row = 0;
-  int output = 0;
   for (int index = 0; index < std::ssize(step.runs); ++index) {
-    const Run& run = step.runs[index];
-    const int count = static_cast<int>(run.tokens.size());
-    runs[index] = {row, count, run.position, run.sequence};
-    for (int i = 0; i < count; ++i) token_rows[row + i] = {run.tokens[i], run.position + i, run.sequence, index};
-
-    DeviceOutput* last_draw = nullptr;
-    for (; output < std::ssize(step.outputs) && step.outputs[output].row < row + count; ++output) {
-      const Output& wanted = step.outputs[output];
-      const int position = run.position + wanted.row - row;
-      output_rows[output] = {wanted.row, position, run.sequence, index};
-      outputs[output] = {
-          .position = position, .sequence = run.sequence, .flags = wanted.keep_logits ? DeviceOutput::kKeepsLogits : 0};
-      slot.results.push_back({.logits = {slot.logits.host<float>() + int64_t{output} * vocabulary_,
-                                         wanted.keep_logits ? static_cast<size_t>(vocabulary_) : 0}});
-      if (!wanted.draw) continue;
-      last_draw = &outputs[output];
-      describe(*wanted.draw, vocabulary_, lists, *last_draw);
-    }
-    if (last_draw != nullptr) last_draw->flags |= DeviceOutput::kDrawsLast;
-    row += count;
+    const FlatRun& run = step.runs[index];
+    runs[index] = {run.first_row, run.rows, run.run->position, run.run->sequence, run.journal};
+    for (const FlatRow& row : std::span(step.rows).subspan(run.first_row, run.rows))
+      *token_rows++ = DeviceRow::of(row, row.token, index, row.port_row());
   }
-  *slot.description.host<Header>() = {ceil_div(lists.end, 4), list_edits(step, slot.edits.host<uint32_t>())};
+  for (const FlatOutput& flat : step.outputs) {
+    const FlatRow& row = step.rows[flat.row];
+    *output_rows++ = DeviceRow::of(row, flat.row, flat.run, flat.port_row);
+    DeviceOutput output{.position = row.position, .sequence = row.run->sequence};
+    if (flat.output->keep_logits) output.flags |= DeviceOutput::kKeepsLogits;
+    if (flat.is_last_draw) output.flags |= DeviceOutput::kDrawsLast;
+    if (flat.output->draw) describe(*flat.output->draw, vocabulary_, lists, output);
+    *outputs++ = output;
+  }
+  const int edits = tables_.update(*step.step, flight.edits.host<PageEdit>());
+  *flight.description.host<Header>() = {ceil_div(lists.end, 4), static_cast<uint32_t>(edits)};
 }
 
-StepAddresses Mailbox::begin(Recorder& recorder, const Pipeline* pipeline, const StepShape& shape, int slot) const {
-  const Slot& own = slots_[slot];
+StepAddresses Mailbox::begin(Recorder& recorder, const Pipeline* pipeline, const StepShape& shape, int place) const {
+  const Flight& own = flights_[place];
   const std::array arguments{own.description.address, own.edits.address, description_, pages_};
   recorder.dispatch(pipeline, arguments, {.x = 4 + shape.outputs}, {});
   recorder.wait_for_all();
@@ -189,14 +161,8 @@ StepAddresses Mailbox::begin(Recorder& recorder, const Pipeline* pipeline, const
           .results = own.draws.address};
 }
 
-std::span<const OutputResult> Mailbox::results(int slot_index) {
-  Slot& slot = slots_[slot_index];
-  for (size_t output = 0; output < slot.results.size(); ++output) {
-    const DrawResult& draw = slot.draws.host<DrawResult>()[output];
-    slot.results[output].status = draw.status;
-    slot.results[output].token = draw.token;
-  }
-  return slot.results;
+Delivery Mailbox::delivery(int place) const {
+  return {flights_[place].draws.host<DrawResult>(), flights_[place].logits.host<float>(), host_port_};
 }
 
 }  // namespace sluice::vulkan

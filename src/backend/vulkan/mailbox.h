@@ -2,7 +2,8 @@
 
 #include <array>
 
-#include "backend/backend.h"
+#include "backend/common/host_half.h"
+#include "backend/common/page_tables.h"
 #include "backend/vulkan/device/recorder.h"
 #include "backend/vulkan/weights/uploader.h"
 
@@ -13,8 +14,9 @@ struct StepShape {
   int tokens = 0;
   int runs = 0;
   int outputs = 0;
+  Pass::Kind pass = Pass::Kind::Text;
 
-  static StepShape of(const Step& step);
+  static StepShape of(const FlatStep& step);
   auto operator<=>(const StepShape&) const = default;
 };
 
@@ -36,37 +38,36 @@ struct StepAddresses {
   Address results = 0;
 };
 
-// Carries steps to the device and results back, through host memory that the shaders reach. It has a slot for each step
-// in flight.
+// Carries steps to the device and results back, through host memory that the shaders reach. It has a place for each
+// step in flight.
 class Mailbox {
  public:
   Mailbox(const Plan& plan, const Limits& limits, Arena& workspace, Arena& host, Uploader* uploader);
 
   PageTables tables(int pool) const;
-  void post(const Step& step, int slot);
+  Address port(int index) const { return ports_.at(index).address; }
+
+  void post(const FlatStep& step);
   // Records the first dispatch of a step, which fetches what was posted.
-  StepAddresses begin(Recorder& recorder, const Pipeline* pipeline, const StepShape& shape, int slot) const;
-  std::span<const OutputResult> results(int slot);
+  StepAddresses begin(Recorder& recorder, const Pipeline* pipeline, const StepShape& shape, int place) const;
+  Delivery delivery(int place) const;
 
  private:
-  struct Slot {
+  struct Flight {
     Place description;
     Place edits;
     Place logits;
     Place draws;
-    std::vector<OutputResult> results;
   };
 
-  uint32_t list_edits(const Step& step, uint32_t* edits);
-
-  int sequences_;
   int vocabulary_;
-  int table_size_;
+  PageTableMirror tables_;
   Address description_ = 0;
   Address pages_ = 0;
   Address last_drawn_ = 0;
-  std::vector<PageId> known_pages_;  // what the device's tables hold
-  std::array<Slot, Program::kMaxStepsInFlight> slots_;
+  std::vector<Place> ports_;
+  const float* host_port_ = nullptr;
+  std::array<Flight, Program::kMaxStepsInFlight> flights_;
 };
 
 }  // namespace sluice::vulkan

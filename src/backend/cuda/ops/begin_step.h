@@ -3,14 +3,10 @@
 #include <array>
 
 #include "backend/backend.h"
+#include "backend/common/records.h"
 #include "backend/cuda/device/runtime.h"
 
 namespace sluice::cuda {
-
-struct PageEdit {
-  int32_t index = 0;  // into all page tables
-  PageId page = kNoPage;
-};
 
 // What a step's description starts with.
 struct alignas(16) StepHeader {

@@ -35,7 +35,8 @@ struct Sequences {
   int capacity = 0;  // positions in each; lengths are clamped to it
   const int32_t* past = nullptr;
   const int32_t* total = nullptr;
-  const int32_t* first_rows = nullptr;  // null: each takes `tokens` rows, padding included
+  const int32_t* first_rows = nullptr;   // null: each takes `tokens` rows, padding included
+  const int32_t* rope_shifts = nullptr;  // what RoPE adds to positions; null: nothing
 
   // Which page table each sequence uses. Null: the cache is contiguous.
   const int32_t* tables = nullptr;

@@ -13,13 +13,16 @@ constexpr int kThreads = 128;
 __global__ void convolution_kernel(const __grid_constant__ ConvolutionArgs args) {
   let_next_kernel_start();
   const StatefulRun run(args.states, blockIdx.y);
+  if (run.tokens.count == 0 && blockIdx.y > 0) return;  // the first sequence's blocks do the waiting
   wait_for_previous_kernel();
   const int column = blockIdx.x * kThreads + threadIdx.x;
   if (run.tokens.count == 0 || column >= args.width) return;
   const int kept = args.tap_count - 1;
   const auto input = [&](int token) -> float {
     if (token >= 0) return args.in[(run.tokens.first_row + token) * args.width + column];
-    return run.before != nullptr ? run.before[(kept + token) * args.width + column] : 0;
+    const int unabsorbed = run.journal.accepted + token;
+    if (unabsorbed >= 0) return args.journal[(run.journal.accepted_from + unabsorbed) * args.width + column];
+    return run.before != nullptr ? run.before[(kept + unabsorbed) * args.width + column] : 0;
   };
   for (int token = blockIdx.z; token < run.tokens.count; token += gridDim.z) {
     float sum = 0;
@@ -29,7 +32,10 @@ __global__ void convolution_kernel(const __grid_constant__ ConvolutionArgs args)
     args.out[(run.tokens.first_row + token) * args.width + column] = sigmoid_share(sum, sum);
   }
   for (int row = blockIdx.z; row < kept; row += gridDim.z)
-    run.after[row * args.width + column] = input(run.tokens.count - kept + row);
+    run.after[row * args.width + column] = input(run.certain() - kept + row);
+#pragma unroll 4
+  for (int row = blockIdx.z; row < run.journal.drafted; row += gridDim.z)
+    args.journal[(run.journal.drafted_to + row) * args.width + column] = input(run.certain() + row);
 }
 
 // A block keeps 16 columns of one head's state in registers, each spread over eight lanes.
@@ -47,8 +53,7 @@ struct StagedToken {
 };
 
 // By one warp.
-SLUICE_DEVICE void stage_token(const DeltaArgs& args, int64_t row, int head, int first_column, StagedToken& token) {
-  const DeltaToken from(args, row, head);
+SLUICE_DEVICE void stage_token(const DeltaArgs& args, const DeltaToken& from, int first_column, StagedToken& token) {
   const int lane = lane_index();
   const float value = from.value(min(first_column + lane % kColumns, args.heads.value_size - 1));
   const float decay = expf(from.log_decay());
@@ -72,49 +77,73 @@ SLUICE_DEVICE float column_dot(const float (&state)[kOwnRows], const float* vect
   return across_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]), Plus{}, 1, kColumnLanes);
 }
 
-__global__ void __launch_bounds__(kThreads) delta_kernel(const __grid_constant__ DeltaArgs args) {
-  __shared__ StagedToken staged[kStagedTokens];
-  let_next_kernel_start();
-  const DeltaHeads& heads = args.heads;
-  const StatefulRun run(args.states, blockIdx.z);
-  const int head = blockIdx.y;
-  const int first_column = blockIdx.x * kColumns;
-  const int column = first_column + threadIdx.x / kColumnLanes;
-  const int64_t first_state = (int64_t{head} * heads.value_size + column) * heads.key_size;
-  const auto exists = [&](int i) { return column < heads.value_size && own_row(i) < heads.key_size; };
-  // An earlier step wrote the state.
-  float state[kOwnRows];
-#pragma unroll
-  for (int i = 0; i < kOwnRows; ++i)
-    state[i] = run.before != nullptr && exists(i) ? run.before[first_state + own_row(i)] : 0;
-  wait_for_previous_kernel();
-  if (run.tokens.count == 0) return;
-
-  for (int first = 0; first < run.tokens.count; first += kStagedTokens) {
-    const int count = min(run.tokens.count - first, kStagedTokens);
-    const int64_t first_row = run.tokens.first_row + first;
+// By the whole block: takes `count` tokens into the state, and calls after(index, its query) when each is in.
+SLUICE_DEVICE void absorb(const DeltaArgs& args, float (&state)[kOwnRows], StagedToken* staged, int count,
+                          auto token_at, auto after) {
+  for (int first = 0; first < count; first += kStagedTokens) {
+    const int tokens = min(count - first, kStagedTokens);
     __syncthreads();
 #pragma unroll 4
-    for (int index = threadIdx.x / 32; index < count; index += kThreads / 32) {
-      stage_token(args, first_row + index, head, first_column, staged[index]);
-    }
+    for (int index = threadIdx.x / 32; index < tokens; index += kThreads / 32)
+      stage_token(args, token_at(first + index), blockIdx.x * kColumns, staged[index]);
     __syncthreads();
-    for (int index = 0; index < count; ++index) {
+    for (int index = 0; index < tokens; ++index) {
       const StagedToken& token = staged[index];
       const float recalled = token.decay * column_dot(state, token.key);
       const float correction = token.strength * (token.value[threadIdx.x / kColumnLanes] - recalled);
 #pragma unroll
       for (int i = 0; i < kOwnRows; ++i) state[i] = fmaf(token.key[own_row(i)], correction, state[i] * token.decay);
-      const float result = column_dot(state, token.query);
-      if (threadIdx.x % kColumnLanes == 0 && column < heads.value_size) {
-        DeltaToken(args, first_row + index, head).write(column, result);
-      }
+      after(first + index, token.query);
     }
   }
-#pragma unroll
-  for (int i = 0; i < kOwnRows; ++i) {
-    if (exists(i)) run.after[first_state + own_row(i)] = state[i];
+}
+
+// By all the blocks of a run.
+SLUICE_DEVICE void journal_drafts(const DeltaArgs& args, const StatefulRun& run) {
+  const int threads = gridDim.x * gridDim.y * kThreads;
+  const int gates = 2 * args.heads.values;
+  const int own = (blockIdx.y * gridDim.x + blockIdx.x) * kThreads + threadIdx.x;
+  float* to = args.journal + int64_t{run.journal.drafted_to} * args.journal_width();
+  for (int at = own; at < run.journal.drafted * args.journal_width(); at += threads) {
+    const int64_t row = run.tokens.first_row + run.certain() + at / args.journal_width();
+    const int column = at % args.journal_width();
+    to[at] = column < args.qkv_width() ? args.qkv[row * args.qkv_width() + column]
+                                       : args.gates[row * gates + column - args.qkv_width()];
   }
+}
+
+__global__ void __launch_bounds__(kThreads) delta_kernel(const __grid_constant__ DeltaArgs args) {
+  __shared__ StagedToken staged[kStagedTokens];
+  let_next_kernel_start();
+  const DeltaHeads& heads = args.heads;
+  const StatefulRun run(args.states, blockIdx.z);
+  if (run.tokens.count == 0) return blockIdx.z == 0 ? wait_for_previous_kernel() : void();
+  const int head = blockIdx.y;
+  const int column = blockIdx.x * kColumns + threadIdx.x / kColumnLanes;
+  const int64_t first_state = (int64_t{head} * heads.value_size + column) * heads.key_size;
+  const auto exists = [&](int i) { return column < heads.value_size && own_row(i) < heads.key_size; };
+  // An earlier step wrote the state and the journal.
+  float state[kOwnRows];
+#pragma unroll
+  for (int i = 0; i < kOwnRows; ++i)
+    state[i] = run.before != nullptr && exists(i) ? run.before[first_state + own_row(i)] : 0;
+  const auto accepted = [&](int index) {
+    return DeltaToken::from_journal(args, run.journal.accepted_from + index, head);
+  };
+  absorb(args, state, staged, run.journal.accepted, accepted, [](int /*index*/, const float* /*query*/) {});
+  wait_for_previous_kernel();
+
+  const auto token_at = [&](int index) { return DeltaToken(args, run.tokens.first_row + index, head); };
+  absorb(args, state, staged, run.tokens.count, token_at, [&](int index, const float* query) {
+    const float result = column_dot(state, query);
+    if (threadIdx.x % kColumnLanes == 0 && column < heads.value_size) token_at(index).write(column, result);
+    if (index + 1 != run.certain()) return;
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i) {
+      if (exists(i)) run.after[first_state + own_row(i)] = state[i];
+    }
+  });
+  journal_drafts(args, run);
 }
 
 }  // namespace

@@ -11,10 +11,12 @@ namespace sluice::cuda {
 // takes them all, and the others have none.
 struct StatefulRun {
   NewTokens tokens;
+  Journal journal;
   const float* before = nullptr;  // null: all zeros
   float* after = nullptr;
 
-  SLUICE_DEVICE StatefulRun(const StatePages& states, int index) : tokens(states.sequences[index]) {
+  SLUICE_DEVICE StatefulRun(const StatePages& states, int index)
+      : tokens(states.sequences[index]), journal(states.journals[index]) {
     const Sequences& sequences = states.sequences;
     const auto continues = [&](int next) {
       return next < sequences.count && sequences.tables[next] == sequences.tables[next - 1] &&
@@ -27,6 +29,9 @@ struct StatefulRun {
     if (tokens.past > 0) before = states.data + pages[0] * states.floats_per_page;
     after = states.data + pages[1] * states.floats_per_page;
   }
+
+  // The tokens that the written state takes in.
+  SLUICE_DEVICE int certain() const { return tokens.count - journal.drafted; }
 };
 
 // One token's inputs to one head of the delta rule.
@@ -34,13 +39,26 @@ class DeltaToken {
  public:
   static constexpr int kOwnElements = kMaxDeltaKeySize / 32;
 
-  SLUICE_DEVICE DeltaToken(const DeltaArgs& args, int64_t row, int head) : args_(args), row_(row), head_(head) {}
+  SLUICE_DEVICE DeltaToken(const DeltaArgs& args, int64_t row, int head)
+      : args_(args),
+        qkv_(args.qkv + row * args.qkv_width()),
+        gates_(args.gates + row * 2 * args.heads.values),
+        row_(row),
+        head_(head) {}
+
+  // It cannot be written.
+  SLUICE_DEVICE static DeltaToken from_journal(const DeltaArgs& args, int64_t row, int head) {
+    DeltaToken token(args, 0, head);
+    token.qkv_ = args.journal + row * args.journal_width();
+    token.gates_ = token.qkv_ + args.qkv_width();
+    return token;
+  }
 
   // By one warp, in which lane l gets elements l, l + 32 and so on. Both come out with length 1.
   SLUICE_DEVICE void read_query_and_key(float (&query)[kOwnElements], float (&key)[kOwnElements]) const {
     const DeltaHeads& heads = args_.heads;
     const int key_head = heads.tiled ? head_ % heads.keys : head_ / (heads.values / heads.keys);
-    const float* from = qkv() + key_head * heads.key_size;
+    const float* from = qkv_ + key_head * heads.key_size;
     float query_squares = 0, key_squares = 0;
 #pragma unroll
     for (int i = 0; i < kOwnElements; ++i) {
@@ -57,15 +75,13 @@ class DeltaToken {
   }
 
   SLUICE_DEVICE float value(int column) const {
-    return qkv()[2 * key_width() + head_ * args_.heads.value_size + column];
+    return qkv_[2 * key_width() + head_ * args_.heads.value_size + column];
   }
   SLUICE_DEVICE float log_decay() const {
-    const float a = args_.gates[row_ * 2 * args_.heads.values + head_];
+    const float a = gates_[head_];
     return args_.decay_rates[head_] * (fmaxf(a, 0) + log1pf(expf(-fabsf(a))));
   }
-  SLUICE_DEVICE float strength() const {
-    return 1 / (1 + expf(-args_.gates[(row_ * 2 + 1) * args_.heads.values + head_]));
-  }
+  SLUICE_DEVICE float strength() const { return 1 / (1 + expf(-gates_[args_.heads.values + head_])); }
 
   SLUICE_DEVICE void write(int column, float query_times_state) const {
     const DeltaHeads& heads = args_.heads;
@@ -74,11 +90,10 @@ class DeltaToken {
 
  private:
   SLUICE_DEVICE int key_width() const { return args_.heads.keys * args_.heads.key_size; }
-  SLUICE_DEVICE const float* qkv() const {
-    return args_.qkv + row_ * (2 * key_width() + args_.heads.values * args_.heads.value_size);
-  }
 
   const DeltaArgs& args_;
+  const float* qkv_;
+  const float* gates_;
   int64_t row_;
   int head_;
 };

@@ -2,6 +2,7 @@
 
 // The ops that keep a state.
 
+#include "backend/common/records.h"
 #include "backend/cuda/device/runtime.h"
 #include "backend/cuda/ops/kv.h"
 #include "plan/ops.h"
@@ -13,6 +14,7 @@ struct StatePages {
   Sequences sequences;
   float* data = nullptr;
   int64_t floats_per_page = 0;
+  const Journal* journals = nullptr;  // by sequence
 };
 
 struct ConvolutionArgs {
@@ -22,6 +24,7 @@ struct ConvolutionArgs {
   int tap_count = 0;
   int width = 0;
   float* out = nullptr;
+  float* journal = nullptr;  // rows of `in`
 };
 void short_convolution(const Queue& queue, const ConvolutionArgs& args);
 
@@ -34,6 +37,10 @@ struct DeltaArgs {
   const float* gates = nullptr;
   const float* decay_rates = nullptr;
   float* out = nullptr;
+  float* journal = nullptr;  // a row has that of `qkv`, and then that of `gates`
+
+  constexpr int qkv_width() const { return 2 * heads.keys * heads.key_size + heads.values * heads.value_size; }
+  constexpr int journal_width() const { return qkv_width() + 2 * heads.values; }
 };
 // Token by token, so a token's bits do not depend on where steps end.
 void gated_delta(const Queue& queue, const DeltaArgs& args);

@@ -17,18 +17,21 @@ struct Slot {
   int position;
   int64_t row;
   bool padding;
+  int rope_shift;
 
   SLUICE_DEVICE static Slot of_block(const Sequences& sequences) {
     const int sequence = blockIdx.x / sequences.tokens;
     const int token = blockIdx.x % sequences.tokens;
     const NewTokens span = sequences[sequence];
-    return {sequence, span.past + token, span.first_row + token, token >= span.count};
+    return {sequence, span.past + token, span.first_row + token, token >= span.count,
+            sequences.rope_shifts != nullptr ? sequences.rope_shifts[sequence] : 0};
   }
 };
 
 template <class Source>
 SLUICE_DEVICE float2 cos_and_sin(const Rotation& rotation, const Slot& slot, int pair) {
-  const int64_t position = rotation.positions != nullptr ? rotation.positions[slot.row] : slot.position;
+  const int64_t position =
+      rotation.positions != nullptr ? rotation.positions[slot.row] : slot.position + slot.rope_shift;
   if (rotation.frequencies == nullptr) {
     const int64_t index = position * rotation.pairs + pair;
     return {static_cast<const Source*>(rotation.cos)[index], static_cast<const Source*>(rotation.sin)[index]};

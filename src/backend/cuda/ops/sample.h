@@ -5,11 +5,6 @@
 
 namespace sluice::cuda {
 
-struct DrawResult {
-  OutputResult::Status status = OutputResult::Status::Ok;
-  Token token = 0;
-};
-
 // An Output as the device reads it. Its pointers are to pinned host memory.
 struct alignas(16) DeviceOutput {
   DrawResult* result = nullptr;  // null: the step has fewer outputs than its graph

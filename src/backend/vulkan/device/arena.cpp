@@ -9,7 +9,6 @@
 namespace sluice::vulkan {
 namespace {
 
-constexpr int64_t kAlignment = 256;
 constexpr int64_t kUsualPiece = 1 << 30;  // larger ones are harder for a driver to place
 
 }  // namespace

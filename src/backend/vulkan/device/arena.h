@@ -11,6 +11,8 @@ namespace sluice::vulkan {
 // that has what was counted, in as few buffers or textures as the device allows.
 class Arena {
  public:
+  static constexpr int64_t kAlignment = 256;
+
   Arena(Storage storage, int64_t largest) : storage_(storage), largest_(largest) {}
   Arena(Device& device, const Arena& counted);
 

@@ -5,20 +5,14 @@
 #include "base/arithmetic.h"
 
 namespace sluice::vulkan {
-namespace {
-
-bool overlap(std::initializer_list<Address> some, const std::vector<Address>& others) {
-  return std::ranges::any_of(some, [&](Address each) { return each != 0 && std::ranges::count(others, each) != 0; });
-}
-
-}  // namespace
 
 Recorder::Recorder(Stream& stream, VkPipelineLayout layout, int64_t most_work,
-                   std::function<void(VkCommandBuffer)> deliver)
+                   std::function<void(VkCommandBuffer)> deliver, BufferSizes sizes)
     : stream_(stream),
       layout_(layout),
       most_work_(most_work),
       deliver_(std::move(deliver)),
+      sizes_(std::move(sizes)),
       commands_(stream.begin()) {}
 
 void Recorder::wait_for_all() {
@@ -30,6 +24,17 @@ void Recorder::wait_for_all() {
 void Recorder::finish() {
   Stream::end(commands_);
   deliver_(commands_);
+}
+
+bool Recorder::overlap(std::initializer_list<Address> some, const std::vector<Address>& others) const {
+  const auto end_of = [&](Address start) {
+    const auto found = sizes_.find(start);
+    return start + (found == sizes_.end() ? 1 : found->second);
+  };
+  return std::ranges::any_of(some, [&](Address one) {
+    return one != 0 &&
+           std::ranges::any_of(others, [&](Address other) { return one < end_of(other) && other < end_of(one); });
+  });
 }
 
 void Recorder::admit(const Access& access) {

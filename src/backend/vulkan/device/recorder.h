@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <initializer_list>
+#include <map>
 
 #include "backend/vulkan/device/pipelines.h"
 #include "backend/vulkan/device/stream.h"
@@ -25,11 +26,15 @@ struct Access {
   const Texture* texture = nullptr;  // that its weights are in
 };
 
+// The bytes at each address where a buffer may overlap another that starts elsewhere.
+using BufferSizes = std::map<Address, int64_t>;
+
 // Records dispatches, with a barrier only where one needs what another did, into command buffers of bounded work.
 class Recorder {
  public:
   // `deliver` takes each command buffer as it is ended.
-  Recorder(Stream& stream, VkPipelineLayout layout, int64_t most_work, std::function<void(VkCommandBuffer)> deliver);
+  Recorder(Stream& stream, VkPipelineLayout layout, int64_t most_work, std::function<void(VkCommandBuffer)> deliver,
+           BufferSizes sizes = {});
 
   // `work` counts multiplications. If it is more than a command buffer may have, the grid is cut along y.
   template <class Arguments>
@@ -44,12 +49,14 @@ class Recorder {
  private:
   void dispatch(const Pipeline& pipeline, std::span<const std::byte> arguments, Grid grid, const Access& access,
                 int64_t work);
+  bool overlap(std::initializer_list<Address> some, const std::vector<Address>& others) const;
   void admit(const Access& access);
 
   Stream& stream_;
   VkPipelineLayout layout_;
   int64_t most_work_;
   std::function<void(VkCommandBuffer)> deliver_;
+  BufferSizes sizes_;
   VkCommandBuffer commands_;
   int64_t work_ = 0;
   std::vector<Address> read_;  // since the last barrier

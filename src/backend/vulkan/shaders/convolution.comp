@@ -14,6 +14,7 @@ layout(push_constant, std430) uniform Arguments {
   Rows rows;
   Runs runs;
   Address states;
+  Floats journal;
   uint columns;
 }
 args;
@@ -27,17 +28,22 @@ void main() {
   if (column >= args.columns) return;
   const Run run = args.runs.at[args.rows.at[GROUP.y].run];
   const uint within = GROUP.y - run.first_row;
+  const uint certain = run.count - run.drafted;
+  if (within >= certain)
+    args.journal.at[(run.drafted_to + within - certain) * args.columns + column] = args.source.at[GROUP.y * args.columns + column];
   float sum = 0;
   for (uint tap = 0; tap < kTaps; ++tap) {
     const uint back = kTaps - 1 - tap;
     float x = 0;
     if (back <= within) {
       x = args.source.at[(GROUP.y - back) * args.columns + column];
+    } else if (back <= within + run.accepted) {
+      x = args.journal.at[(run.accepted_from + run.accepted + within - back) * args.columns + column];
     } else if (run.position > 0) {
-      x = state(run.sequence, 0).at[(within + tap) * args.columns + column];
+      x = state(run.sequence, 0).at[(run.accepted + within + tap) * args.columns + column];
     }
     sum = fma(args.taps.at[tap * args.columns + column], x, sum);
-    if (tap > 0 && within == run.count - 1) state(run.sequence, 1).at[(tap - 1) * args.columns + column] = x;
+    if (tap > 0 && within == certain - 1) state(run.sequence, 1).at[(tap - 1) * args.columns + column] = x;
   }
   args.target.at[GROUP.y * args.columns + column] = sum * sigmoid(sum);
 }

@@ -16,6 +16,8 @@ layout(push_constant, std430) uniform Arguments {
   Floats target;
   Runs runs;
   Address states;
+  Floats source_journal;
+  Floats gates_journal;
   uint key_heads;
   uint value_heads;
   uint value_size;
@@ -41,6 +43,15 @@ float softplus(float x) {
   return max(x, 0) + (small < 0.01 ? small * (1 - small * (0.5 - small / 3)) : log(1 + small));
 }
 
+// Keeps the run's drafted rows, by all of its workgroups.
+void journal(Floats from, Floats to, uint width, Run run) {
+  const uint across = ceil_div(args.value_size, kColumns);
+  const uint first = (run.first_row + run.count - run.drafted) * width;
+  const uint threads = across * args.value_heads * kThreads;
+  for (uint at = (GROUP.y * across + GROUP.x) * kThreads + THREAD; at < run.drafted * width; at += threads)
+    to.at[run.drafted_to * width + at] = from.at[first + at];
+}
+
 void main() {
   const Run run = args.runs.at[GROUP.z];
   const uint head = GROUP.y;
@@ -56,11 +67,22 @@ void main() {
     const uint k = slice * kOwn + i;
     own[i] = run.position > 0 && k < kKeySize ? state(run.sequence, 0).at[k * args.value_size + column] : 0;
   }
-  for (uint row = run.first_row; row < run.first_row + run.count; ++row) {
+  const uint certain = run.count - run.drafted;
+  journal(args.source, args.source_journal, 2 * keys_width + values_width, run);
+  journal(args.gates, args.gates_journal, 2 * args.value_heads, run);
+  for (uint turn = 0; turn < run.accepted + run.count; ++turn) {
+    const bool replays = turn < run.accepted;
+    const uint row = replays ? run.accepted_from + turn : run.first_row + turn - run.accepted;
+    Floats source = args.source;
+    Floats gates = args.gates;
+    if (replays) {
+      source = args.source_journal;
+      gates = args.gates_journal;
+    }
     const uint first = row * (2 * keys_width + values_width);
-    const float value = args.source.at[first + 2 * keys_width + head * args.value_size + column];
-    const float decay = exp(args.decay_rates.at[head] * softplus(args.gates.at[2 * row * args.value_heads + head]));
-    const float strength = sigmoid(args.gates.at[(2 * row + 1) * args.value_heads + head]);
+    const float value = source.at[first + 2 * keys_width + head * args.value_size + column];
+    const float decay = exp(args.decay_rates.at[head] * softplus(gates.at[2 * row * args.value_heads + head]));
+    const float strength = sigmoid(gates.at[(2 * row + 1) * args.value_heads + head]);
     float key[kOwn];
     vec2 products = vec2(0);
     vec3 squares = vec3(0);
@@ -68,32 +90,33 @@ void main() {
       const uint k = slice * kOwn + i;
       const uint at = first + key_head * kKeySize + k;
       vec2 pair = vec2(0);
-      if (kKeySize % kSlices == 0 || k < kKeySize) pair = vec2(args.source.at[at + keys_width], args.source.at[at]);
+      if (kKeySize % kSlices == 0 || k < kKeySize) pair = vec2(source.at[at + keys_width], source.at[at]);
       key[i] = pair.x;
       own[i] *= decay;
       products += pair * own[i];
       squares += pair.xyy * pair.xyx;
     }
-    with_state[row % 2][THREAD] = products;
-    if (THREAD % kColumns == 0) lengths[row % 2][slice] = vec4(squares, 0);
+    with_state[turn % 2][THREAD] = products;
+    if (THREAD % kColumns == 0) lengths[turn % 2][slice] = vec4(squares, 0);
     barrier();
     products = vec2(0);
     squares = vec3(0);
     for (uint other = 0; other < kSlices; ++other) {
-      products += with_state[row % 2][other * kColumns + THREAD % kColumns];
-      squares += lengths[row % 2][other].xyz;
+      products += with_state[turn % 2][other * kColumns + THREAD % kColumns];
+      squares += lengths[turn % 2][other].xyz;
     }
     const vec2 inverse = inversesqrt(squares.xy + 1e-6);
     const float change = strength * (value - products.x * inverse.x) * inverse.x;
     [[unroll]] for (uint i = 0; i < kOwn; ++i) own[i] = fma(key[i], change, own[i]);
-    if (slice == 0 && wanted == column) {
+    if (slice == 0 && wanted == column && !replays) {
       args.target.at[row * values_width + head * args.value_size + column] =
           (products.y + squares.z * change) * inverse.y * inversesqrt(float(kKeySize));
     }
-  }
-  if (wanted != column) return;
-  [[unroll]] for (uint i = 0; i < kOwn; ++i) {
-    const uint k = slice * kOwn + i;
-    if (k < kKeySize) state(run.sequence, 1).at[k * args.value_size + column] = own[i];
+    if (wanted == column && turn + 1 == run.accepted + certain) {
+      [[unroll]] for (uint i = 0; i < kOwn; ++i) {
+        const uint k = slice * kOwn + i;
+        if (k < kKeySize) state(run.sequence, 1).at[k * args.value_size + column] = own[i];
+      }
+    }
   }
 }

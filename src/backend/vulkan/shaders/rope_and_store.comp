@@ -95,7 +95,7 @@ void main() {
     for (uint i = THREAD; i < args.normed; i += kThreads) head[i] = head[i] * factor * args.norms.at[norm + 2 + i];
   }
   barrier();
-  if (kind != kValue) rotate(row.position);
+  if (kind != kValue) rotate(row.rope_position);
   barrier();
 
   if (kind == kQuery) {

@@ -7,6 +7,10 @@ struct Row {
   uint position;
   uint sequence;
   uint run;
+  uint rope_position;
+  uint segment;
+  int port_row;  // for an output, negative if it goes to no port
+  uint unused;
 };
 layout(buffer_reference, std430, buffer_reference_align = 16) readonly buffer Rows { Row at[]; };
 
@@ -15,5 +19,10 @@ struct Run {
   uint count;
   uint position;
   uint sequence;
+  // As Journal in backend/common/records.h.
+  uint accepted;
+  uint accepted_from;
+  uint drafted;
+  uint drafted_to;
 };
 layout(buffer_reference, std430, buffer_reference_align = 16) readonly buffer Runs { Run at[]; };

@@ -1,0 +1,80 @@
+#include "backend/common/flat_step.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "plan/properties.h"
+
+namespace sluice {
+
+Flattener::Flattener(const Plan& plan, const Limits& limits)
+    : plan_(plan), draft_rows_(limits.draft_rows), outputs_(limits.outputs), drafts_(limits.sequences) {
+  for (const Pass& pass : plan.passes) {
+    OpRange ops = pass.ops;
+    while (ops.end > ops.begin && properties(plan.ops[ops.end - 1]).cache != OpProperties::Cache::Filled) --ops.end;
+    ops_that_fill_cache_.push_back(ops);
+  }
+  flat_.runs.reserve(limits.sequences);
+  flat_.rows.reserve(std::max(limits.prompt_rows, limits.generated_rows));
+  flat_.outputs.reserve(limits.outputs);
+}
+
+const FlatStep& Flattener::flatten(const Step& step, int place) {
+  const Pass* pass = plan_.find(step.pass);
+  flat_.step = &step;
+  flat_.place = place;
+  flat_.ops = step.outputs.empty() ? ops_that_fill_cache_[pass - plan_.passes.data()] : pass->ops;
+  list_runs(step);
+  note_drafts();
+  list_outputs(step);
+  return flat_;
+}
+
+void Flattener::list_runs(const Step& step) {
+  flat_.runs.clear();
+  flat_.rows.clear();
+  for (const Run& run : step.runs) {
+    const Drafts& earlier = drafts_[run.sequence];
+    require(run.accepted == 0 || (run.accepted <= earlier.count && run.position - run.accepted == earlier.position),
+            "a run accepts drafts that the last step with drafts did not have");
+    flat_.runs.push_back({.run = &run,
+                          .first_row = static_cast<int>(flat_.rows.size()),
+                          .rows = static_cast<int>(run.tokens.size()),
+                          .journal = {.accepted = run.accepted, .accepted_from = earlier.first_row}});
+    int position = run.position;
+    for (const Token token : run.tokens) flat_.rows.push_back({&run, position++, token});
+  }
+}
+
+void Flattener::note_drafts() {
+  if (!plan_.has_state() || std::ranges::all_of(flat_.step->runs, [](const Run& run) { return run.drafted == 0; }))
+    return;
+  std::ranges::fill(drafts_, Drafts{});
+  int row = journal_half_ * draft_rows_;
+  for (FlatRun& flat : flat_.runs) {
+    const Run& run = *flat.run;
+    flat.journal.drafted = run.drafted;
+    flat.journal.drafted_to = row;
+    drafts_[run.sequence] = {run.position + flat.rows - run.drafted, run.drafted, row};
+    row += run.drafted;
+  }
+  journal_half_ = 1 - journal_half_;
+}
+
+void Flattener::list_outputs(const Step& step) {
+  flat_.outputs.clear();
+  int run = 0;
+  FlatOutput* last_draw = nullptr;
+  for (const Output& output : step.outputs) {
+    while (output.row >= flat_.runs[run].first_row + flat_.runs[run].rows) ++run;
+    const int index = static_cast<int>(flat_.outputs.size());
+    FlatOutput& flat = flat_.outputs.emplace_back(
+        FlatOutput{&output, output.row, run, plan_.generates() ? output.port_row : flat_.place * outputs_ + index});
+    if (!output.draw) continue;
+    if (last_draw != nullptr && last_draw->run == run) last_draw->is_last_draw = false;
+    flat.is_last_draw = true;
+    last_draw = &flat;
+  }
+}
+
+}  // namespace sluice

@@ -1,0 +1,57 @@
+#include "backend/common/host_half.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "base/error.h"
+
+namespace sluice {
+
+HostHalf::HostHalf(const Plan& plan, Limits limits)
+    : plan_(plan), limits_(std::move(limits)), checker_(plan, limits_), flattener_(plan, limits_) {}
+
+void HostHalf::submit(const Step& step) {
+  require(submitted_ - collected_ < kMaxStepsInFlight, "more than {} steps are in flight", kMaxStepsInFlight);
+  checker_.check(step);
+  const auto place = static_cast<int>(submitted_ % kMaxStepsInFlight);
+  launch(flattener_.flatten(step, place));
+  std::vector<bool>& keeps_logits = flights_[place].keeps_logits;
+  keeps_logits.clear();
+  for (const Output& output : step.outputs) keeps_logits.push_back(output.keep_logits);
+  ++submitted_;
+}
+
+std::span<const OutputResult> HostHalf::collect() {
+  require(collected_ < submitted_, "no step is in flight");
+  const auto place = static_cast<int>(collected_++ % kMaxStepsInFlight);
+  const Delivery delivery = wait(place);
+  const size_t width = plan_.output_width();
+  auto& [keeps_logits, results] = flights_[place];
+  results.assign(keeps_logits.size(), {});
+  for (size_t index = 0; index < results.size(); ++index) {
+    OutputResult& result = results[index];
+    if (plan_.generates()) {
+      result.status = delivery.draws[index].status;
+      result.token = delivery.draws[index].token;
+      if (keeps_logits[index]) result.logits = {delivery.logits + index * width, width};
+      continue;
+    }
+    result.vector = {delivery.port + (static_cast<size_t>(place) * limits_.outputs + index) * width, width};
+    if (!std::ranges::all_of(result.vector, [](float x) { return std::isfinite(x); }))
+      result.status = OutputResult::Status::NotFinite;
+  }
+  return results;
+}
+
+void HostHalf::copy_page(int pool, PageId from, PageId to) {
+  check_page(pool, from);
+  check_page(pool, to);
+  copy_checked_page(pool, from, to);
+}
+
+void HostHalf::rewind_if_idle() {
+  if (collected_ == submitted_) collected_ = submitted_ = 0;
+}
+
+}  // namespace sluice

@@ -1,0 +1,27 @@
+#include "plan/plan.h"
+
+#include <algorithm>
+
+#include "plan/properties.h"
+
+namespace sluice {
+
+const Pass* Plan::find(Pass::Kind kind) const {
+  const auto found = std::ranges::find(passes, kind, &Pass::kind);
+  return found == passes.end() ? nullptr : &*found;
+}
+
+int Plan::layer_of(int op) const {
+  const auto found = std::ranges::find_if(layers, [&](OpRange layer) { return layer.contains(op); });
+  return found == layers.end() ? -1 : static_cast<int>(found - layers.begin());
+}
+
+bool Plan::has_state() const { return std::ranges::count(pools, Retention::Rule::State, &Retention::rule) > 0; }
+
+int Plan::output_width() const { return (*this)[properties(ops[text().ops.end - 1]).reads.front()].width; }
+
+int Plan::vocabulary() const {
+  return generates() ? output_width() : static_cast<int>(std::get<Embed>(ops.front()).table.rows);
+}
+
+}  // namespace sluice

@@ -1,0 +1,80 @@
+#include "plan/properties.h"
+
+namespace sluice {
+namespace {
+
+using Result = OpProperties::Result;
+using Cache = OpProperties::Cache;
+using Matrices = OpProperties::Matrices;
+using Use = Matrices::Use;
+
+void append(OpProperties::Weights& list, const std::vector<Weight>& weights) {
+  for (const Weight& weight : weights) list.push_back(&weight);
+}
+
+OpProperties of(const Embed& op) { return {{}, Result::fresh(op.out), Cache::Untouched, {Use::LookedUp, {&op.table}}}; }
+
+OpProperties of(const Feed& op) { return {{}, Result::fresh(op.out), Cache::Untouched, Matrices::none()}; }
+
+OpProperties of(const Linear& op) {
+  OpProperties::Weights weights;
+  for (const Projection& part : op.parts) weights.push_back(&part.weight);
+  return {{op.in.value}, Result::over(op.residual, op.out), Cache::Untouched, {Use::Multiplied, weights}};
+}
+
+OpProperties of(const GatedLinear& op) {
+  return {{op.in.value}, Result::fresh(op.out), Cache::Untouched, {Use::Multiplied, {&op.gate, &op.up}}};
+}
+
+OpProperties of(const HeadLinear& op) {
+  OpProperties::Weights weights;
+  append(weights, op.matrices);
+  return {{op.in}, Result::fresh(op.out), Cache::Untouched, {Use::Multiplied, weights}};
+}
+
+OpProperties of(const Combine& op) {
+  OpProperties::Values reads{op.in};
+  if (op.gate) reads.push_back(*op.gate);
+  return {reads, Result::over(op.residual, op.out), Cache::Untouched, Matrices::none()};
+}
+
+OpProperties of(const Route& op) { return {{op.logits}, Result::fresh(op.out), Cache::Untouched, Matrices::none()}; }
+
+OpProperties of(const Experts& op) {
+  OpProperties::Weights weights;
+  for (const ExpertWeights* each : {&op.gate, &op.up, &op.down}) append(weights, each->matrices);
+  return {
+      {op.in.value, op.routes}, Result::after_reading(op.residual, op.out), Cache::Untouched, {Use::Routed, weights}};
+}
+
+OpProperties of(const RopeAndStore& op) {
+  return {{op.qkv}, Result::fresh(op.out), op.stores ? Cache::Filled : Cache::Untouched, Matrices::none()};
+}
+
+OpProperties of(const RopeAndStoreLatent& op) {
+  return {{op.queries, op.latent}, Result::fresh(op.out), Cache::Filled, Matrices::none()};
+}
+
+OpProperties of(const Attention& op) { return {{op.queries}, Result::fresh(op.out), Cache::Read, Matrices::none()}; }
+
+OpProperties of(const ShortConvolution& op) {
+  return {{op.in}, Result::fresh(op.out), Cache::Filled, Matrices::none()};
+}
+
+OpProperties of(const GatedDelta& op) {
+  return {{op.qkv, op.gates}, Result::fresh(op.out), Cache::Filled, Matrices::none()};
+}
+
+OpProperties of(const SelectRows& op) { return {{op.in}, Result::fresh(op.out), Cache::Untouched, Matrices::none()}; }
+
+OpProperties of(const Emit& op) { return {{op.in}, Result::none(), Cache::Untouched, Matrices::none()}; }
+
+OpProperties of(const Sample& op) { return {{op.logits}, Result::none(), Cache::Untouched, Matrices::none()}; }
+
+}  // namespace
+
+OpProperties properties(const Op& op) {
+  return std::visit([](const auto& known) { return of(known); }, op);
+}
+
+}  // namespace sluice
