@@ -46,7 +46,7 @@ install_build_packages() {
   # Beast must be 1.81 or later, and Debian 12's default is 1.74.
   local boost=libboost-dev
   if grep -qsx 'VERSION_CODENAME=bookworm' /etc/os-release; then boost=libboost1.81-dev; fi
-  install_packages g++=g++ cmake=cmake ninja-build=ninja pkgconf=pkg-config ca-certificates "$boost" libcli11-dev \
+  install_packages g++=g++ cmake=cmake ninja-build=ninja pkgconf=pkg-config ca-certificates "$boost" \
     libcurl4-openssl-dev libedit-dev libfmt-dev libpcre2-dev libssl-dev libutf8proc-dev nlohmann-json3-dev "$@"
 }
 

@@ -1,24 +1,14 @@
-# fish completion for sluice. Commands and flags come from --help, so they are always the program's own.
+# fish completion for sluice. The program itself says what may follow, from its table of options.
 
 function __sluice_choices
     set -l words (commandline -opc)
-    if test (count $words) = 1
-        $words[1] --help | sed -n '/^Commands:/,/^$/s/^  \([a-z]\+\)  */\1\t/p'
-        return
-    end
-    switch $words[-1]
-        case --device -dev
-            printf '%s\n' auto cpu cuda vulkan
-        case --cache-type-k --cache-type-v -ctk -ctv
-            printf '%s\n' f16 bf16 q8_0
-        case --draft
-            printf '%s\n' none lookup model
-        case '*'
-            if string match -q -- '-*' (commandline -ct)
-                $words[1..2] --help 2>/dev/null | sed -n 's/^  \(-[^ ]*\).*/\1/p' | tr , '\n'
-            else
-                __fish_complete_path (commandline -ct)
-            end
+    set -l program $words[1]
+    set -e words[1]
+    set -l choices ($program --complete $words 2>/dev/null)
+    if set -q choices[1]
+        printf '%s\n' $choices
+    else
+        __fish_complete_path (commandline -ct)
     end
 end
 

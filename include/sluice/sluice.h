@@ -25,7 +25,8 @@ enum {
   SLUICE_LOAD_ERROR = 3, /* the model cannot be fetched or read, is not supported, or does not fit */
   SLUICE_OUT_OF_MEMORY = 4,
   SLUICE_PROMPT_TOO_LONG = 5,
-  SLUICE_BUFFER_TOO_SMALL = 6
+  SLUICE_BUFFER_TOO_SMALL = 6,
+  SLUICE_BAD_SETTING = 7 /* there is no such key, or its value has the wrong type */
 };
 
 /* Such as "0.1.0". */
@@ -44,7 +45,12 @@ SLUICE_API void sluice_set_log(sluice_log_callback callback, void* user_data);
 /* Any number of threads may use one at once. */
 typedef struct sluice_model sluice_model;
 
-/* A field that is 0 or null has the default of the command line's flag. So where 0 is another value of the flag, the
+/* Loads a model with any options of the command line. A setting is "key=value", where the key is a flag without its
+ * leading dashes: {"model=model.gguf", "ctx-size=8192", "cpu-moe=on"}. A key alone turns a switch on. */
+SLUICE_API int sluice_model_open(const char* const* settings, size_t count, sluice_model** model);
+
+/* The most used options as a struct, whose fields' names are keys too.
+ * A field that is 0 or null has the default of the command line's flag. So where 0 is another value of the flag, the
  * field points to the value. */
 typedef struct sluice_model_options {
   size_t size;
@@ -135,6 +141,9 @@ typedef struct sluice_reply_options {
   int64_t seed;            /* -1: a random one for each reply */
   const char* const* stop; /* the reply ends before any of these texts */
   size_t stop_count;
+  const char* const* settings; /* any sampling options, as "key=value"; they lie over the fields above */
+  size_t setting_count;
+  const int32_t* top_logprobs; /* if not null, sluice_reply_get_logprobs gives this many likeliest tokens */
 } sluice_reply_options;
 
 /* The model's own settings. `size` is sizeof *options. */
@@ -225,6 +234,11 @@ typedef struct sluice_reply_info {
 } sluice_reply_info;
 
 SLUICE_API int sluice_reply_get_info(const sluice_reply* reply, sluice_reply_info* info);
+
+/* The log-probability of generated token `index` under the model's own distribution, and then those of the
+ * top_logprobs likeliest tokens in its place, likeliest first. `capacity` counts the items of each array. */
+SLUICE_API int sluice_reply_get_logprobs(const sluice_reply* reply, size_t index, int32_t* tokens, float* logprobs,
+                                         size_t capacity, size_t* count);
 
 /* Cancels it, if need be. Null is allowed. */
 SLUICE_API void sluice_reply_free(sluice_reply* reply);

@@ -5,11 +5,11 @@ import ctypes
 import logging
 import os
 from collections.abc import Sequence
-from ctypes import POINTER, c_char_p, c_double, c_float, c_int32, c_int64, c_size_t, c_uint32, c_void_p
+from ctypes import POINTER, c_char_p, c_float, c_int32, c_int64, c_size_t, c_uint32, c_void_p
 from pathlib import Path
 from typing import Any, ClassVar
 
-LOAD_ERROR, OUT_OF_MEMORY, PROMPT_TOO_LONG, BUFFER_TOO_SMALL = 3, 4, 5, 6
+LOAD_ERROR, OUT_OF_MEMORY, PROMPT_TOO_LONG, BUFFER_TOO_SMALL, BAD_SETTING = 3, 4, 5, 6, 7
 ADD_SPECIAL, SPECIAL_TEXT = 1, 2
 
 
@@ -23,6 +23,10 @@ class LoadError(Error):
 
 class PromptTooLongError(Error):
     """The prompt leaves no room for a reply in the context."""
+
+
+class OptionError(Error, TypeError, ValueError):
+    """There is no such option, or its value has the wrong type."""
 
 
 class Struct(ctypes.Structure):
@@ -49,7 +53,7 @@ def convert(name: str, value: Any, kind: Any) -> Any:
         if b"\0" in encoded:
             raise ValueError(f"{name} holds a NUL character")
         return encoded
-    if kind in (POINTER(c_int32), POINTER(c_double)):
+    if kind is POINTER(c_int32):
         return ctypes.pointer(kind._type_(convert(name, value, kind._type_)))
     if kind in (c_int32, c_int64) and kind(value).value != value:
         raise ValueError(f"{name} is out of range: {value}")
@@ -58,23 +62,6 @@ def convert(name: str, value: Any, kind: Any) -> Any:
 
 def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
-
-
-class ModelOptions(Struct):
-    _fields_ = (
-        *fields(c_char_p, "path repository chat_template_file device"),
-        *fields(c_int32, "threads context parallel no_kv_unified ubatch_size vram_mib"),
-        *fields(c_char_p, "cache_type_k cache_type_v"),
-        *fields(POINTER(c_int32), "cache_ram_mib gpu_layers"),
-        *fields(c_int32, "cpu_moe cpu_moe_layers"),
-        ("resident_experts", POINTER(c_double)),
-        *fields(c_char_p, "expert_profile save_expert_profile host_experts"),
-        *fields(c_int32, "adapt_experts draft_min"),
-        ("draft_max", POINTER(c_int32)),
-        *fields(c_char_p, "draft draft_path"),
-        ("texture_weights", c_int32),
-        *fields(c_char_p, "expert_stages disable"),
-    )
 
 
 class ModelInfo(Struct):
@@ -91,6 +78,9 @@ class ReplyOptions(Struct):
         ("seed", c_int64),
         ("stop", POINTER(c_char_p)),
         ("stop_count", c_size_t),
+        ("settings", POINTER(c_char_p)),
+        ("setting_count", c_size_t),
+        ("top_logprobs", POINTER(c_int32)),
     )
 
 
@@ -139,7 +129,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "version": (c_char_p,),
     "last_error": (c_char_p,),
     "set_log": (None, LogCallback, c_void_p),
-    "model_load": (c_int32, POINTER(ModelOptions), POINTER(c_void_p)),
+    "model_open": (c_int32, POINTER(c_char_p), c_size_t, POINTER(c_void_p)),
     "model_free": (None, c_void_p),
     "model_get_info": (c_int32, c_void_p, POINTER(ModelInfo)),
     "tokenize": (c_int32, c_void_p, c_char_p, c_size_t, c_uint32, POINTER(c_int32), c_size_t, POINTER(c_size_t)),
@@ -151,6 +141,15 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "reply_next": (c_int32, c_void_p, c_int32, POINTER(Event)),
     "reply_cancel": (None, c_void_p),
     "reply_get_info": (c_int32, c_void_p, POINTER(ReplyInfo)),
+    "reply_get_logprobs": (
+        c_int32,
+        c_void_p,
+        c_size_t,
+        POINTER(c_int32),
+        POINTER(c_float),
+        c_size_t,
+        POINTER(c_size_t),
+    ),
     "reply_free": (None, c_void_p),
 }
 
@@ -166,7 +165,12 @@ def array_of(kind: Any, items: Sequence[Any]) -> Any:
 
 def check(status: int) -> None:
     if status != 0:
-        kinds = {LOAD_ERROR: LoadError, OUT_OF_MEMORY: MemoryError, PROMPT_TOO_LONG: PromptTooLongError}
+        kinds = {
+            LOAD_ERROR: LoadError,
+            OUT_OF_MEMORY: MemoryError,
+            PROMPT_TOO_LONG: PromptTooLongError,
+            BAD_SETTING: OptionError,
+        }
         raise kinds.get(status, Error)(library.sluice_last_error().decode(errors="replace"))
 
 

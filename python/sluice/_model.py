@@ -3,9 +3,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self, Unpack
 
 from sluice import _library as c
-from sluice._options import AnyPath, ModelOptions, Sampling, model_options, reply_options
+from sluice._options import AnyPath, ModelOptions, Sampling, reply_options, setting_array
 from sluice._reply import Reply
-from sluice._requests import Json, Message, Tool, json_text, message_struct, token_array, tool_struct
+from sluice._requests import Json, Message, Tool, json_text, message_struct, read_tool_choice, token_array, tool_struct
 
 if TYPE_CHECKING:
     import numpy as np
@@ -19,7 +19,8 @@ class Model:
         self, path: AnyPath | None = None, *, repository: str | None = None, **options: Unpack[ModelOptions]
     ) -> None:
         handle, info = c.Handle(c.library.sluice_model_free), c.ModelInfo()
-        c.check(c.library.sluice_model_load(model_options(path, repository, options), handle.pointer))
+        settings = setting_array({"path": path, "repository": repository, **options})
+        c.check(c.library.sluice_model_open(settings, len(settings), handle.pointer))
         c.check(c.library.sluice_model_get_info(handle, info))
         self._open_handle: c.Handle | None = handle
         self.name: str = info.name.decode(errors="replace")
@@ -43,7 +44,7 @@ class Model:
         messages: str | Sequence[Message],
         *,
         tools: Sequence[Tool] = (),
-        tool_choice: str | None = None,
+        tool_choice: str | Json | None = None,
         json_schema: Json | None = None,
         reasoning_effort: str | None = None,
         reasoning_budget: int | None = None,
@@ -52,12 +53,13 @@ class Model:
     ) -> Reply:
         """Starts a reply to a conversation, or to one message of the user's."""
         listed: Sequence[Message] = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        choice, tools = read_tool_choice(tool_choice, tools)
         conversation = c.Conversation(
             messages=c.array_of(c.Message, [message_struct(message) for message in listed]),
             message_count=len(listed),
             tools=c.array_of(c.Tool, [tool_struct(tool) for tool in tools]),
             tool_count=len(tools),
-            tool_choice=tool_choice,
+            tool_choice=choice,
             json_schema=json_text(json_schema),
             reasoning_effort=reasoning_effort,
             reasoning_budget=reasoning_budget,

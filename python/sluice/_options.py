@@ -1,4 +1,4 @@
-"""The keywords of Model and of its replies, and their conversion to the library's structs."""
+"""The keywords of Model and of its replies, and their conversion to the library's settings."""
 
 import ctypes
 import os
@@ -8,11 +8,13 @@ from typing import Any, Literal, TypedDict
 from sluice import _library as c
 
 AnyPath = str | os.PathLike[str]
-PATHS = ("path", "chat_template_file", "expert_profile", "save_expert_profile", "draft_path")
+Setting = AnyPath | bool | int | float | None
 
 
 class ModelOptions(TypedDict, total=False):
-    """Each has the meaning and the default of a flag of the command line."""
+    """The most used options. Any flag of the command line is a keyword too; `settings` takes them for typed code."""
+
+    settings: Mapping[str, Setting]
 
     chat_template_file: AnyPath | None
 
@@ -47,8 +49,10 @@ class ModelOptions(TypedDict, total=False):
 
 
 class Sampling(TypedDict, total=False):
-    """What is left out comes from the model."""
+    """The most used options, as with ModelOptions. What is left out comes from the model."""
 
+    settings: Mapping[str, Setting]
+    logprobs: int  # how many of the likeliest tokens Reply.logprobs gives beside each chosen one
     max_tokens: int
     temperature: float
     top_k: int
@@ -63,23 +67,27 @@ class Sampling(TypedDict, total=False):
     stop: str | Sequence[str]
 
 
-def refuse_unknown(given: Mapping[str, Any], known: type) -> None:
-    if unknown := given.keys() - known.__annotations__.keys():
-        raise TypeError(f"there is no option {min(unknown)!r}")
+def strings(name: str, texts: Sequence[str | bytes]) -> Any:
+    return c.array_of(ctypes.c_char_p, [c.convert(name, text, ctypes.c_char_p) for text in texts])
 
 
-def model_options(path: AnyPath | None, repository: str | None, options: ModelOptions) -> c.ModelOptions:
-    refuse_unknown(options, ModelOptions)
-    fields: dict[str, Any] = {"path": path, "repository": repository, **options}
-    fields |= {name: os.fsencode(fields[name]) for name in PATHS if fields.get(name) is not None}
-    return c.ModelOptions(**fields)
+def setting_array(options: Mapping[str, Any]) -> Any:
+    """Each as "key=value", for the library's table of options to read. None leaves an option at its default."""
+    merged = {**options, **options.get("settings", {}), "settings": None}
+    texts = [
+        os.fsencode(f"{key}={os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else value}")
+        for key, value in merged.items()
+        if value is not None
+    ]
+    return strings("an option", texts)
 
 
 def reply_options(model: c.Handle, sampling: Sampling) -> c.ReplyOptions:
-    refuse_unknown(sampling, Sampling)
     options = c.ReplyOptions()
     c.check(c.library.sluice_reply_options_init(model, options, options.size))
     stop = sampling.get("stop") or []
-    texts = [c.convert("stop", text, ctypes.c_char_p) for text in ([stop] if isinstance(stop, str) else stop)]
-    options.update(**{**sampling, "stop": c.array_of(ctypes.c_char_p, texts), "stop_count": len(texts)})
+    stops = strings("stop", [stop] if isinstance(stop, str) else stop)
+    settings = setting_array({**sampling, "max_tokens": None, "stop": None, "logprobs": None})
+    options.update(max_tokens=sampling.get("max_tokens"), top_logprobs=sampling.get("logprobs"))
+    options.update(stop=stops, stop_count=len(stops), settings=settings, setting_count=len(settings))
     return options

@@ -1,8 +1,9 @@
+import asyncio
 import ctypes
 import uuid
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Generator, Iterator
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from sluice import _library as c
 from sluice._requests import Message
@@ -10,10 +11,11 @@ from sluice._requests import Message
 EventKind = Literal["text", "reasoning", "tool_call", "tool_arguments"]
 Finish = Literal["stop", "length", "cancelled"]
 
-EVENT_END = 1
+EVENT_NONE, EVENT_END = 0, 1
 EVENT_KINDS: dict[int, EventKind] = {2: "text", 3: "reasoning", 4: "tool_call", 5: "tool_arguments"}
 FINISHES: dict[int, Finish] = {1: "stop", 2: "length", 3: "cancelled"}
 PATIENCE_MS = 100  # Python sees Ctrl-C only between calls
+POLL_SECONDS = 0.005  # between looks at a reply that is awaited
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,17 @@ class ToolCall:
     arguments: str  # a JSON object
 
 
+@dataclass(frozen=True)
+class Logprob:
+    """A generated token's log-probability under the model's own distribution, and the likeliest tokens in its place."""
+
+    token: int
+    logprob: float
+    top: dict[int, float]  # likeliest first
+
+
 class Reply:
-    """Is generated in the background. Iterate over it to stream; its properties wait for the end."""
+    """Is generated in the background. Iterate over it (or `async for`) to stream; its properties wait for the end."""
 
     def __init__(self, handle: c.Handle) -> None:
         self._handle = handle
@@ -48,10 +59,31 @@ class Reply:
             except KeyboardInterrupt:
                 self.cancel()
                 raise
-            if kind := EVENT_KINDS.get(piece.kind):
-                event = Event(kind, ctypes.string_at(piece.text, piece.length).decode())
-                self._record(event)
+            if event := self._record(piece):
                 yield event
+
+    async def __aiter__(self) -> AsyncIterator[Event]:
+        """The same, without holding up the event loop or taking a thread. Cancelling the task cancels the reply."""
+        piece = c.Event()
+        while piece.kind != EVENT_END:
+            try:
+                await asyncio.sleep(POLL_SECONDS if piece.kind == EVENT_NONE else 0)
+            except asyncio.CancelledError:
+                self.cancel()
+                raise
+            c.check(c.library.sluice_reply_next(self._handle, 0, piece))
+            if event := self._record(piece):
+                yield event
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        """Waits for the end, after which no property waits."""
+
+        async def finished() -> Self:
+            async for _ in self:
+                pass
+            return self
+
+        return finished().__await__()
 
     def __enter__(self) -> Self:
         return self
@@ -100,6 +132,11 @@ class Reply:
         return list(info.tokens[: info.generated_tokens])
 
     @property
+    def logprobs(self) -> list[Logprob]:
+        """One for each of `tokens`, if the reply was started with `logprobs=`."""
+        return [self._logprob(index) for index in range(self._wait().generated_tokens)]
+
+    @property
     def prompt_tokens(self) -> int:
         return int(self._wait().prompt_tokens)
 
@@ -112,12 +149,24 @@ class Reply:
         """Which gives this reply again."""
         return int(self._wait().seed)
 
-    def _record(self, event: Event) -> None:
+    def _logprob(self, index: int) -> Logprob:
+        count, status = ctypes.c_size_t(1), c.BUFFER_TOO_SMALL
+        while status == c.BUFFER_TOO_SMALL:
+            tokens, values = (ctypes.c_int32 * count.value)(), (ctypes.c_float * count.value)()
+            status = c.library.sluice_reply_get_logprobs(self._handle, index, tokens, values, len(tokens), count)
+        c.check(status)
+        return Logprob(tokens[0], values[0], dict(zip(tokens[1:], values[1:], strict=True)))
+
+    def _record(self, piece: c.Event) -> Event | None:
+        if piece.kind not in EVENT_KINDS:
+            return None
+        event = Event(EVENT_KINDS[piece.kind], ctypes.string_at(piece.text, piece.length).decode())
         self._events.append(event)
         if event.kind == "tool_call":
             self._calls.append(ToolCall(f"call_{uuid.uuid4().hex[:24]}", event.text, ""))
         elif event.kind == "tool_arguments":
             self._calls[-1].arguments += event.text
+        return event
 
     def _wait(self) -> c.ReplyInfo:
         for _ in self:

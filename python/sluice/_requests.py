@@ -62,3 +62,24 @@ def tool_struct(tool: Tool) -> c.Tool:
     function = tool["function"]
     parameters = json_text(function.get("parameters"))
     return c.Tool(name=function["name"], description=function.get("description"), parameters=parameters)
+
+
+def read_tool_choice(choice: str | Json | None, tools: Sequence[Tool]) -> tuple[str | None, Sequence[Tool]]:
+    """From any of OpenAI's forms to the library's word or tool name, and the tools that the model is given."""
+    match choice:
+        case None | str():
+            return choice, tools
+        case {"type": "function", "function": {"name": str(name)}}:
+            if name in ("auto", "none", "required"):  # the library would take it for the word
+                return "required", allowed_tools(tools, [choice])
+            return name, tools
+        case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*allowed]}}:
+            return mode, allowed_tools(tools, allowed)
+    raise ValueError(f"tool_choice is auto, none, required, a function or allowed_tools, not {choice!r}")
+
+
+def allowed_tools(tools: Sequence[Tool], allowed: Sequence[Json]) -> Sequence[Tool]:
+    names = {tool["function"]["name"] for tool in allowed}
+    if unknown := names - {tool["function"]["name"] for tool in tools}:
+        raise ValueError(f"tool_choice names {min(unknown)!r}, which is not among the tools")
+    return [tool for tool in tools if tool["function"]["name"] in names]

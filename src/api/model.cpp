@@ -1,7 +1,8 @@
 #include "api/model.h"
 
-#include <cstdlib>
-
+#include <functional>
+#include <type_traits>
+#include "api/settings.h"
 #include "api/status.h"
 #include "api/structs.h"
 #include "checkpoint/hub/hub.h"
@@ -9,42 +10,53 @@
 namespace sluice::api {
 namespace {
 
-std::optional<int> unless_zero(int32_t value) { return value != 0 ? std::optional(value) : std::nullopt; }
-
-PlacementArguments placement_arguments(const sluice_model_options& given) {
-  return {.gpu_layers = given.gpu_layers ? std::to_string(*given.gpu_layers) : "",
-          .all_experts_in_host = given.cpu_moe != 0,
-          .host_expert_layers = unless_zero(given.cpu_moe_layers),
-          .resident_percent = optional_at(given.resident_experts),
-          .profile = string_or(given.expert_profile),
-          .profile_to_write = string_or(given.save_expert_profile),
-          .adapts = given.adapt_experts != 0,
-          .worker = string_or(given.host_experts, PlacementArguments{}.worker)};
+template <class T>
+void add_unless_zero(std::vector<KeyValue>& settings, const char* key, T field) {
+  if (field == T{}) return;
+  if constexpr (std::is_same_v<T, const char*>) {
+    if (*field != '\0' || std::string_view(key) == "disable") settings.push_back({key, field});
+  } else if constexpr (std::is_pointer_v<T>) {
+    settings.push_back({key, fmt::format("{}", *field)});
+  } else {
+    settings.push_back({key, fmt::format("{}", field)});
+  }
 }
 
-ModelArguments model_arguments(const sluice_model_options& given) {
-  ModelArguments arguments;
-  arguments.source = {.path = string_or(given.path), .repository = string_or(given.repository)};
-  require(arguments.source.path.empty() != arguments.source.repository.empty(), "give either a path or a repository");
-  arguments.device = string_or(given.device, arguments.device);
-  arguments.context = given.context;
-  arguments.parallel = unless_zero(given.parallel);
-  arguments.unified = given.no_kv_unified == 0;
-  arguments.prompt_rows = unless_zero(given.ubatch_size);
-  arguments.threads = given.threads;
-  arguments.key_format = string_or(given.cache_type_k, arguments.key_format);
-  arguments.value_format = string_or(given.cache_type_v, arguments.value_format);
-  arguments.vram_mib = unless_zero(given.vram_mib);
-  arguments.cache_ram_mib = optional_at(given.cache_ram_mib);
-  arguments.placement = placement_arguments(given);
-  arguments.expert_stages = string_or(given.expert_stages, arguments.expert_stages);
-  arguments.texture_weights = given.texture_weights != 0;
-  arguments.disable = string_or(given.disable, string_or(std::getenv("SLUICE_DISABLE")));
-  arguments.draft = {.source = string_or(given.draft),
-                     .model = string_or(given.draft_path),
-                     .min_tokens = given.draft_min,
-                     .max_tokens = optional_at(given.draft_max)};
-  return arguments;
+std::vector<KeyValue> settings_of(const sluice_model_options& given) {
+  std::vector<KeyValue> settings;
+#define FIELD(name) add_unless_zero(settings, #name, given.name)
+#define SWITCH(name) add_unless_zero(settings, #name, given.name != 0)
+  FIELD(path);
+  FIELD(repository);
+  FIELD(chat_template_file);
+  FIELD(device);
+  FIELD(threads);
+  FIELD(context);
+  FIELD(parallel);
+  SWITCH(no_kv_unified);
+  FIELD(ubatch_size);
+  FIELD(vram_mib);
+  FIELD(cache_type_k);
+  FIELD(cache_type_v);
+  FIELD(cache_ram_mib);
+  FIELD(gpu_layers);
+  SWITCH(cpu_moe);
+  FIELD(cpu_moe_layers);
+  FIELD(resident_experts);
+  FIELD(expert_profile);
+  FIELD(save_expert_profile);
+  FIELD(host_experts);
+  SWITCH(adapt_experts);
+  FIELD(draft_min);
+  FIELD(draft_max);
+  FIELD(draft);
+  FIELD(draft_path);
+  SWITCH(texture_weights);
+  FIELD(expert_stages);
+  FIELD(disable);
+#undef FIELD
+#undef SWITCH
+  return settings;
 }
 
 std::shared_ptr<LoadedModel> load(const ModelSource& source, ModelOptions options, const ChatArguments& chat) {
@@ -64,14 +76,30 @@ std::shared_ptr<LoadedModel> load(const ModelSource& source, ModelOptions option
   return loaded;
 }
 
+int open_model(const std::function<std::vector<KeyValue>()>& get_settings, sluice_model** model) {
+  ModelArguments arguments;
+  ChatArguments chat;
+  ModelOptions options;
+  const int status = guarded(SLUICE_INVALID_ARGUMENT, [&] {
+    pointee(model, "model") = nullptr;
+    const std::vector<KeyValue> settings = get_settings();
+    OptionTable table;
+    declare(table, arguments);
+    declare(table, chat);
+    table.take_variables("SLUICE_");
+    table.take_settings(settings);
+    require(table.is_given("--model") != table.is_given("--hf-repo"), "give either a path or a repository");
+    table.apply();
+    options = model_options(arguments);
+  });
+  if (status != SLUICE_OK) return status;
+  return guarded(SLUICE_LOAD_ERROR,
+                 [&] { *model = new sluice_model{load(arguments.source, std::move(options), chat)}; });
+}
+
 const Tokenizer& tokenizer_for(const sluice_model* model, uint32_t flags) {
   require(flags <= (SLUICE_ADD_SPECIAL | SLUICE_SPECIAL_TEXT), "flags has unknown bits: {:#x}", flags);
   return pointee(model, "model").loaded->model->tokenizer();
-}
-
-void require_room(size_t needed, size_t capacity) {
-  if (needed <= capacity) return;
-  throw StatusError(SLUICE_BUFFER_TOO_SMALL, fmt::format("capacity is {}, and the result needs {}", capacity, needed));
 }
 
 template <class Result, class T>
@@ -87,20 +115,12 @@ void copy_out(const Result& result, std::span<T> buffer, size_t& size) {
 using namespace sluice;
 using namespace sluice::api;
 
+int sluice_model_open(const char* const* settings, size_t count, sluice_model** model) {
+  return open_model([&] { return read_settings(settings, count); }, model);
+}
+
 int sluice_model_load(const sluice_model_options* options, sluice_model** model) {
-  ModelArguments arguments;
-  ModelOptions checked;
-  ChatArguments chat;
-  const int status = guarded(SLUICE_INVALID_ARGUMENT, [&] {
-    pointee(model, "model") = nullptr;
-    const sluice_model_options given = read_struct(options, "options");
-    arguments = model_arguments(given);
-    checked = model_options(arguments);
-    chat.template_file = string_or(given.chat_template_file);
-  });
-  if (status != SLUICE_OK) return status;
-  return guarded(SLUICE_LOAD_ERROR,
-                 [&] { *model = new sluice_model{load(arguments.source, std::move(checked), chat)}; });
+  return open_model([&] { return settings_of(read_struct(options, "options")); }, model);
 }
 
 void sluice_model_free(sluice_model* model) { delete model; }

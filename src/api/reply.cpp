@@ -2,6 +2,7 @@
 
 #include "api/conversation.h"
 #include "api/model.h"
+#include "api/settings.h"
 #include "api/status.h"
 #include "api/structs.h"
 
@@ -15,6 +16,7 @@ struct sluice_reply {
       : model_(std::move(model)),
         reader_(std::move(reader)),
         seed_(request.sampler.seed),
+        has_logprobs_(request.top_logprobs.has_value()),
         usage_{.prompt_tokens = static_cast<int>(request.prompt.size())},
         generation_(model_->engine->submit(std::move(request))) {}
 
@@ -42,6 +44,12 @@ struct sluice_reply {
             .seed = static_cast<int64_t>(seed_)};
   }
 
+  const GeneratedToken& scored(size_t index) const {
+    require(has_logprobs_, "the reply was started without top_logprobs");
+    require(index < scored_.size(), "index is {}, and {} tokens have been read", index, scored_.size());
+    return scored_[index];
+  }
+
  private:
   static int kind_of(const ReplyEvent& event) {
     switch (event.kind) {
@@ -60,6 +68,7 @@ struct sluice_reply {
     for (const GeneratedToken& generated : update.tokens) {
       if (reader_->stopped()) break;
       tokens_.push_back(generated.token);
+      if (has_logprobs_) scored_.push_back(generated);
       const bool ends = update.finish == FinishReason::Stop && &generated == &update.tokens.back();
       if (!ends) keep(reader_->read(generated.token));
     }
@@ -80,9 +89,11 @@ struct sluice_reply {
   const std::shared_ptr<const LoadedModel> model_;
   const std::unique_ptr<ReplyReader> reader_;
   const uint64_t seed_;
+  const bool has_logprobs_;
   Usage usage_;
   Generation generation_;
   std::vector<Token> tokens_;
+  std::vector<GeneratedToken> scored_;  // the same, if log-probabilities were asked for
   std::deque<ReplyEvent> unread_;
   ReplyEvent current_;
   int finish_ = SLUICE_FINISH_NONE;
@@ -113,16 +124,24 @@ struct ReplySettings {
 ReplySettings read_options(const Model& model, const sluice_reply_options* options) {
   sluice_reply_options given = default_options(model);
   if (options != nullptr) given = read_struct(options, "options", given);
-  ReplySettings settings{new_request(model, {.temperature = given.temperature,
-                                             .top_k = given.top_k,
-                                             .top_p = given.top_p,
-                                             .min_p = given.min_p,
-                                             .repeat_penalty = given.repeat_penalty,
-                                             .frequency_penalty = given.frequency_penalty,
-                                             .presence_penalty = given.presence_penalty,
-                                             .penalty_window = given.repeat_last_n,
-                                             .seed = given.seed,
-                                             .ignore_eos = given.ignore_eos != 0})};
+  SamplingArguments sampling;
+#define FIELD(name) sampling.settings.push_back({#name, fmt::format("{}", given.name)})
+  FIELD(temperature);
+  FIELD(top_k);
+  FIELD(top_p);
+  FIELD(min_p);
+  FIELD(repeat_penalty);
+  FIELD(frequency_penalty);
+  FIELD(presence_penalty);
+  FIELD(repeat_last_n);
+  FIELD(seed);
+#undef FIELD
+  if (given.ignore_eos != 0) sampling.settings.push_back({"ignore_eos", "on"});
+  for (KeyValue& setting : read_settings(given.settings, given.setting_count)) {
+    sampling.settings.push_back(std::move(setting));
+  }
+  ReplySettings settings{new_request(model, sampling)};
+  settings.request.top_logprobs = optional_at(given.top_logprobs);
   if (given.max_tokens != -1) settings.request.max_tokens = given.max_tokens;
   for (const char* stop : span_of(given.stop, given.stop_count, "stop")) {
     settings.stop_strings.emplace_back(&pointee(stop, "a stop text"));
@@ -181,6 +200,19 @@ void sluice_reply_cancel(sluice_reply* reply) {
 
 int sluice_reply_get_info(const sluice_reply* reply, sluice_reply_info* info) {
   return guarded(SLUICE_INVALID_ARGUMENT, [&] { write_struct(pointee(reply, "reply").info(), info, "info"); });
+}
+
+int sluice_reply_get_logprobs(const sluice_reply* reply, size_t index, int32_t* tokens, float* logprobs,
+                              size_t capacity, size_t* count) {
+  return guarded(SLUICE_INVALID_ARGUMENT, [&] {
+    const GeneratedToken& generated = pointee(reply, "reply").scored(index);
+    std::vector<TokenLogprob> items{{generated.token, generated.logprob}};
+    items.insert(items.end(), generated.top.begin(), generated.top.end());
+    pointee(count, "count") = items.size();
+    require_room(items.size(), capacity);
+    std::ranges::transform(items, span_of(tokens, capacity, "tokens").begin(), &TokenLogprob::token);
+    std::ranges::transform(items, span_of(logprobs, capacity, "logprobs").begin(), &TokenLogprob::logprob);
+  });
 }
 
 void sluice_reply_free(sluice_reply* reply) { delete reply; }

@@ -6,6 +6,7 @@
 
 #include "base/log.h"
 #include "engine/request.h"
+#include "setup/option_value.h"
 
 namespace sluice::api {
 namespace {
@@ -24,6 +25,8 @@ int report_exception(int failure) noexcept {
     throw;
   } catch (const StatusError& error) {
     return report(error.status, error.what());
+  } catch (const UsageError& error) {
+    return report(SLUICE_BAD_SETTING, error.what());
   } catch (const PromptTooLong& error) {
     return report(SLUICE_PROMPT_TOO_LONG, error.what());
   } catch (const Unavailable& error) {

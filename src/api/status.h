@@ -29,4 +29,9 @@ class StatusError : public Error {
   int status;
 };
 
+inline void require_room(size_t needed, size_t capacity) {
+  if (needed <= capacity) return;
+  throw StatusError(SLUICE_BUFFER_TOO_SMALL, fmt::format("capacity is {}, and the result needs {}", capacity, needed));
+}
+
 }  // namespace sluice::api

@@ -1,27 +1,89 @@
 #include "base/log.h"
 
-#include <cstdio>
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <ctime>
+#include <fstream>
 #include <mutex>
-#include <string>
+
+#include "base/error.h"
+#include "base/os/process.h"
 
 namespace sluice::log {
 namespace {
 
-std::mutex sink_mutex;
+using namespace std::chrono_literals;
+
+// How long a full pipe is waited for, once, before its reader is taken to have stopped.
+constexpr std::chrono::milliseconds kPatience = 250ms;
+
+std::atomic<Level> least_level = Level::Info;
+
+std::mutex mutex;  // over all that follows
 Sink current_sink;
+bool allows_timestamps = true;
+bool has_timestamps = false;
+std::string line_prefix;
+std::ofstream copy_file;
+int64_t dropped_lines = 0;
+
+std::string timestamp() {
+  const auto now = std::chrono::system_clock::now();
+  const std::tm local = os::local_time(std::chrono::system_clock::to_time_t(now));
+  std::array<char, 32> text{};
+  std::strftime(text.data(), text.size(), "%Y-%m-%d %H:%M:%S", &local);
+  return fmt::format("{}.{:03} ", text.data(), now.time_since_epoch() / 1ms % 1000);
+}
+
+std::string decorate(Level level, std::string_view line) {
+  return fmt::format("{}{}{}{}\n", has_timestamps ? timestamp() : "", line_prefix,
+                     level == Level::Warning ? "warning: " : "", line);
+}
+
+void write_or_drop(std::string text) {
+  if (dropped_lines > 0) {
+    const std::string notice = fmt::format("{} lines were dropped while nobody read the log", dropped_lines);
+    text.insert(0, decorate(Level::Warning, notice));
+  }
+  const bool written = os::write_standard_error(text, dropped_lines > 0 ? 0ms : kPatience);
+  dropped_lines = written ? 0 : dropped_lines + 1;
+}
 
 }  // namespace
 
+void set_style(const Style& style) {
+  const std::lock_guard lock(mutex);
+  least_level = style.least;
+  allows_timestamps = style.timestamps;
+  copy_file = style.file.empty() ? std::ofstream() : std::ofstream(style.file, std::ios::app);
+  require(style.file.empty() || copy_file.is_open(), "cannot write the log to {}", style.file);
+}
+
+void start_timestamps() {
+  const std::lock_guard lock(mutex);
+  has_timestamps = allows_timestamps;
+}
+
+void set_prefix(std::string prefix) {
+  const std::lock_guard lock(mutex);
+  line_prefix = std::move(prefix);
+}
+
 void set_sink(Sink sink) {
-  const std::lock_guard lock(sink_mutex);
+  const std::lock_guard lock(mutex);
   current_sink = std::move(sink);
 }
 
+bool is_enabled(Level level) { return level >= least_level; }
+
 void write(Level level, std::string_view line) {
-  const std::lock_guard lock(sink_mutex);
+  if (!is_enabled(level)) return;
+  const std::lock_guard lock(mutex);
   if (current_sink) return current_sink(level, line);
-  const std::string text = fmt::format("{}{}\n", level == Level::Warning ? "warning: " : "", line);
-  std::fwrite(text.data(), 1, text.size(), stderr);
+  std::string text = decorate(level, line);
+  if (copy_file.is_open()) copy_file << text << std::flush;
+  write_or_drop(std::move(text));
 }
 
 }  // namespace sluice::log

@@ -3,17 +3,39 @@
 #include <fmt/core.h>
 
 #include <functional>
+#include <string>
 #include <string_view>
 #include <utility>
 
 namespace sluice::log {
 
-enum class Level { Info, Warning };
+enum class Level { Debug, Info, Warning };
 using Sink = std::function<void(Level, std::string_view)>;
 
-// Lines go to standard error until a sink is set; an empty sink restores that.
+struct Style {
+  Level least = Level::Info;  // lines below it are left out
+  bool timestamps = true;     // whether start_timestamps has effect
+  std::string file;           // that gets every line too
+};
+
+// Fails if the file cannot be written.
+void set_style(const Style& style);
+// Later lines begin with the local time.
+void start_timestamps();
+// What each line begins with after the time, to tell apart the processes that share a log.
+void set_prefix(std::string prefix);
+
+// Lines go to standard error until a sink is set; an empty sink restores that. While nobody reads standard error,
+// lines are dropped and counted, so that no caller waits.
 void set_sink(Sink sink);
+bool is_enabled(Level level);
 void write(Level level, std::string_view line);
+
+// Shown with -v.
+template <class... Args>
+void debug(fmt::format_string<Args...> message, Args&&... args) {
+  if (is_enabled(Level::Debug)) write(Level::Debug, fmt::format(message, std::forward<Args>(args)...));
+}
 
 template <class... Args>
 void info(fmt::format_string<Args...> message, Args&&... args) {

@@ -1,11 +1,9 @@
 #pragma once
 
-// The command line, as typed. Ranges are checked where the values are used.
+// What each command is asked, and the rows of the table of options that set it.
 
-#include <cstdint>
 #include <optional>
 #include <string>
-#include <variant>
 #include <vector>
 
 #include "setup/arguments.h"
@@ -34,7 +32,9 @@ struct ServeArguments {
   ChatArguments chat;
   std::string host = "127.0.0.1";
   int port = 8080;
-  std::optional<std::string> alias;
+  std::vector<std::string> aliases;
+  bool webui = true;
+  int sleep_idle_seconds = -1;
   int max_tokens = -1;
   std::optional<std::string> api_keys;
   std::optional<std::string> api_key_file;
@@ -44,6 +44,12 @@ struct ServeArguments {
   int max_connections = 1024;
   double timeout = 15;
   double ping_interval = 5;
+  std::string models_dir;
+  std::string models_preset;
+  int models_max = 4;
+  bool models_autoload = true;
+  std::optional<std::string> worker;  // the router runs this process, for the model of that name
+  std::vector<std::string> words;     // of the command line, after `serve`
 };
 
 struct BenchArguments {
@@ -88,16 +94,14 @@ struct PullArguments {
 
 struct DevicesArguments {};
 
-// The command line has been answered, with help or with what is wrong with it.
-struct Exit {
-  int status = 0;
-};
-
-// A command is its arguments here, its flags in arguments.cpp, and an `execute` in commands.h.
-using Command = std::variant<Exit, RunArguments, ServeArguments, BenchArguments, InspectArguments, LogitsArguments,
-                             TokenizeArguments, PerplexityArguments, PullArguments, DevicesArguments>;
-
-// `words` excludes the program's name.
-Command parse_command_line(std::vector<std::string> words);
+void declare(OptionTable& table, RunArguments& run);
+void declare(OptionTable& table, ServeArguments& serve);
+void declare(OptionTable& table, BenchArguments& bench);
+void declare(OptionTable& table, InspectArguments& inspect);
+void declare(OptionTable& table, LogitsArguments& logits);
+void declare(OptionTable& table, TokenizeArguments& tokenize);
+void declare(OptionTable& table, PerplexityArguments& perplexity);
+void declare(OptionTable& table, PullArguments& pull);
+void declare(OptionTable& table, DevicesArguments& devices);
 
 }  // namespace sluice::cli

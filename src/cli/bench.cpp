@@ -208,8 +208,7 @@ void execute(const BenchArguments& arguments) {
   const auto model = open_model(arguments.model.source, options);
 
   SamplingArguments sampling = arguments.sampling;
-  sampling.seed = sampling.seed.value_or(0);
-  sampling.ignore_eos = true;
+  sampling.settings.insert(sampling.settings.begin(), {{"seed", "0"}, {"ignore-eos", "on"}});
   const Request request = new_request(*model, sampling);
   model->memory().require_runnable();
   const double bandwidth = model->backend().measure_bandwidth() / 1e9;  // while its memory is free

@@ -2,6 +2,7 @@
 #include <new>
 
 #include "base/overloaded.h"
+#include "cli/command_line.h"
 #include "cli/commands.h"
 #include "cli/console.h"
 
@@ -14,6 +15,9 @@ int main(int argc, char** argv) {
     };
     return std::visit(Overloaded{[](const cli::Exit& exit) { return exit.status; }, execute},
                       cli::parse_command_line({argv + 1, argv + argc}));
+  } catch (const UsageError& error) {
+    cli::print_error(fmt::format("{}; see --help", error.what()));
+    return cli::kWrongUsage;
   } catch (const std::bad_alloc&) {
     cli::print_error("out of memory; lower -c or -ub, or use a smaller model");
   } catch (const std::exception& error) {

@@ -37,13 +37,13 @@ struct Losses {
 }  // namespace
 
 void execute(const PerplexityArguments& arguments) {
-  const int length = arguments.model.context == 0 ? kDefaultChunk : arguments.model.context;
+  ModelOptions options = model_options(arguments.model);
+  const int length = options.sizing.context == 0 ? kDefaultChunk : options.sizing.context;
   require(length >= 4, "-c must be 4 or more, not {}", length);
   require(arguments.chunks == -1 || arguments.chunks > 0, "--chunks must be 1 or more, not {}", arguments.chunks);
   std::string text = read_file(arguments.file);
   if (text.ends_with('\n')) text.pop_back();
 
-  ModelOptions options = model_options(arguments.model);
   options.engine = {};
   options.sizing.context = length;
   options.sizing.parallel = 1;

@@ -34,6 +34,7 @@ std::vector<std::string> read_keys(const ServeArguments& arguments) {
 }  // namespace
 
 void execute(const ServeArguments& arguments) {
+  if (arguments.model.source.empty()) throw UsageError("a model (-m PATH or -hf REPO) is required");
   require(arguments.max_queue >= 0, "--max-queue must be 0 or more, not {}", arguments.max_queue);
   require(arguments.max_tokens >= -1, "-n must be -1 (no limit) or more, not {}", arguments.max_tokens);
   const Clock::duration ping_interval = to_duration("--sse-ping-interval", arguments.ping_interval, -1);
@@ -56,7 +57,9 @@ void execute(const ServeArguments& arguments) {
   const auto engine = model->start();
 
   const std::string& repository = arguments.model.source.repository;
-  const std::string name = arguments.alias.value_or(repository.empty() ? model->info().name : repository);
+  const std::string name = !arguments.aliases.empty() ? arguments.aliases.front()
+                           : repository.empty()       ? model->info().name
+                                                      : repository;
   server.run({*model, *codec, *engine, name, default_request, ping_interval});
 }
 

@@ -1,16 +1,22 @@
 #pragma once
 
-// What the command line and the C API both ask of a model, as it was given. loading.h checks the ranges.
+// What the command line, presets and the C API all ask of a model, and the rows of the table that set it.
 
-#include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
+
+#include "engine/model.h"
+#include "setup/option_table.h"
+#include "text/chat/codec.h"
 
 namespace sluice {
 
 struct ModelSource {
   std::string path;
   std::string repository;
+
+  bool empty() const { return path.empty() && repository.empty(); }
 };
 
 struct DraftArguments {
@@ -20,54 +26,32 @@ struct DraftArguments {
   std::optional<int> max_tokens;
 };
 
-struct PlacementArguments {
-  std::string gpu_layers;
-  bool all_experts_in_host = false;
-  std::optional<int> host_expert_layers;
-  std::optional<double> resident_percent;
-  std::string profile;
-  std::string profile_to_write;
-  bool adapts = false;
-  std::string worker = "auto";
-};
-
+// Most rows set `options` itself. The rest is what depends on other options, which model_options settles.
 struct ModelArguments {
   ModelSource source;
-  std::string device = "auto";
-  int context = 0;
-  std::optional<int> parallel;
-  bool unified = true;
-  std::optional<int> prompt_rows;
-  int threads = 0;
-  std::string key_format = "f16";
-  std::string value_format = "f16";
-  std::optional<int64_t> vram_mib;
-  std::optional<int64_t> cache_ram_mib;
-  PlacementArguments placement;
-  std::string expert_stages = "4";
-  bool texture_weights = false;
-  std::string disable;
+  ModelOptions options{.engine = {.cache_ram = std::nullopt}};
+  std::optional<int> parallel;  // whose default is the command's
+  bool all_experts_in_host = false;
   DraftArguments draft;
 };
 
-// What is unset comes from the model.
+// Kept as they were given, to be laid over the model's own settings for each request.
 struct SamplingArguments {
-  std::optional<float> temperature;
-  std::optional<int> top_k;
-  std::optional<float> top_p;
-  std::optional<float> min_p;
-  std::optional<float> repeat_penalty;
-  std::optional<float> frequency_penalty;
-  std::optional<float> presence_penalty;
-  std::optional<int> penalty_window;
-  std::optional<int64_t> seed;
-  bool ignore_eos = false;
+  std::vector<KeyValue> settings;
 };
 
 struct ChatArguments {
   std::string template_file;
-  std::string template_kwargs;
-  int reasoning_budget = -1;
+  ChatDefaults defaults;
 };
+
+// In model_rows.cpp.
+void declare(OptionTable& table, ModelSource& source);
+void declare(OptionTable& table, ModelArguments& model);
+
+// In request_rows.cpp. The first two have the same rows.
+void declare(OptionTable& table, Request& request);
+void declare(OptionTable& table, SamplingArguments& sampling);
+void declare(OptionTable& table, ChatArguments& chat);
 
 }  // namespace sluice

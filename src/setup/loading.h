@@ -10,7 +10,7 @@
 
 namespace sluice {
 
-// All but the path, which may take a download. Fails if an argument is out of range.
+// All but the path, which may take a download.
 ModelOptions model_options(const ModelArguments& arguments);
 
 // The model must outlive it.

@@ -3,6 +3,7 @@
 SLUICE_LIBRARY names it (default ../lib/libsluice.so from the binary's folder).
 """
 
+import asyncio
 import ctypes
 import json
 import os
@@ -101,8 +102,7 @@ OPTIONS = {
 
 
 def test_every_model_option_is_typed_and_tested(package):
-    fields = {name for name, _ in package._library.ModelOptions._fields_} - {"path", "repository"}
-    assert fields == package.ModelOptions.__annotations__.keys() == OPTIONS.keys()
+    assert package.ModelOptions.__annotations__.keys() - {"settings"} == OPTIONS.keys()
 
 
 @pytest.mark.parametrize("name", OPTIONS)
@@ -248,12 +248,87 @@ def test_errors_name_their_cause(package, model, tmp_path):
         (ValueError, "out of range", lambda: model.chat("Hi", max_tokens=2**32)),
         (ValueError, "out of range", lambda: model.generate([2**32 + 5])),
         (ValueError, "out of range", lambda: package.Model("m.gguf", gpu_layers=2**32)),
-        (TypeError, "device must be a string", lambda: package.Model("m.gguf", device=1)),
+        (TypeError, "-c takes a whole number", lambda: package.Model("m.gguf", context="many")),
         (TypeError, "n_ctx", lambda: package.Model("m.gguf", n_ctx=1)),
         (TypeError, "temprature", lambda: model.chat("Hi", temprature=1)),
     ]:
         with pytest.raises(kind, match=message):
             call()
+
+
+def test_any_flag_is_a_keyword(package, model, tiny):
+    for options in ({"ctx_size": 256}, {"c": 256}, {"settings": {"ctx-size": "256"}}):
+        assert package.Model(tiny, device="cpu", threads=1, **options).context == 256
+    assert model.generate("Hi", max_tokens=2, temp=0, logit_bias="77+100").tokens == [77, 77]
+    with pytest.raises(package.OptionError, match=r"ctx_sise \(did you mean ctx_size"):
+        package.Model(tiny, ctx_sise=1)
+
+
+def test_the_struct_of_options_is_read_as_the_settings_are(package, tiny, tmp_path):
+    fields = re.search(r"struct sluice_model_options \{(.*?)\}", HEADER, re.DOTALL)[1]
+    assert set(re.findall(r"(\w+);  *\/\*", fields)) == {"path", "repository", *OPTIONS}
+    (tmp_path / "main.c").write_text(
+        """#include <sluice/sluice.h>
+        #include <stdio.h>
+        int main(int argc, char** argv) {
+          sluice_model* model;
+          sluice_model_info info = {sizeof info};
+          sluice_model_options options = {sizeof options, argv[1], .device = "cpu", .threads = 1, .context = 512,
+                                          .parallel = 2, .no_kv_unified = 5, .cache_ram_mib = &(int32_t){0}};
+          if (sluice_model_load(&options, &model) || sluice_model_get_info(model, &info)) return 1;
+          options.resident_experts = &(double){100.5};
+          printf("%d %d ", info.context, sluice_model_load(&options, &model));
+          puts(sluice_last_error());
+        }"""
+    )
+    library = os.environ["SLUICE_LIBRARY"]
+    flags = ["-I", ROOT / "include", library, f"-Wl,-rpath,{os.path.dirname(library)}"]
+    subprocess.run(["cc", tmp_path / "main.c", *flags, "-o", tmp_path / "main"], check=True)
+    said = subprocess.check_output([tmp_path / "main", tiny], text=True)
+    assert said == "256 1 --resident-experts must be from 0 to 100, not 100.5\n"
+
+
+def test_logprobs_are_the_log_softmax_of_the_logits(package, model):
+    reply = model.generate("Hi", max_tokens=4, ignore_eos=True, seed=1, logprobs=3)
+    prompt = model.tokenize("Hi")
+    logits = model.logits(prompt + reply.tokens[:-1], len(prompt) - 1).astype(np.float64)
+    expected = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+    assert [item.token for item in reply.logprobs] == reply.tokens
+    for item, row in zip(reply.logprobs, expected, strict=True):
+        assert item.logprob == pytest.approx(row[item.token], abs=0.02)
+        assert list(item.top.values()) == pytest.approx(np.sort(row)[:-4:-1], abs=0.02)
+        assert list(item.top.values()) == pytest.approx(row[list(item.top)], abs=0.02)
+    with pytest.raises(package.Error, match="without top_logprobs"):
+        _ = model.generate("Hi", max_tokens=1).logprobs
+
+
+def test_replies_can_be_awaited(model):
+    options = {"max_tokens": 20, "ignore_eos": True, "seed": 3}
+
+    async def streamed():
+        return "".join([event.text async for event in model.generate("Hi", **options)])
+
+    async def main():
+        texts = await asyncio.gather(streamed(), streamed())
+        assert texts == [(await model.generate("Hi", **options)).text] * 2
+        endless = model.generate("Hi", ignore_eos=True)
+        task = asyncio.ensure_future(endless)
+        await asyncio.sleep(0)
+        task.cancel()
+        assert (await endless).finish == "cancelled"
+        return texts[0]
+
+    assert asyncio.run(main()) == model.generate("Hi", **options).text
+
+
+def test_tool_choice_has_openais_forms(model):
+    tools = [{"type": "function", "function": {"name": name, "parameters": {}}} for name in ("left", "right")]
+    right = {"type": "function", "function": {"name": "right"}}
+    for choice in (right, {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [right]}}):
+        reply = model.chat("Hi", tools=tools, tool_choice=choice, seed=1, max_tokens=200)
+        assert next(event.text for event in reply if event.kind == "tool_call") == "right"
+    with pytest.raises(ValueError, match="tool_choice"):
+        model.chat("Hi", tools=tools, tool_choice={"type": "web_search"})
 
 
 def test_structs_from_a_later_header(package, model):

@@ -2,17 +2,33 @@
 
 #include <dlfcn.h>
 #include <langinfo.h>
+#include <poll.h>
 #include <sys/auxv.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <cerrno>
+#include <climits>
 #include <clocale>
-#include <string_view>
 
 namespace sluice::os {
 
 int64_t thread_id() { return gettid(); }
 
 bool is_terminal(std::FILE* stream) { return isatty(fileno(stream)) != 0; }
+
+bool write_standard_error(std::string_view text, std::chrono::milliseconds patience) {
+  while (!text.empty()) {
+    pollfd watched{STDERR_FILENO, POLLOUT};
+    const int ready = poll(&watched, 1, static_cast<int>(patience.count()));
+    if (ready == 0) return false;
+    // A pipe that has room takes PIPE_BUF bytes without waiting.
+    const ssize_t written = ready < 0 ? -1 : write(STDERR_FILENO, text.data(), std::min<size_t>(text.size(), PIPE_BUF));
+    if (written < 0 && errno != EINTR) return false;
+    text.remove_prefix(std::max<ssize_t>(written, 0));
+  }
+  return true;
+}
 
 void use_utf8_characters() {
   std::setlocale(LC_CTYPE, "");

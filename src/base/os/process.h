@@ -2,9 +2,11 @@
 
 // This process: its numbers, terminal, clock, libraries and processor.
 
+#include <chrono>
 #include <cstdint>
 #include <cstdio>
 #include <ctime>
+#include <string_view>
 
 namespace sluice::os {
 
@@ -12,6 +14,9 @@ namespace sluice::os {
 int64_t thread_id();
 
 bool is_terminal(std::FILE* stream);
+
+// Gives up, and returns false, if standard error has no room for as long as `patience`.
+bool write_standard_error(std::string_view text, std::chrono::milliseconds patience);
 
 // Makes the C library's wide characters UTF-8, whatever the user's locale says.
 void use_utf8_characters();

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "api/structs.h"
+#include "setup/option_table.h"
+
+namespace sluice::api {
+
+// From "key=value", or a key alone for a switch that is on.
+inline std::vector<KeyValue> read_settings(const char* const* texts, size_t count) {
+  std::vector<KeyValue> settings;
+  for (const char* text : span_of(texts, count, "settings")) {
+    const std::string_view setting = &pointee(text, "a setting");
+    const size_t equals = setting.find('=');
+    settings.push_back({std::string(setting.substr(0, equals)),
+                        std::string(equals == std::string_view::npos ? "on" : setting.substr(equals + 1))});
+  }
+  return settings;
+}
+
+}  // namespace sluice::api

@@ -1,0 +1,161 @@
+// The options that choose a model, and say where and how it runs.
+
+#include <algorithm>
+#include <climits>
+#include <cstring>
+
+#include "backend/common/features.h"
+#include "engine/expert_profile.h"
+#include "setup/arguments.h"
+
+namespace sluice {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+
+// llama.cpp spells them CUDA0, Vulkan1 and none.
+std::string device_name(const std::string& name) {
+  if (name == "none") return "cpu";
+  for (const auto& [theirs, ours] : {std::pair{"CUDA", "cuda"}, {"Vulkan", "vulkan"}}) {
+    const std::string index = name.starts_with(theirs) ? name.substr(std::strlen(theirs)) : "";
+    if (!index.empty()) return fmt::format("{}:{}", ours, index);
+  }
+  return name;
+}
+
+// None if the choice is left to sluice.
+std::optional<int> gpu_layers(const OptionValue& value) try {
+  if (value.text == "auto") return std::nullopt;
+  const int layers = value.text == "all" ? INT_MAX : value.as<int>();
+  return layers < 0 ? std::nullopt : std::optional(layers);
+} catch (const UsageError&) {
+  if (value.text.find_first_not_of("0123456789") == std::string::npos) throw;
+  fail("{} takes a number, auto or all, not '{}'", value.name, value.text);
+}
+
+OptionReader cache_format(Format& target) {
+  return one_of<Format>(target, {{"f16", Format::F16}, {"bf16", Format::BF16}, {"q8_0", Format::Q8_0}});
+}
+
+void declare_device(OptionTable& table, ModelOptions& options) {
+  table.heading("Device");
+  const auto device = [&](const OptionValue& value) { options.device = device_name(value.text); };
+  table.add("--device,-dev", "NAME", device, "auto (default), cpu, cuda[:N] or vulkan[:N]")
+      .offers("auto|cpu|cuda|vulkan")
+      .variable("LLAMA_ARG_DEVICE");
+
+  BackendOptions& backend = options.backend;
+  const auto threads = [&](const OptionValue& value) { backend.threads = std::max(0, value.as<int>()); };
+  table.add("-t,--threads", "N", threads, "CPU threads")
+      .at_least(-1)
+      .at_most(kMaxThreads)
+      .variable("LLAMA_ARG_THREADS");
+  const auto disable = [&](const OptionValue& value) { disable_features(backend, value.text); };
+  table.add("--disable", "LIST", disable, "Back-end features to turn off").variable("SLUICE_DISABLE");
+  table.add("--expert-stages", "4|2|sm86",
+            one_of<ExpertStages>(backend.expert_stages,
+                                 {{"4", ExpertStages::Four}, {"2", ExpertStages::Two}, {"sm86", ExpertStages::Sm86}}),
+            "Of the expert kernel for cards other than Hopper");
+  table.add("--texture-weights", "", backend.texture_weights, "On Vulkan, keep matrices in 3D textures");
+}
+
+void declare_memory(OptionTable& table, ModelArguments& model) {
+  ModelOptions& options = model.options;
+  Sizing& sizing = options.sizing;
+  table.heading("Context and memory");
+  table.add("-c,--ctx-size", "N", sizing.context, "Context tokens, in all sequences together")
+      .at_least(0)
+      .key("context")
+      .variable("LLAMA_ARG_CTX_SIZE");
+  if (table.find_flag("--parallel") == nullptr) {  // bench has its own, which is a list
+    const auto parallel = [&](const OptionValue& value) {
+      model.parallel = value.as<int>() == -1 ? std::nullopt : std::optional(value.as<int>());
+    };
+    table.add("-np,--parallel", "N", parallel, "Sequences that run at once; -1 is the default")
+        .variable("LLAMA_ARG_N_PARALLEL");
+  }
+  table
+      .add("--kv-unified,-kvu,!--no-kv-unified,!-no-kvu", "", sizing.unified,
+           "One pool of -c tokens (default), or -c / -np each")
+      .variable("LLAMA_ARG_KV_UNIFIED");
+  table.add("-ub,--ubatch-size", "N", sizing.prompt_rows, "Prompt tokens a step")
+      .at_least(1)
+      .variable("LLAMA_ARG_UBATCH");
+  table
+      .add("-ctk,--cache-type-k", "f16|bf16|q8_0", cache_format(options.key_format),
+           "Format of cached keys (default f16)")
+      .variable("LLAMA_ARG_CACHE_TYPE_K");
+  table.add("-ctv,--cache-type-v", "f16|bf16|q8_0", cache_format(options.value_format), "Format of cached values")
+      .variable("LLAMA_ARG_CACHE_TYPE_V");
+  const auto vram = [&](const OptionValue& value) { sizing.memory_cap = mebibytes(value, 1); };
+  table.add("--vram", "MIB", vram, "A cap on device memory").key("vram_mib");
+}
+
+void declare_cache(OptionTable& table, EngineOptions& engine) {
+  const auto ram = [&](const OptionValue& value) { engine.cache_ram = mebibytes(value, -1); };
+  table.add("--cache-ram,-cram", "MIB", ram, "Host memory for resume points: 0 none, -1 no limit")
+      .key("cache_ram_mib")
+      .variable("LLAMA_ARG_CACHE_RAM");
+}
+
+void declare_placement(OptionTable& table, ModelArguments& model) {
+  using Worker = Offload::Worker;
+  Placement& placement = model.options.sizing.placement;
+  table.heading("Weights in RAM (by default, as few as make the model fit)");
+  const auto layers = [&](const OptionValue& value) { placement.gpu_layers = gpu_layers(value); };
+  table.add("-ngl,--n-gpu-layers,--gpu-layers", "N", layers, "Layers on the GPU; 0 runs on the CPU")
+      .variable("LLAMA_ARG_N_GPU_LAYERS");
+  table.add("--cpu-moe,-cmoe", "", model.all_experts_in_host, "Keep all experts in RAM").variable("LLAMA_ARG_CPU_MOE");
+  table.add("-ncmoe,--n-cpu-moe", "N", placement.host_expert_layers, "Keep the experts of the first N layers in RAM")
+      .at_least(0)
+      .key("cpu_moe_layers")
+      .variable("LLAMA_ARG_N_CPU_MOE");
+  table.add("--resident-experts", "PERCENT", placement.resident_percent, "Experts on the GPU").at_least(0).at_most(100);
+  const auto profile = [&](const OptionValue& value) {
+    placement.profile = value.text.empty() ? ExpertUsage{} : read_expert_profile(value.text);
+  };
+  table.add("--expert-profile", "FILE", profile, "Keep the most used experts on the GPU");
+  table.add("--save-expert-profile", "FILE", placement.profile_to_write, "Write such a profile of this run");
+  table.add("--adapt-experts", "", placement.adapts, "Move experts to the GPU as they are used");
+  table.add("--host-experts", "auto|cpu|gpu",
+            one_of<Worker>(placement.worker, {{"auto", Worker::Faster}, {"cpu", Worker::Cpu}, {"gpu", Worker::Gpu}}),
+            "Who computes those in RAM");
+}
+
+void declare_drafting(OptionTable& table, DraftArguments& draft) {
+  table.heading("Drafting");
+  table.add("--draft", "SOURCE", draft.source, "none, lookup (default) or model").offers("none|lookup|model");
+  table.add("-md,--model-draft,--spec-draft-model", "PATH", draft.model, "A smaller model with the same vocabulary")
+      .key("draft_path")
+      .variable("LLAMA_ARG_SPEC_DRAFT_MODEL");
+  table
+      .add("--draft-min,--draft-n-min,--spec-draft-n-min", "N", draft.min_tokens,
+           "Draft this many even where it does not pay")
+      .variable("LLAMA_ARG_SPEC_DRAFT_N_MIN");
+  table.add("--draft-max,--draft-n,--spec-draft-n-max", "N", draft.max_tokens, "Draft at most this many (default 15)")
+      .variable("LLAMA_ARG_SPEC_DRAFT_N_MAX");
+}
+
+}  // namespace
+
+void declare(OptionTable& table, ModelSource& source) {
+  table.heading("Model");
+  table.add("-m,--model", "PATH", source.path, "A GGUF file or a Hugging Face model folder")
+      .key("path")
+      .variable("LLAMA_ARG_MODEL");
+  table.add("-hf,-hfr,--hf-repo", "REPO[:QUANT]", source.repository, "The same from the hub")
+      .excludes("--model")
+      .key("repository")
+      .variable("LLAMA_ARG_HF_REPO");
+}
+
+void declare(OptionTable& table, ModelArguments& model) {
+  declare(table, model.source);
+  declare_device(table, model.options);
+  declare_memory(table, model);
+  declare_cache(table, model.options.engine);
+  declare_placement(table, model);
+  declare_drafting(table, model.draft);
+}
+
+}  // namespace sluice

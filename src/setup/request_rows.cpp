@@ -1,0 +1,86 @@
+// The options that shape each reply.
+
+#include <memory>
+
+#include "setup/arguments.h"
+
+namespace sluice {
+namespace {
+
+// 15043+1 or 15043-inf, as llama.cpp spells one.
+LogitBias logit_bias(const std::string& name, const std::string& text) {
+  const size_t sign = text.find_first_of("+-");
+  if (sign == 0 || sign == std::string::npos) {
+    throw UsageError(fmt::format("{} takes a token id, a sign and a bias, such as 15043-1.5, not '{}'", name, text));
+  }
+  return {OptionValue{name, text.substr(0, sign)}.as<int>(), OptionValue{name, text.substr(sign)}.as<float>()};
+}
+
+}  // namespace
+
+// Ranges are checked by check_sampler, which the server's requests pass through too.
+void declare(OptionTable& table, Request& request) {
+  SamplerSettings& sampler = request.sampler;
+  table.heading("Sampling (defaults come from the model)");
+  table.add("--temp,--temperature", "X", sampler.temperature, "0 always takes the likeliest token")
+      .variable("LLAMA_ARG_TEMPERATURE");
+  const auto top_k = [&](const OptionValue& value) { sampler.top_k = value.as<int>() == -1 ? 0 : value.as<int>(); };
+  table.add("--top-k", "N", top_k, "Keep the N likeliest tokens; 0 keeps all").variable("LLAMA_ARG_TOP_K");
+  table.add("--top-p", "X", sampler.top_p, "Keep the likeliest tokens that hold X of the probability")
+      .variable("LLAMA_ARG_TOP_P");
+  table.add("--min-p", "X", sampler.min_p, "Keep tokens at least X times as likely as the best")
+      .variable("LLAMA_ARG_MIN_P");
+  table.add("--repeat-penalty", "X", sampler.repeat_penalty, "Divides the logits of recent tokens")
+      .variable("LLAMA_ARG_REPEAT_PENALTY");
+  table.add("--frequency-penalty", "X", sampler.frequency_penalty, "Subtracted for each recent occurrence")
+      .variable("LLAMA_ARG_FREQUENCY_PENALTY");
+  table.add("--presence-penalty", "X", sampler.presence_penalty, "Subtracted once from recent tokens")
+      .variable("LLAMA_ARG_PRESENCE_PENALTY");
+  const auto window = [&](const OptionValue& value) {
+    request.penalty_window = value.as<int>() == -1 ? kMaxPenaltyWindow : value.as<int>();
+  };
+  table.add("--repeat-last-n", "N", window, "Tokens that count as recent (default 64)");
+  const auto biases = [&](const OptionValue& value) {
+    for (const std::string& item : split_list(value.text, ',')) request.biases.push_back(logit_bias(value.name, item));
+  };
+  table.add("-l,--logit-bias", "ID+BIAS", biases, "Added to a token's logit; ID-inf bans it");
+  const auto seed = [&](const OptionValue& value) {
+    if (const auto number = value.as<int64_t>(); number != -1) sampler.seed = static_cast<uint64_t>(number);
+  };
+  table.add("-s,--seed", "N", seed, "The same seed gives the same reply (default: random)");
+  const auto ignore_eos = [&](const OptionValue& value) {
+    if (value.as<bool>()) request.stop_tokens.clear();
+  };
+  table.add("--ignore-eos", "", ignore_eos, "Go on past the end of the reply");
+  table
+      .add("--cache-prompt,!--no-cache-prompt", "", request.reuse_cache,
+           "Reuse what earlier prompts computed (default)")
+      .variable("LLAMA_ARG_CACHE_PROMPT");
+}
+
+void declare(OptionTable& table, SamplingArguments& sampling) {
+  const auto trial = std::make_shared<Request>();  // so that a value of the wrong type fails before a model is opened
+  OptionTable request_table;
+  declare(request_table, *trial);
+  for (Option row : request_table.rows()) {
+    const std::string key = row.names.front().substr(row.names.front().find_first_not_of('-'));
+    row.read = [&sampling, trial, key, read = row.read](const OptionValue& value) {
+      read(value);
+      sampling.settings.push_back({key, value.text});
+    };
+    table.add(std::move(row));
+  }
+}
+
+void declare(OptionTable& table, ChatArguments& chat) {
+  ChatDefaults& defaults = chat.defaults;
+  table.heading("Chat");
+  table.add("--chat-template-file", "FILE", chat.template_file, "A Jinja template in place of the model's")
+      .variable("LLAMA_ARG_CHAT_TEMPLATE_FILE");
+  table.add("--chat-template-kwargs", "JSON", defaults.template_kwargs, "Variables for the template")
+      .variable("LLAMA_ARG_CHAT_TEMPLATE_KWARGS");
+  table.add("--reasoning-budget", "N", defaults.reasoning_budget, "Tokens of reasoning: 0 none, -1 no limit (default)")
+      .variable("LLAMA_ARG_THINK_BUDGET");
+}
+
+}  // namespace sluice
