@@ -1,9 +1,10 @@
-#include <algorithm>
-#include <sstream>
+#include <optional>
+#include <string>
 
 #include "cli/commands.h"
 #include "cli/input.h"
 #include "cli/loading.h"
+#include "server/keys.h"
 #include "server/server.h"
 
 namespace sluice::cli {
@@ -18,17 +19,9 @@ Clock::duration to_duration(const char* flag, double seconds, double least) {
   return std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
 }
 
-// An empty key is refused, since it is most likely an unset variable and would leave the server open.
 std::vector<std::string> read_keys(const ServeArguments& arguments) {
-  std::string text = arguments.api_keys.value_or("");
-  std::ranges::replace(text, ',', ' ');
-  if (arguments.api_key_file) text += ' ' + read_file(*arguments.api_key_file);
-  std::vector<std::string> keys;
-  std::istringstream words(text);
-  for (std::string key; words >> key;) keys.push_back(key);
-  require(!keys.empty() || !(arguments.api_keys || arguments.api_key_file),
-          "the API key is empty; give one, or leave the flag out");
-  return keys;
+  const std::optional<std::string>& file = arguments.api_key_file;
+  return server::read_keys(arguments.api_keys, file ? std::optional(read_file(*file)) : std::nullopt);
 }
 
 }  // namespace

@@ -54,16 +54,17 @@ void Access::check_origin(Exchange& exchange) const {
   exchange.add_header("Vary", "Origin");
 }
 
-void Access::check_key(Exchange& exchange) const {
+std::string_view Access::check_key(Exchange& exchange) const {
+  if (keys.empty()) return {};
   constexpr std::string_view kScheme = "bearer ";
   const std::string_view authorization = exchange.header("Authorization");
   const bool has_bearer = lower_case(authorization.substr(0, kScheme.size())) == kScheme;
-  bool known = keys.empty();
-  for (const std::string& key : keys) {
-    known |= is_key(has_bearer ? authorization.substr(kScheme.size()) : "", key);
-    known |= is_key(exchange.header("X-Api-Key"), key);
+  for (const std::string_view offered :
+       {has_bearer ? authorization.substr(kScheme.size()) : "", exchange.header("X-Api-Key")}) {
+    bool known = false;
+    for (const std::string& key : keys) known |= is_key(offered, key);
+    if (known) return offered;
   }
-  if (known) return;
   exchange.add_header("WWW-Authenticate", "Bearer");
   throw ApiError(401, "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`",
                  "invalid_api_key");

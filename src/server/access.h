@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "server/http.h"
@@ -17,7 +18,8 @@ struct Access {
   void check_host(const Exchange& exchange) const;
   // A page can send a POST without asking first, so another origin is refused, not just kept from the answer.
   void check_origin(Exchange& exchange) const;
-  void check_key(Exchange& exchange) const;
+  // Returns the key that was sent, or nothing if none is asked for.
+  std::string_view check_key(Exchange& exchange) const;
 };
 
 }  // namespace sluice::server

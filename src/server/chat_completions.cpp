@@ -1,8 +1,9 @@
 // OpenAI's POST /v1/chat/completions, and llama.cpp's /apply-template, which takes the same request.
 
-#include <algorithm>
+#include <utility>
 
 #include "server/chat_fields.h"
+#include "server/content.h"
 #include "server/openai.h"
 #include "server/toolbox.h"
 #include "text/chat/codec.h"
@@ -18,30 +19,48 @@ ToolCall read_tool_call(const Field& call) {
   return {id, call["function"]["name"].string_or(""), read_arguments(call["function"]["arguments"])};
 }
 
-ChatMessage read_message(const Field& field) {
-  ChatMessage message{.role = read_role(field["role"]),
-                      .content = read_text(field["content"]),
+ChatMessage read_message(const Field& field, size_t index, const AttachmentRule& attachments) {
+  const MessageRole role = read_role(field["role"]);
+  ChatMessage message{.role = role,
+                      .content = read_text(field["content"], attachments(index, role)),
                       .reasoning = field["reasoning_content"].otherwise(field["reasoning"]).string_or(""),
                       .tool_call_id = field["tool_call_id"].string_or(""),
-                      .name = field["name"].string_or("")};
+                      .name = field["name"].string_or(""),
+                      .is_error = field["is_error"].boolean().value_or(false)};
+  append_lines(message.content, field["refusal"].string_or(""));
+  if (field["audio"]) field["audio"].refuse("is not supported: this server reads text only");
   for (const Field& call : field["tool_calls"].items()) message.tool_calls.push_back(read_tool_call(call));
+  if (const Field call = field["function_call"]) {  // from before `tool_calls`
+    message.tool_calls.push_back({"", call["name"].string(), read_arguments(call["arguments"])});
+  }
+  if (role != MessageRole::Assistant && !message.tool_calls.empty())
+    field.refuse("has calls, but is not the assistant's");
   return message;
 }
 
 Conversation read_conversation(const Field& body, Toolbox& toolbox) {
+  const std::vector<Field> messages = body["messages"].items();
+  if (messages.empty()) body["messages"].refuse("must have at least one message");
+  if (body["function_call"].is_object()) body["function_call"].refuse("is not supported: send `tool_choice`");
   Conversation conversation;
-  for (const Field& message : body["messages"].items()) conversation.messages.push_back(read_message(message));
-  if (conversation.messages.empty()) body["messages"].refuse("must have at least one message");
-  if (!body["functions"].items().empty()) body["functions"].refuse("is not supported; send `tools`, which replaced it");
-  if (body["audio"]) body["audio"].refuse("is not supported: this server writes text only");
-  toolbox.add(body["tools"]);
-  toolbox.offer(body["tool_choice"], conversation);
-  conversation.response_format = read_format(body["response_format"]);
-  if (const Field schema = body["json_schema"]) {  // llama.cpp's
-    conversation.response_format = {ResponseFormat::Kind::JsonSchema, schema.object_text()};
+  const AttachmentRule attachments(messages);
+  for (size_t index = 0; index < messages.size(); ++index) {
+    conversation.messages.push_back(read_message(messages[index], index, attachments));
   }
-  read_chat_settings(body, body["reasoning_effort"].otherwise(body["reasoning"]["effort"]), conversation);
+  read_chat_settings(body, conversation);
+  toolbox.add_all(body["tools"]);
+  toolbox.offer(body["tool_choice"], conversation);
   return conversation;
+}
+
+ChatPrompt encode(const Call& call) {
+  Warnings unused;
+  Toolbox toolbox(unused);
+  return call.service.codec.encode(read_conversation(call.body, toolbox));
+}
+
+bool shows_reasoning(const Field& body) {
+  return body["include_reasoning"].boolean() != false && body["reasoning"]["exclude"].boolean() != true;
 }
 
 class ChatWriter final : public ChoicesWriter {
@@ -49,6 +68,7 @@ class ChatWriter final : public ChoicesWriter {
   ChatWriter(Job& job, const Toolbox& toolbox)
       : ChoicesWriter(job, "chatcmpl-", "chat.completion", "chat.completion.chunk"),
         toolbox_(toolbox),
+        shows_reasoning_(shows_reasoning(job.call().body)),
         states_(job.choices().size()) {}
 
   void begin() override {
@@ -59,11 +79,13 @@ class ChatWriter final : public ChoicesWriter {
     if (event.kind != ReplyEvent::Kind::ToolArguments) release_held_call(choice);
     State& state = states_[choice.index];
     switch (event.kind) {
-      case ReplyEvent::Kind::Reasoning: return send_delta(choice, Json{{"reasoning_content", event.text}}, tokens);
+      case ReplyEvent::Kind::Reasoning:
+        if (!shows_reasoning_) break;
+        return send_delta(choice, Json{{"reasoning_content", event.text}}, tokens);
       case ReplyEvent::Kind::Text: return send_delta(choice, Json{{"content", event.text}}, tokens);
       case ReplyEvent::Kind::ToolCall:
         state.call_ids.push_back(new_id("call_"));
-        state.holds_call = toolbox_.find(event.text).free_form;
+        state.holds_call = toolbox_.find(event.text).kind == ToolKind::FreeForm;
         if (state.holds_call) break;
         return send_call(choice, event.call, call_json({state.call_ids.back(), event.text}), tokens);
       case ReplyEvent::Kind::ToolArguments:
@@ -77,10 +99,7 @@ class ChatWriter final : public ChoicesWriter {
     send_delta(choice, states_[choice.index].holds_call ? held_call(choice) : Json::object(), tokens);
   }
 
-  void keep_alive() override {
-    send_delta(*std::ranges::find_if(job_.choices(), [](const Choice& choice) { return !choice.ending; }),
-               Json::object());
-  }
+  void keep_alive() override { send_delta(job_.first_unfinished(), Json::object()); }
 
  private:
   struct State {
@@ -93,7 +112,7 @@ class ChatWriter final : public ChoicesWriter {
     const bool only_calls = reply.content.empty() && !reply.tool_calls.empty();
     Json message =
         Json{{"role", "assistant"}, {"content", only_calls ? Json() : Json(reply.content)}, {"refusal", nullptr}};
-    if (!reply.reasoning.empty()) message["reasoning_content"] = reply.reasoning;
+    if (shows_reasoning_ && !reply.reasoning.empty()) message["reasoning_content"] = reply.reasoning;
     Json calls = Json::array();
     for (size_t index = 0; index < reply.tool_calls.size(); ++index) calls.push_back(whole_call(choice, index));
     if (!reply.tool_calls.empty()) message["tool_calls"] = calls;
@@ -101,7 +120,7 @@ class ChatWriter final : public ChoicesWriter {
   }
 
   Json call_json(const ToolCall& call) const {
-    if (toolbox_.find(call.name).free_form) {
+    if (toolbox_.find(call.name).kind == ToolKind::FreeForm) {
       return {{"id", call.id},
               {"type", "custom"},
               {"custom", Json{{"name", call.name}, {"input", free_form_input(call.arguments)}}}};
@@ -117,6 +136,7 @@ class ChatWriter final : public ChoicesWriter {
 
   Json held_call(const Choice& choice) const {
     const size_t index = states_[choice.index].call_ids.size() - 1;
+    if (index >= choice.reply().tool_calls.size()) return Json::object();  // it broke off
     return {{"tool_calls", Json::array({merged(whole_call(choice, index), {{"index", index}})})}};
   }
 
@@ -137,6 +157,7 @@ class ChatWriter final : public ChoicesWriter {
   }
 
   const Toolbox& toolbox_;
+  const bool shows_reasoning_;
   std::vector<State> states_;  // one a choice
 };
 
@@ -144,17 +165,19 @@ class ChatWriter final : public ChoicesWriter {
 
 void chat_completions(const Call& call) {
   Job job(call);
-  job.set_choices(call.body["n"]);
-  if (call.body["logprobs"].boolean() == true) job.set_logprobs(call.body["top_logprobs"]);
-  Toolbox toolbox;
+  const Field top = call.body["top_logprobs"];
+  if (call.body["logprobs"].boolean().value_or(top.integer() > 0))
+    job.set_logprobs(top.otherwise(call.body["n_probs"]));
+  Toolbox toolbox(job.warnings());
   job.add(read_conversation(call.body, toolbox));
   ChatWriter writer(job, toolbox);
   job.run(writer);
 }
 
-void apply_template(const Call& call) {
-  Toolbox toolbox;
-  call.exchange.respond(Json{{"prompt", call.service.codec.encode(read_conversation(call.body, toolbox)).text}});
+void count_chat_tokens(const Call& call) {
+  call.exchange.respond({{"object", "response.input_tokens"}, {"input_tokens", encode(call).tokens.size()}});
 }
+
+void apply_template(const Call& call) { call.exchange.respond({{"prompt", encode(call).text}}); }
 
 }  // namespace sluice::server

@@ -1,69 +1,71 @@
 // OpenAI's POST /v1/completions.
 
 #include <algorithm>
-#include <climits>
+#include <utility>
 
 #include "engine/model.h"
-#include "server/chat_fields.h"
+#include "server/infill.h"
 #include "server/openai.h"
-#include "server/prompt_size.h"
+#include "server/raw_prompts.h"
 #include "text/stream/utf8_repairer.h"
 
 namespace sluice::server {
 namespace {
 
-struct Prompt {
-  std::string text;
-  std::vector<Token> tokens;
+size_t count_characters(std::string_view text) {
+  return std::ranges::count_if(text, [](char byte) { return (byte & 0xc0) != 0x80; });
+}
+
+// Where tokens begin in a choice's text, in characters.
+class Offsets {
+ public:
+  // A token that the tokenizer added, such as BOS, is not in the text. Nor is the space that SentencePiece puts first.
+  std::vector<size_t> of_prompt(const RawPrompt& prompt, const Tokenizer& tokenizer) {
+    std::vector<size_t> offsets;
+    std::string_view rest = prompt.text;
+    for (const Token token : prompt.tokens) {
+      std::string_view bytes = tokenizer.bytes(token);
+      if (!rest.starts_with(bytes) && tokenizer.is_control(token)) bytes = {};
+      if (!rest.starts_with(bytes) && bytes.starts_with(' ')) bytes.remove_prefix(1);
+      bytes = rest.substr(0, bytes.size());
+      offsets.push_back(pass(bytes));
+      rest.remove_prefix(bytes.size());
+    }
+    pass(rest);
+    offset_ += count_characters(repairer_.finish());
+    return offsets;
+  }
+
+  size_t of_generated(Token token, const Tokenizer& tokenizer) {
+    return pass(tokenizer.is_control(token) ? "" : tokenizer.bytes(token));
+  }
+
+ private:
+  size_t pass(std::string_view bytes) {
+    return std::exchange(offset_, offset_ + count_characters(repairer_.push(bytes)));
+  }
+
+  Utf8Repairer repairer_;
+  size_t offset_ = 0;
 };
-
-Prompt read_prompt(const Field& field, const Service& service) {
-  const Tokenizer& tokenizer = service.model.tokenizer();
-  if (!field.is_array()) {
-    const std::string text = field.string();
-    refuse_if_far_too_long(std::array{std::string_view(text)}, service);
-    return {text, tokenizer.encode(text)};
-  }
-  Prompt prompt;
-  for (const Field& token : field.items()) prompt.tokens.push_back(token.integer_in(0, INT_MAX));
-  prompt.text = tokenizer.decode(prompt.tokens);
-  return prompt;
-}
-
-// A text or a list of ids, or a list of either.
-std::vector<Field> list_prompts(const Field& field) {
-  if (!field.is_array()) return {field};
-  std::vector<Field> items = field.items();
-  return items.empty() || items[0].is_number() ? std::vector{field} : items;
-}
-
-void refuse_unsupported(const Field& body) {
-  if (!body["suffix"].string_or("").empty()) body["suffix"].refuse("is not supported");
-  if (body["best_of"].integer() > body["n"].integer().value_or(1)) body["best_of"].refuse("is not supported; use `n`");
-  if (body["json_schema"] || read_format(body["response_format"]).kind != ResponseFormat::Kind::Text) {
-    body["json_schema"].otherwise(body["response_format"]).refuse("is for /v1/chat/completions");
-  }
-}
 
 // This API's log-probabilities are columns, not rows.
 class LogprobColumns {
  public:
-  LogprobColumns(const Tokenizer& tokenizer, size_t& offset) : tokenizer_(tokenizer), offset_(offset) {}
+  explicit LogprobColumns(const Tokenizer& tokenizer) : tokenizer_(tokenizer) {}
 
   // Nothing predicts a prompt's first token.
-  void add_unscored(Token token) { add(token, nullptr, nullptr); }
+  void add_unscored(Token token, size_t offset) { add(token, nullptr, nullptr, offset); }
 
-  void add(Tokens tokens) {
-    for (const GeneratedToken& each : tokens) {
-      Json top = Json::object();
-      // Parts of characters all read U+FFFD, and the likeliest keeps the key.
-      const auto add_top = [&](Token token, float logprob) {
-        top.emplace(repair_utf8(tokenizer_.bytes(token)), number(logprob));
-      };
-      for (const TokenLogprob& other : each.top) add_top(other.token, other.logprob);
-      add_top(each.token, each.logprob);
-      add(each.token, number(each.logprob), top);
-    }
+  void add(const GeneratedToken& scored, size_t offset) {
+    Json top = Json::object();
+    // Parts of characters all read U+FFFD, and the likeliest keeps the key.
+    const auto add_top = [&](Token token, float logprob) {
+      top.emplace(repair_utf8(tokenizer_.bytes(token)), number(logprob));
+    };
+    for (const TokenLogprob& other : scored.top) add_top(other.token, other.logprob);
+    add_top(scored.token, scored.logprob);
+    add(scored.token, number(scored.logprob), top, offset);
   }
 
   Json json() const {
@@ -71,17 +73,14 @@ class LogprobColumns {
   }
 
  private:
-  void add(Token token, const Json& logprob, const Json& top) {
-    const std::string_view bytes = tokenizer_.bytes(token);
-    tokens_.push_back(bytes);
+  void add(Token token, const Json& logprob, const Json& top, size_t offset) {
+    tokens_.push_back(tokenizer_.bytes(token));
     logprobs_.push_back(logprob);
     tops_.push_back(top);
-    offsets_.push_back(offset_);
-    offset_ += std::ranges::count_if(bytes, [](char byte) { return (byte & 0xc0) != 0x80; });
+    offsets_.push_back(offset);
   }
 
   const Tokenizer& tokenizer_;
-  size_t& offset_;  // in characters
   Json tokens_ = Json::array();
   Json logprobs_ = Json::array();
   Json tops_ = Json::array();
@@ -91,7 +90,7 @@ class LogprobColumns {
 class CompletionWriter final : public ChoicesWriter {
  public:
   // `echoes` is empty, or has every prompt.
-  CompletionWriter(Job& job, std::vector<Prompt> echoes)
+  CompletionWriter(Job& job, std::vector<RawPrompt> echoes)
       : ChoicesWriter(job, "cmpl-", "text_completion", "text_completion"),
         echoes_(std::move(echoes)),
         progress_(job.choices().size()) {}
@@ -104,15 +103,12 @@ class CompletionWriter final : public ChoicesWriter {
     send_chunk(choice, piece(choice, "", tokens, progress_[choice.index]));
   }
 
-  void keep_alive() override {
-    send_chunk(*std::ranges::find_if(job_.choices(), [](const Choice& choice) { return !choice.ending; }),
-               Json{{"text", ""}, {"logprobs", nullptr}});
-  }
+  void keep_alive() override { send_chunk(job_.first_unfinished(), Json{{"text", ""}, {"logprobs", nullptr}}); }
 
  private:
   struct Progress {
     bool begun = false;
-    size_t offset = 0;
+    Offsets offsets;
   };
 
   Json whole_choice(const Choice& choice) const override {
@@ -121,18 +117,23 @@ class CompletionWriter final : public ChoicesWriter {
   }
 
   Json piece(const Choice& choice, std::string text, Tokens tokens, Progress& progress) const {
-    LogprobColumns columns(job_.call().service.model.tokenizer(), progress.offset);
+    const Tokenizer& tokenizer = job_.call().service.model.tokenizer();
+    LogprobColumns columns(tokenizer);
     if (!std::exchange(progress.begun, true) && !echoes_.empty()) {
-      const Prompt& prompt = echoes_[choice.index / job_.choices_per_prompt()];
+      const RawPrompt& prompt = echoes_[choice.index / job_.choices_per_prompt()];
       text.insert(0, prompt.text);
-      columns.add_unscored(prompt.tokens.front());
-      if (choice.prompt_tokens) columns.add(*choice.prompt_tokens);
+      if (choice.prompt_tokens) {
+        const std::vector<size_t> offsets = progress.offsets.of_prompt(prompt, tokenizer);
+        columns.add_unscored(prompt.tokens.front(), offsets.front());
+        for (size_t index = 0; index < choice.prompt_tokens->size(); ++index)
+          columns.add((*choice.prompt_tokens)[index], offsets[index + 1]);
+      }
     }
-    columns.add(tokens);
+    for (const GeneratedToken& each : tokens) columns.add(each, progress.offsets.of_generated(each.token, tokenizer));
     return {{"text", text}, {"logprobs", job_.wants_logprobs() ? columns.json() : Json()}};
   }
 
-  const std::vector<Prompt> echoes_;
+  const std::vector<RawPrompt> echoes_;
   std::vector<Progress> progress_;  // one a choice
 };
 
@@ -140,20 +141,25 @@ class CompletionWriter final : public ChoicesWriter {
 
 void completions(const Call& call) {
   const Field& body = call.body;
-  refuse_unsupported(body);
+
   const bool echoes = body["echo"].boolean().value_or(false);
   Job job(call);
-  job.set_choices(body["n"]);
+
   const Field logprobs = body["logprobs"];
   if (logprobs.is_boolean() ? *logprobs.boolean() : static_cast<bool>(logprobs)) {
     job.set_logprobs(logprobs.is_boolean() ? body["top_logprobs"] : logprobs);
-    if (echoes) job.score_prompts();
   }
+  if (echoes && job.wants_logprobs()) job.score_prompts();
 
-  std::vector<Prompt> echoed;
+  const std::string suffix = body["suffix"].string_or("");
+  if (!suffix.empty()) {
+    if (echoes) body["echo"].refuse("cannot go with `suffix`");
+    job.end_at(infill_end_tokens(call.service.model));
+  }
+  std::vector<RawPrompt> echoed;
   for (const Field& field : list_prompts(body["prompt"])) {
-    Prompt prompt = read_prompt(field, call.service);
-    job.add(prompt.tokens);
+    RawPrompt prompt = read_prompt(field, call.service, body["add_special_tokens"].boolean().value_or(true));
+    job.add(suffix.empty() ? prompt.tokens : infill_prompt({prompt.text, suffix}, call.service));
     if (echoes) echoed.push_back(std::move(prompt));
   }
   CompletionWriter writer(job, std::move(echoed));

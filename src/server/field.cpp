@@ -100,9 +100,7 @@ Json to_json(const Node& node) {
   if (node.kind == Kind::Array) return array_of(node.children, to_json);
   if (node.kind != Kind::Object) return Json::parse(node.text);
   Json result = Json::object();
-  auto& members = result.get_ref<Json::object_t&>();
-  members.reserve(node.children.size());
-  for (const Node& child : node.children) members.emplace_back(child.key, to_json(child));  // [] would search them all
+  for (const Node& child : node.children) append_member(result, child.key, to_json(child));
   return result;
 }
 

@@ -155,11 +155,11 @@ void Exchange::respond(int status, std::string_view content_type, std::string_vi
 
 void Exchange::respond(const Json& body, int status) { respond(status, "application/json", to_text(body)); }
 
-void Exchange::stream(std::string_view bytes, bool last) {
+void Exchange::stream(std::string_view bytes, bool last, std::string_view content_type) {
   State& state = *state_;
   std::string wire;
   if (state.status == 0) {
-    add_header("Content-Type", "text/event-stream; charset=utf-8");
+    add_header("Content-Type", content_type);
     add_header("Cache-Control", "no-cache");
     add_header("X-Accel-Buffering", "no");  // for nginx
     if (state.chunked()) add_header("Transfer-Encoding", "chunked");

@@ -50,8 +50,9 @@ class Exchange {
   void respond(int status, std::string_view content_type, std::string_view body);
   void respond(const nlohmann::ordered_json& body, int status = 200);
 
-  // Server-sent events. The first call sends the head of the response.
-  void stream(std::string_view bytes, bool last = false);
+  // A response of unknown length. The first call sends its head.
+  void stream(std::string_view bytes, bool last = false,
+              std::string_view content_type = "text/event-stream; charset=utf-8");
   // Of the response that has begun, or 0.
   int status() const;
 

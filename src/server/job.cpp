@@ -1,85 +1,35 @@
 #include "server/job.h"
 
 #include <algorithm>
-#include <charconv>
-#include <cmath>
+
 #include <ctime>
+#include <mutex>
 #include <random>
+#include <set>
 
 #include "base/log.h"
+#include "checkpoint/printable.h"
 #include "engine/engine.h"
 #include "engine/logprobs.h"
 #include "engine/model.h"
+#include "server/chat_fields.h"
+#include "server/foreign_fields.h"
+#include "server/line_limits.h"
 #include "server/prompt_size.h"
+#include "server/sampling_fields.h"
 #include "text/chat/codec.h"
 
 namespace sluice::server {
 namespace {
 
-constexpr size_t kMaxStopStrings = 64;
-constexpr size_t kMaxStopBytes = 1024;
-
-void read_sampler(const Field& body, Request& request) {
-  SamplerSettings& sampler = request.sampler;
-  sampler.temperature = body["temperature"].number().value_or(sampler.temperature);
-  sampler.top_k = body["top_k"].integer().value_or(sampler.top_k);
-  if (sampler.top_k == -1) sampler.top_k = 0;
-  sampler.top_p = body["top_p"].number().value_or(sampler.top_p);
-  sampler.min_p = body["min_p"].number().value_or(sampler.min_p);
-  sampler.repeat_penalty =
-      body["repeat_penalty"].otherwise(body["repetition_penalty"]).number().value_or(sampler.repeat_penalty);
-  sampler.frequency_penalty = body["frequency_penalty"].number().value_or(sampler.frequency_penalty);
-  sampler.presence_penalty = body["presence_penalty"].number().value_or(sampler.presence_penalty);
-  if (const Field seed = body["seed"]; seed && seed.integer() != -1) sampler.seed = *seed.bits();
-  request.penalty_window = body["repeat_last_n"].integer().value_or(request.penalty_window);
-  if (request.penalty_window == -1) request.penalty_window = kMaxPenaltyWindow;
-}
-
-// {"ID": BIAS} or, as llama.cpp also takes, [[ID, BIAS]]. Text may stand for its ids, and false for a ban.
-std::vector<LogitBias> read_biases(const Field& field, const Tokenizer& tokenizer) {
-  std::vector<LogitBias> biases;
-  const auto add = [&](const std::vector<Token>& tokens, const Field& value) {
-    const bool banned = value.is_boolean() && value.boolean() == false;
-    for (const Token token : tokens) biases.push_back({token, banned ? -INFINITY : value.number().value_or(0)});
-    if (biases.size() > kMaxLogitBiases) field.refuse(fmt::format("has more than {} tokens", kMaxLogitBiases));
-  };
-  const auto encode = [&](const std::string& text) { return tokenizer.encode(text, {.add_special = false}); };
-
-  if (field.is_array()) {
-    for (const Field& item : field.items()) {
-      const std::vector<Field> pair = item.items();
-      if (pair.size() != 2) item.refuse("must be a token and its bias");
-      add(pair[0].is_string() ? encode(pair[0].string()) : std::vector{pair[0].integer().value_or(-1)}, pair[1]);
-    }
-    return biases;
-  }
-  for (const Field& member : field.members()) {
-    const std::string& key = member.key();
-    Token token = -1;
-    const bool is_id = std::from_chars(key.data(), key.data() + key.size(), token).ptr == key.data() + key.size();
-    add(is_id ? std::vector{token} : encode(key), member);
-  }
-  return biases;
-}
-
-std::vector<std::string> read_stop_strings(const Field& field) {
-  std::vector<std::string> stops;
-  for (const Field& stop : field.is_string() ? std::vector{field} : field.items()) {
-    stops.push_back(stop.string());
-    if (stops.size() > kMaxStopStrings || stops.back().size() > kMaxStopBytes) {
-      field.refuse(fmt::format("may have {} strings of up to {} bytes", kMaxStopStrings, kMaxStopBytes));
-    }
-  }
-  return stops;
-}
-
-// What llama.cpp's clients may ask for, and would not notice the lack of.
-void refuse_unsupported(const Field& body) {
-  if (!body["grammar"].string_or("").empty()) body["grammar"].refuse("is not supported; use a JSON schema");
-  for (const char* name : {"mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"}) {
-    if (body[name].number().value_or(0) != 0) {
-      body[name].refuse("is not supported; the samplers are temperature, top_k, top_p, min_p and the penalties");
-    }
+// Agents do not show a response's warnings, and send the same request again and again.
+void log_once(const Warnings& warnings) {
+  constexpr size_t kMaxLogged = 64;
+  static std::mutex mutex;
+  static std::set<std::string> logged;
+  for (const std::string& warning : warnings.list()) {
+    const std::lock_guard lock(mutex);
+    if (logged.size() < kMaxLogged && logged.insert(warning).second) log::warn("{}", printable(warning, 300));
   }
 }
 
@@ -92,41 +42,67 @@ Tokens unwritten_tokens(Choice& choice) {
 Job::Job(const Call& call)
     : call_(call),
       streams_(call.body["stream"].boolean().value_or(false)),
+      times_every_chunk_(call.body["timings_per_token"].boolean().value_or(false)),
       created_(std::time(nullptr)),
+      ping_interval_(call.service.ping_interval),
       settings_(call.service.new_request()),
-      stop_strings_(read_stop_strings(call.body["stop_sequences"].otherwise(call.body["stop"]))) {
+      stop_strings_(read_stop_strings(call.body)) {
   const Field& body = call.body;
-  refuse_unsupported(body);
-  read_sampler(body, settings_);
-  settings_.biases = read_biases(body["logit_bias"], call.service.model.tokenizer());
-  for (const char* name : {"n_predict", "max_tokens", "max_completion_tokens", "max_output_tokens"}) {
-    if (const int most = body[name].integer().value_or(-1); most != -1) settings_.max_tokens = most;
-  }
-  if (body["ignore_eos"].boolean() == true) settings_.stop_tokens.clear();
+  check_foreign_fields(body, warnings_);
+  read_sampling(body, call.service.model.tokenizer(), settings_, warnings_);
+  settings_.penalty_scope = PenaltyScope::Reply;
+  settings_.owner = call.owner();
   settings_.reuse_cache = body["cache_prompt"].boolean().value_or(true);
   settings_.on_update = call.exchange.waker();
+  if (const Field count = body["n"].otherwise(body["n_cmpl"])) per_prompt_ = count.integer_in(1, kMaxChoices);
+  if (body["n_probs"].integer().value_or(0) != 0) set_logprobs(body["n_probs"]);
+  if (const auto seconds = body["sse_ping_interval"].integer()) ping_interval_ = std::chrono::seconds(*seconds);
 }
 
-void Job::set_choices(const Field& count) { per_prompt_ = count ? count.integer_in(1, kMaxChoices) : 1; }
+void Job::end_at(std::span<const Token> tokens) {
+  if (call_.body["ignore_eos"].boolean() == true) return;
+  settings_.stop_tokens.insert(settings_.stop_tokens.end(), tokens.begin(), tokens.end());
+}
+
+void Job::require_one_choice() const {
+  if (per_prompt_ > 1) call_.body["n"].otherwise(call_.body["n_cmpl"]).refuse("must be 1: this API gives one reply");
+}
 
 void Job::set_logprobs(const Field& top) { settings_.top_logprobs = top ? top.integer_in(0, kMaxTopLogprobs) : 0; }
 
 void Job::add(const Conversation& conversation) {
   std::vector<std::string_view> texts;
   for (const ChatMessage& message : conversation.messages) {
-    if (message.role != MessageRole::Assistant) texts.push_back(message.content);  // templates drop old reasoning
+    // Templates drop the reasoning in the assistant's earlier messages.
+    if (message.role != MessageRole::Assistant || &message == &conversation.messages.back())
+      texts.push_back(message.content);
   }
   refuse_if_far_too_long(texts, call_.service);
   const ChatPrompt prompt = call_.service.codec.encode(conversation);
+  for (const std::string& notice : prompt.notices) warnings_.add(notice);
+  if (conversation.response_format.kind != ResponseFormat::Kind::Text && !stop_strings_.empty()) {
+    warnings_.add("stop strings have no effect on JSON, which they could only cut short");
+    stop_strings_.clear();
+  }
   add_choices(prompt.tokens, &prompt);
 }
 
-void Job::add(const std::vector<Token>& prompt) { add_choices(prompt, nullptr); }
+void Job::add(const std::vector<Token>& prompt) {
+  require(find_format(call_.body).kind == ResponseFormat::Kind::Text, "a JSON schema or format is for the chat APIs");
+  add_choices(prompt, nullptr);
+}
+
+std::unique_ptr<ReplyReader> Job::make_reader(const ChatPrompt* chat) const {
+  if (chat != nullptr) return call_.service.codec.make_reader(*chat, stop_strings_);
+  const LineLimits limits{call_.body["n_indent"].integer().value_or(0),
+                          std::chrono::milliseconds(call_.body["t_max_predict_ms"].integer().value_or(0))};
+  return limit_lines(make_raw_reader(call_.service.model.tokenizer(), stop_strings_), limits);
+}
 
 void Job::add_choices(const std::vector<Token>& prompt, const ChatPrompt* chat) {
   const Service& service = call_.service;
   const int context = service.engine.limits().positions;
-  if (std::ssize(prompt) > context) throw PromptTooLong(std::ssize(prompt), context);  // before it is copied
+  if (std::ssize(prompt) > context) throw PromptTooLong(std::ssize(prompt), context);  // before a guide reads it
   require(std::ssize(choices_) + per_prompt_ <= kMaxChoices, "a request may ask for {} replies at most", kMaxChoices);
 
   for (int number = 0; number < per_prompt_; ++number) {
@@ -137,8 +113,7 @@ void Job::add_choices(const std::vector<Token>& prompt, const ChatPrompt* chat) 
     Choice& choice = choices_.emplace_back(Choice{.index = static_cast<int>(choices_.size())});
     choice.usage.prompt_tokens = static_cast<int>(prompt.size());
     if (chat != nullptr) request.guide = service.codec.make_guide(*chat);
-    choice.reader = chat != nullptr ? service.codec.make_reader(*chat, stop_strings_)
-                                    : make_raw_reader(service.model.tokenizer(), stop_strings_);
+    choice.reader = make_reader(chat);
     if (!scores_prompts_) continue;
 
     // The engine's thread has written them all before it gives the first update.
@@ -151,6 +126,7 @@ void Job::add_choices(const std::vector<Token>& prompt, const ChatPrompt* chat) 
 }
 
 void Job::run(ReplyWriter& writer) {
+  log_once(warnings_);
   try {
     follow(writer);
   } catch (const std::exception& error) {
@@ -168,12 +144,12 @@ void Job::run(ReplyWriter& writer) {
 void Job::follow(ReplyWriter& writer) {
   Exchange& exchange = call_.exchange;
   std::vector<Generation> generations = call_.service.engine.submit(std::move(requests_));
-  const Clock::duration interval = call_.service.ping_interval;
+
   Deadline ping_due = Deadline::max();
   const auto flush = [&] {
     exchange.stream(unsent_);
     unsent_.clear();
-    if (interval > Clock::duration::zero()) ping_due = after(interval);
+    if (ping_interval_ > Clock::duration::zero()) ping_due = after(ping_interval_);
   };
 
   writer.begin();
@@ -201,7 +177,7 @@ void Job::take(Choice& choice, Update update, ReplyWriter& writer) const {
     ++choice.generated;
     if (update.finish == FinishReason::Stop && &generated == &update.tokens.back()) break;
     const Token token = generated.token;
-    if (wants_logprobs()) choice.tokens.push_back(std::move(generated));
+    if (wants_logprobs() || keeps_tokens_) choice.tokens.push_back(std::move(generated));
     write(choice.reader->read(token));
   }
   if (!choice.reader->stopped()) {
@@ -212,6 +188,8 @@ void Job::take(Choice& choice, Update update, ReplyWriter& writer) const {
   write(choice.reader->finish());
   if (!choice.reader->stopped() && update.finish != FinishReason::Stop) {
     choice.ending = choice.generated < settings_.max_tokens ? Ending::FullContext : Ending::MaxTokens;
+  } else if (choice.reply().unfinished_call) {
+    choice.ending = Ending::BrokenCall;
   } else if (!choice.reply().tool_calls.empty()) {
     choice.ending = Ending::ToolCalls;
   } else {
@@ -232,6 +210,15 @@ void Job::send(const Json& data) {
 void Job::send(std::string_view event, const Json& data) {
   if (streams_) unsent_.append("event: ").append(event).append("\n");
   send(data);
+}
+
+const Choice& Job::first_unfinished() const {
+  return *std::ranges::find_if(choices_, [](const Choice& choice) { return !choice.ending; });
+}
+
+Json Job::with_warnings(Json response) const {
+  if (!warnings_.list().empty()) response["warnings"] = warnings_.list();
+  return response;
 }
 
 TokenCounts Job::counts() const {

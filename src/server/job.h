@@ -1,6 +1,6 @@
 #pragma once
 
-// What all four generating APIs share: the sampling fields, and the loop from the engine's tokens to the client.
+// What all the generating routes share: the loop from the engine's tokens to the client.
 //
 //   Job job(call);
 //   job.add(conversation);
@@ -17,6 +17,7 @@
 #include "server/api_error.h"
 #include "server/json.h"
 #include "server/routes.h"
+#include "server/warnings.h"
 #include "text/chat/reply.h"
 
 namespace sluice {
@@ -25,7 +26,7 @@ struct ChatPrompt;
 
 namespace sluice::server {
 
-enum class Ending { EndToken, StopString, ToolCalls, MaxTokens, FullContext };
+enum class Ending { EndToken, StopString, ToolCalls, BrokenCall, MaxTokens, FullContext };
 
 // One of the replies that a request asks for.
 struct Choice {
@@ -35,12 +36,14 @@ struct Choice {
   int generated = 0;  // up to a stop string, whereas the engine may have run on
   std::optional<Ending> ending;
 
-  // Only with log-probabilities.
+  // Only with log-probabilities, or after keep_tokens.
   std::vector<GeneratedToken> tokens;                          // without the end token
   size_t tokens_written = 0;                                   // as part of an event
   std::shared_ptr<std::vector<GeneratedToken>> prompt_tokens;  // after score_prompts: all but the first
 
-  bool was_cut_off() const { return ending == Ending::MaxTokens || ending == Ending::FullContext; }
+  bool was_cut_off() const {
+    return ending == Ending::BrokenCall || ending == Ending::MaxTokens || ending == Ending::FullContext;
+  }
   const Reply& reply() const { return reader->reply(); }
 };
 
@@ -79,10 +82,16 @@ class Job {
 
   explicit Job(const Call& call);
 
-  // These three apply to the prompts added after them.
-  void set_choices(const Field& count);
+  // These apply to the prompts added after them.
+  Request& settings() { return settings_; }
   void set_logprobs(const Field& top);
   void score_prompts() { scores_prompts_ = true; }
+  void keep_tokens() { keeps_tokens_ = true; }
+  void end_at(std::span<const Token> tokens);  // too, unless the request ignores end tokens
+  // For an API whose response has room for one reply.
+  void require_one_choice() const;
+
+  Warnings& warnings() { return warnings_; }
 
   void add(const Conversation& conversation);
   void add(const std::vector<Token>& prompt);
@@ -97,23 +106,31 @@ class Job {
   const Request& settings() const { return settings_; }
   bool wants_logprobs() const { return settings_.top_logprobs.has_value(); }
   const std::vector<Choice>& choices() const { return choices_; }
+  const Choice& first_unfinished() const;
+  bool times_every_chunk() const { return times_every_chunk_; }
+  Json with_warnings(Json response) const;
   int choices_per_prompt() const { return per_prompt_; }
   TokenCounts counts() const;
   int64_t created() const { return created_; }  // Unix time
 
  private:
   void add_choices(const std::vector<Token>& prompt, const ChatPrompt* chat);
+  std::unique_ptr<ReplyReader> make_reader(const ChatPrompt* chat) const;
   void follow(ReplyWriter& writer);
   void take(Choice& choice, Update update, ReplyWriter& writer) const;
   void log_result() const;
 
   const Call& call_;
   const bool streams_;
+  const bool times_every_chunk_;
   const int64_t created_;
+  Clock::duration ping_interval_;
+  Warnings warnings_;
   Request settings_;
   std::vector<std::string> stop_strings_;
   int per_prompt_ = 1;
   bool scores_prompts_ = false;
+  bool keeps_tokens_ = false;
 
   std::vector<Request> requests_;
   std::vector<Choice> choices_;

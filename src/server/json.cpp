@@ -15,4 +15,15 @@ Json merged(Json object, const Json& members) {
   return object;
 }
 
+void append_member(Json& object, std::string key, Json value) {
+  auto& members = object.get_ref<Json::object_t&>();
+  if (members.size() == members.capacity()) {  // the vector would copy every value, since it cannot move a const key
+    Json::object_t larger;
+    larger.reserve(2 * members.size() + 1);
+    for (auto& member : members) larger.emplace_back(member.first, std::move(member.second));
+    members.swap(larger);
+  }
+  members.emplace_back(std::move(key), std::move(value));
+}
+
 }  // namespace sluice::server

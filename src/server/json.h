@@ -17,6 +17,9 @@ Json number(float value);
 // An object with the members of both.
 Json merged(Json object, const Json& members);
 
+// Unlike [], this does not search the object, so a large one takes linear time.
+void append_member(Json& object, std::string key, Json value);
+
 template <class Items, class Convert>
 Json array_of(const Items& items, Convert convert) {
   Json result = Json::array();

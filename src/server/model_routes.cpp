@@ -1,9 +1,13 @@
 // The routes that tell of the model and its tokenizer.
 
+#include <string>
+#include <unordered_map>
+
 #include "base/utf8.h"
 #include "engine/model.h"
 #include "server/json.h"
 #include "server/routes.h"
+#include "server/sampling_fields.h"
 #include "text/chat/codec.h"
 
 namespace sluice::server {
@@ -30,22 +34,41 @@ Json model_json(const Service& service) {
                         {"n_params", info.parameters}}}};
 }
 
+Json piece_json(Token token, std::string_view bytes) {
+  if (valid_utf8_prefix(bytes) == bytes.size()) return {{"id", token}, {"piece", bytes}};
+  return {{"id", token}, {"piece", array_of(bytes, [](unsigned char byte) { return int{byte}; })}};
+}
+
+// The answer can be thirty times as large as the text, so a long one is sent as it is written.
+void respond_with_tokens(Exchange& exchange, const std::vector<Token>& tokens, const Tokenizer* for_pieces) {
+  constexpr size_t kChunkBytes = 1 << 20;
+  constexpr std::string_view kType = "application/json";
+  std::unordered_map<Token, std::string> spelled;
+  std::string text = R"({"tokens":[)";
+  for (const Token& token : tokens) {
+    std::string& item = spelled[token];
+    if (item.empty()) item = to_text(for_pieces != nullptr ? piece_json(token, for_pieces->bytes(token)) : Json(token));
+    text.append(&token == tokens.data() ? "" : ",").append(item);
+    if (text.size() < kChunkBytes) continue;
+    exchange.stream(text, false, kType);
+    text.clear();
+  }
+  text += "]}";
+  if (exchange.status() != 0) return exchange.stream(text, true);
+  exchange.respond(200, kType, text);
+}
+
 }  // namespace
 
 void tokenize(const Call& call) {
   const Field& body = call.body;
   const Tokenizer& tokenizer = call.service.model.tokenizer();
-  const std::vector<Token> tokens = tokenizer.encode(body["content"].string_or(""),
-                                                     {.add_special = body["add_special"].boolean().value_or(false),
-                                                      .parse_special = body["parse_special"].boolean().value_or(true)});
-  const bool with_pieces = body["with_pieces"].boolean().value_or(false);
-  const auto convert = [&](Token token) -> Json {
-    if (!with_pieces) return token;
-    const std::string_view bytes = tokenizer.bytes(token);
-    if (valid_utf8_prefix(bytes) == bytes.size()) return {{"id", token}, {"piece", bytes}};
-    return {{"id", token}, {"piece", array_of(bytes, [](unsigned char byte) { return int{byte}; })}};
-  };
-  call.exchange.respond(Json{{"tokens", array_of(tokens, convert)}});
+  if (body["messages"]) body["messages"].refuse("is not supported: tokenize what /apply-template gives");
+  const std::vector<Token> tokens = tokenizer.encode(
+      body["content"].otherwise(body["prompt"]).string_or(""),
+      {.add_special = body["add_special"].otherwise(body["add_special_tokens"]).boolean().value_or(false),
+       .parse_special = body["parse_special"].boolean().value_or(true)});
+  respond_with_tokens(call.exchange, tokens, body["with_pieces"].boolean() == true ? &tokenizer : nullptr);
 }
 
 void detokenize(const Call& call) {
@@ -68,17 +91,7 @@ void show_model(const Call& call) { call.exchange.respond(model_json(call.servic
 void props(const Call& call) {
   const Service& service = call.service;
   const Model& model = service.model;
-  const Request request = service.new_request();
-  const SamplerSettings& sampler = request.sampler;
-  const Json parameters = Json{{"temperature", number(sampler.temperature)},
-                               {"top_k", sampler.top_k},
-                               {"top_p", number(sampler.top_p)},
-                               {"min_p", number(sampler.min_p)},
-                               {"repeat_penalty", number(sampler.repeat_penalty)},
-                               {"repeat_last_n", request.penalty_window},
-                               {"frequency_penalty", number(sampler.frequency_penalty)},
-                               {"presence_penalty", number(sampler.presence_penalty)},
-                               {"max_tokens", request.max_tokens == kUnlimited ? -1 : request.max_tokens}};
+  const Json parameters = sampling_json(service.new_request());
   call.exchange.respond(
       Json{{"default_generation_settings", Json{{"n_ctx", service.engine.limits().positions}, {"params", parameters}}},
            {"total_slots", service.engine.limits().sequences},

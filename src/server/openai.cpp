@@ -1,6 +1,7 @@
 #include "server/openai.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "engine/model.h"
 
@@ -19,7 +20,8 @@ Json completed(Json members, const Choice& choice) {
   return merged(std::move(members), {{"index", choice.index}, {"finish_reason", finish_reason(choice)}});
 }
 
-// llama.cpp's.
+}  // namespace
+
 Json timings(const Choice& choice) {
   const Usage& usage = choice.usage;
   const auto ratio = [](double amount, double unit) {
@@ -39,8 +41,6 @@ Json timings(const Choice& choice) {
           {"draft_n", usage.drafted_tokens},
           {"draft_n_accepted", usage.accepted_tokens}};
 }
-
-}  // namespace
 
 Json logprob_list(const Job& job, Tokens tokens) {
   const Tokenizer& tokenizer = job.call().service.model.tokenizer();
@@ -62,8 +62,7 @@ ChoicesWriter::ChoicesWriter(Job& job, std::string_view id_prefix, std::string_v
       id_(new_id(id_prefix)),
       whole_type_(whole_type),
       chunk_envelope_(envelope(chunk_type)),
-      includes_usage_(job.call().body["stream_options"]["include_usage"].boolean().value_or(false)),
-      times_every_chunk_(job.call().body["timings_per_token"].boolean().value_or(false)) {}
+      includes_usage_(job.call().body["stream_options"]["include_usage"].boolean().value_or(false)) {}
 
 Json ChoicesWriter::envelope(std::string_view type) const {
   return {{"id", id_}, {"object", type}, {"created", job_.created()}, {"model", job_.call().service.name}};
@@ -79,10 +78,10 @@ Json ChoicesWriter::usage() const {
 }
 
 void ChoicesWriter::send_chunk(const Choice& choice, Json members) {
-  Json chunk = chunk_envelope_;
+  Json chunk = std::exchange(sent_any_, true) ? chunk_envelope_ : job_.with_warnings(chunk_envelope_);
   chunk["choices"] = Json::array({completed(std::move(members), choice)});
   if (includes_usage_) chunk["usage"] = nullptr;
-  if (choice.ending || (times_every_chunk_ && choice.generated > 0)) chunk["timings"] = timings(choice);
+  if (choice.ending || (job_.times_every_chunk() && choice.generated > 0)) chunk["timings"] = timings(choice);
   job_.send(chunk);
 }
 
@@ -99,7 +98,7 @@ void ChoicesWriter::fail(const ApiError& error) { job_.send(error.body(Dialect::
 std::string ChoicesWriter::whole() const {
   const auto convert = [&](const Choice& choice) { return completed(whole_choice(choice), choice); };
   return to_text(merged(
-      envelope(whole_type_),
+      job_.with_warnings(envelope(whole_type_)),
       {{"choices", array_of(job_.choices(), convert)}, {"usage", usage()}, {"timings", timings(job_.choices()[0])}}));
 }
 

@@ -11,6 +11,9 @@ namespace sluice::server {
 // [{token, logprob, bytes, top_logprobs}]
 Json logprob_list(const Job& job, Tokens tokens);
 
+// As llama.cpp has them.
+Json timings(const Choice& choice);
+
 // A reply that is a list of choices, as those of completions and chat completions are.
 class ChoicesWriter : public ReplyWriter {
  public:
@@ -35,7 +38,7 @@ class ChoicesWriter : public ReplyWriter {
   const std::string_view whole_type_;
   const Json chunk_envelope_;
   const bool includes_usage_;
-  const bool times_every_chunk_;
+  bool sent_any_ = false;
 };
 
 }  // namespace sluice::server

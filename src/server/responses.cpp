@@ -1,80 +1,31 @@
-// OpenAI's POST /v1/responses. Nothing is stored, so each request brings its whole history.
+// OpenAI's POST /v1/responses and /v1/responses/input_tokens.
 
 #include <algorithm>
 #include <ctime>
+#include <optional>
+#include <utility>
 
-#include "server/chat_fields.h"
 #include "server/openai.h"
-#include "server/toolbox.h"
+#include "server/response_input.h"
 #include "text/chat/codec.h"
 
 namespace sluice::server {
 namespace {
 
-constexpr std::string_view kStateless =
-    "is not supported: this server stores nothing; send the whole history in `input`";
-
-// Reasoning, text and calls are items of their own here, and one message in a template.
-ChatMessage& assistant_turn(std::vector<ChatMessage>& messages) {
-  if (messages.empty() || messages.back().role != MessageRole::Assistant) {
-    messages.push_back({.role = MessageRole::Assistant});
-  }
-  return messages.back();
-}
-
-void read_item(const Field& item, const Toolbox& toolbox, std::vector<ChatMessage>& messages) {
-  const std::string type = item["type"].string_or(item["id"] && !item["role"] ? "item_reference" : "message");
-  if (type == "item_reference") item.refuse(fmt::format("refers to an earlier item, which {}", kStateless));
-  if (type == "message") {
-    const MessageRole role = read_role(item["role"]);
-    ChatMessage& message = role == MessageRole::Assistant ? assistant_turn(messages) : messages.emplace_back();
-    message.role = role;
-    append_lines(message.content, read_text(item["content"]));
-  } else if (type == "reasoning") {
-    std::string text = read_text(item["content"]);
-    if (text.empty()) text = read_text(item["summary"]);
-    if (!text.empty()) append_lines(assistant_turn(messages).reasoning, text);
-  } else if (type == "function_call" || type == "custom_tool_call") {
-    assistant_turn(messages).tool_calls.push_back(
-        {item["call_id"].string_or(""), toolbox.shown_name(item["name"].string(), item["namespace"].string_or("")),
-         type == "function_call" ? read_arguments(item["arguments"])
-                                 : free_form_arguments(item["input"].string_or(""))});
-  } else if (type == "function_call_output" || type == "custom_tool_call_output") {
-    messages.push_back({.role = MessageRole::Tool,
-                        .content = read_text(item["output"]),
-                        .tool_call_id = item["call_id"].string_or("")});
-  } else if (type.starts_with("input_")) {  // a part without its message
-    messages.push_back({.content = read_text_part(item)});
-  }  // any other item is what a hosted tool left behind
-}
-
-Conversation read_conversation(const Field& body, Toolbox& toolbox) {
-  for (const char* name : {"previous_response_id", "conversation", "prompt"}) {
-    if (body[name]) body[name].refuse(kStateless);
-  }
-  if (body["background"].boolean() == true) body["background"].refuse("is not supported: this server stores nothing");
-
-  Conversation conversation;
-  if (std::string instructions = read_text(body["instructions"]); !instructions.empty()) {
-    conversation.messages.push_back({.role = MessageRole::System, .content = std::move(instructions)});
-  }
-  toolbox.add(body["tools"]);
-  const Field input = body["input"];
-  if (input.is_array()) {
-    const std::vector<Field> items = input.items();
-    for (const Field& item : items) {
-      if (item["type"].string_or("") == "additional_tools") toolbox.add(item["tools"]);
+// A call to anything but a function is an item of its own shape, which cannot be sent in pieces.
+Json typed_call(ToolKind kind, const std::string& arguments) {
+  if (kind == ToolKind::FreeForm) return {{"type", "custom_tool_call"}, {"input", free_form_input(arguments)}};
+  const Json given = Field::parse(arguments).json();
+  switch (kind) {
+    case ToolKind::Shell: return {{"type", "shell_call"}, {"action", given}};
+    case ToolKind::LocalShell:
+      return {{"type", "local_shell_call"}, {"action", merged({{"type", "exec"}, {"env", Json::object()}}, given)}};
+    case ToolKind::ApplyPatch: {
+      const bool has_diff = !given.contains("type") || given["type"] != "delete_file";
+      return {{"type", "apply_patch_call"}, {"operation", has_diff ? merged({{"diff", ""}}, given) : given}};
     }
-    for (const Field& item : items) read_item(item, toolbox, conversation.messages);
-  } else {
-    conversation.messages.push_back({.content = input.string()});
+    default: return {{"type", "tool_search_call"}, {"execution", "client"}, {"arguments", given}};
   }
-  if (conversation.messages.empty()) input.refuse("must have at least one message");
-
-  toolbox.offer(body["tool_choice"], conversation);
-  conversation.response_format = read_format(body["text"]["format"]);
-  read_chat_settings(body, body["reasoning"]["effort"], conversation);
-  return conversation;
 }
 
 // The settings that every snapshot of a response repeats.
@@ -104,7 +55,8 @@ Json echoed_settings(const Job& job) {
 
 class ResponseWriter final : public ReplyWriter {
  public:
-  ResponseWriter(Job& job, const Toolbox& toolbox) : job_(job), toolbox_(toolbox), settings_(echoed_settings(job)) {}
+  ResponseWriter(Job& job, const Toolbox& toolbox)
+      : job_(job), toolbox_(toolbox), settings_(job.with_warnings(echoed_settings(job))) {}
 
   void begin() override {
     send("response.created", {{"response", snapshot("in_progress")}});
@@ -112,9 +64,17 @@ class ResponseWriter final : public ReplyWriter {
   }
 
   void write(const Choice& /*choice*/, const ReplyEvent& event, Tokens tokens) override {
+    if (event.kind != Kind::ToolArguments) release_held_call();
     if (event.kind == Kind::ToolCall) {
       const ToolName tool = toolbox_.find(event.text);
-      return open({Kind::ToolArguments, new_id(tool.free_form ? "ctc_" : "fc_"), new_id("call_"), tool});
+      Item call{Kind::ToolArguments, new_id(tool.kind == ToolKind::FreeForm ? "ctc_" : "fc_"), new_id("call_"), tool};
+      if (tool.kind == ToolKind::Function) return open(std::move(call));
+      held_call_ = std::move(call);
+      return;
+    }
+    if (held_call_) {
+      held_call_->text += event.text;
+      return;
     }
     if (items_.empty() || items_.back().kind != event.kind) {
       open({event.kind, new_id(event.kind == Kind::Text ? "msg_" : "rs_")});
@@ -126,13 +86,20 @@ class ResponseWriter final : public ReplyWriter {
       send_part("response.output_text.delta", {{"delta", event.text}, {"logprobs", logprob_list(job_, tokens)}});
     } else if (event.kind == Kind::Reasoning) {
       send_part("response.reasoning_text.delta", {{"delta", event.text}});
-    } else if (!item.tool.free_form) {  // whose text is known only once it has ended
+    } else {
       send_item("response.function_call_arguments.delta", {{"delta", event.text}});
     }
   }
 
-  void end_choice(const Choice& /*choice*/, Tokens /*tokens*/) override {
-    close(status());
+  void end_choice(const Choice& choice, Tokens /*tokens*/) override {
+    const bool broke_off = choice.reply().unfinished_call.has_value();
+    if (broke_off && held_call_) {
+      held_call_.reset();
+    } else if (broke_off && items_.back().kind == Kind::ToolArguments) {
+      items_.pop_back();  // and no event says that it is done, which is what clients act on
+    }
+    release_held_call();
+    if (!items_.empty()) close(items_.back().kind == Kind::ToolArguments ? "completed" : status());
     send(fmt::format("response.{}", status()), {{"response", snapshot(status())}});
   }
 
@@ -194,11 +161,18 @@ class ResponseWriter final : public ReplyWriter {
       if (item.kind == Kind::Text) return merged(json, {{"type", "message"}, {"role", "assistant"}});
       return merged(json, {{"type", "reasoning"}, {"summary", Json::array()}});
     }
-    json.update({{"call_id", item.call_id}, {"name", item.tool.name}});
+    json["call_id"] = item.call_id;
+    const ToolKind kind = item.tool.kind;
+    if (kind == ToolKind::Function || kind == ToolKind::FreeForm) json["name"] = item.tool.name;
     if (!item.tool.space.empty()) json["namespace"] = item.tool.space;
-    if (!item.tool.free_form) return merged(json, {{"type", "function_call"}, {"arguments", item.text}});
-    return merged(json, {{"type", "custom_tool_call"},
-                         {"input", item.status == "in_progress" ? "" : free_form_input(item.text)}});
+    if (kind == ToolKind::Function) return merged(json, {{"type", "function_call"}, {"arguments", item.text}});
+    json.update(typed_call(kind, item.text));
+    if (kind == ToolKind::FreeForm && item.status == "in_progress") json["input"] = "";  // a delta brings it
+    return json;
+  }
+
+  void release_held_call() {
+    if (held_call_) open(*std::exchange(held_call_, std::nullopt));
   }
 
   void open(Item item) {
@@ -209,18 +183,18 @@ class ResponseWriter final : public ReplyWriter {
   }
 
   void close(std::string_view status) {
-    if (items_.empty()) return;
+    if (items_.empty() || items_.back().status != "in_progress") return;
     Item& item = items_.back();
     item.status = status;
     if (item.kind == Kind::Text) {
       send_part("response.output_text.done", {{"text", item.text}, {"logprobs", logprob_list(job_, item.tokens)}});
     } else if (item.kind == Kind::Reasoning) {
       send_part("response.reasoning_text.done", {{"text", item.text}});
-    } else if (item.tool.free_form) {
+    } else if (item.tool.kind == ToolKind::FreeForm) {
       const std::string input = free_form_input(item.text);
       send_item("response.custom_tool_call_input.delta", {{"delta", input}});
       send_item("response.custom_tool_call_input.done", {{"input", input}});
-    } else {
+    } else if (item.tool.kind == ToolKind::Function) {
       send_item("response.function_call_arguments.done", {{"name", item.tool.name}, {"arguments", item.text}});
     }
     if (item.kind != Kind::ToolArguments) send_part("response.content_part.done", {{"part", part_json(item)}});
@@ -242,28 +216,32 @@ class ResponseWriter final : public ReplyWriter {
   const Toolbox& toolbox_;
   const Json settings_;
   std::vector<Item> items_;
+  std::optional<Item> held_call_;  // until it is whole
   int events_ = 0;
 };
 
 bool asks_for_logprobs(const Field& body) {
   const auto names_them = [](const Field& each) { return each.string() == "message.output_text.logprobs"; };
-  return body["top_logprobs"].integer() > 0 || std::ranges::any_of(body["include"].items(), names_them);
+  return body["top_logprobs"].integer() > 0 || body["logprobs"].boolean() == true ||
+         std::ranges::any_of(body["include"].items(), names_them);
 }
 
 }  // namespace
 
 void responses(const Call& call) {
   Job job(call);
+  job.require_one_choice();
   if (asks_for_logprobs(call.body)) job.set_logprobs(call.body["top_logprobs"]);
-  Toolbox toolbox;
-  job.add(read_conversation(call.body, toolbox));
+  Toolbox toolbox(job.warnings());
+  job.add(read_response_request(call.body, toolbox));
   ResponseWriter writer(job, toolbox);
   job.run(writer);
 }
 
 void count_response_tokens(const Call& call) {
-  Toolbox toolbox;
-  const ChatPrompt prompt = call.service.codec.encode(read_conversation(call.body, toolbox));
+  Warnings unused;
+  Toolbox toolbox(unused);
+  const ChatPrompt prompt = call.service.codec.encode(read_response_request(call.body, toolbox));
   call.exchange.respond(Json{{"object", "response.input_tokens"}, {"input_tokens", prompt.tokens.size()}});
 }
 

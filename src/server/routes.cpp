@@ -7,7 +7,10 @@ namespace {
 
 constexpr auto kRoutes = std::to_array<Route>({
     {"POST", "/chat/completions", chat_completions},
+    {"POST", "/chat/completions/input_tokens", count_chat_tokens},
     {"POST", "/completions", completions},
+    {"POST", "/completion", native_completion},
+    {"POST", "/infill", infill},
     {"POST", "/responses", responses},
     {"POST", "/responses/input_tokens", count_response_tokens},
     {"POST", "/messages", messages},
@@ -23,6 +26,14 @@ constexpr auto kRoutes = std::to_array<Route>({
 });
 
 }  // namespace
+
+// No key has a line break, so no two pairs of key and salt are spelled alike.
+std::string Call::owner() const {
+  constexpr size_t kMaxSaltBytes = 1024;
+  const std::string salt = body["cache_salt"].string_or("");
+  if (salt.size() > kMaxSaltBytes) body["cache_salt"].refuse(fmt::format("may have {} bytes", kMaxSaltBytes));
+  return salt.empty() ? std::string(key) : fmt::format("{}\n{}", key, salt);
+}
 
 std::string_view route_path(std::string_view path) {
   if (path.starts_with("/v1/")) path.remove_prefix(3);

@@ -3,6 +3,7 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 #include "server/api_error.h"
@@ -24,6 +25,10 @@ struct Call {
   const Field& body;  // empty for a GET
   const HttpCounts& counts;
   int connections = 0;
+  std::string_view key;  // the API key
+
+  // Whose cache the request may use.
+  std::string owner() const;
 };
 
 struct Route {
@@ -40,9 +45,12 @@ void check_method(Exchange& exchange, std::string_view method);
 Dialect dialect_of(const Exchange& exchange);
 
 void chat_completions(const Call& call);
+void count_chat_tokens(const Call& call);
 void apply_template(const Call& call);
 
 void completions(const Call& call);
+void native_completion(const Call& call);
+void infill(const Call& call);
 
 void responses(const Call& call);
 void count_response_tokens(const Call& call);

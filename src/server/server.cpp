@@ -110,10 +110,10 @@ void Server::dispatch(Exchange& exchange) {
   if (file != web_files().end()) return answer_with_file(exchange, *file);
 
   const Route& route = find_route(exchange);
-  if (route.answer != health) options_.access.check_key(exchange);
+  const std::string_view key = route.answer == health ? "" : options_.access.check_key(exchange);
   const Lease lease(*this);
   const Field body = Field::parse(route.method == "POST" ? exchange.read_body() : "{}");
-  route.answer({exchange, lease.service(), body, counts_, connections_.open()});
+  route.answer({exchange, lease.service(), body, counts_, connections_.open(), key});
 }
 
 }  // namespace sluice::server

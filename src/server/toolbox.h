@@ -1,10 +1,11 @@
 #pragma once
 
 #include <string>
-#include <string_view>
 #include <vector>
 
+#include "server/defined_tools.h"
 #include "server/field.h"
+#include "server/warnings.h"
 #include "text/chat/conversation.h"
 
 namespace sluice::server {
@@ -12,17 +13,23 @@ namespace sluice::server {
 // A tool as its client knows it.
 struct ToolName {
   std::string name;
-  std::string space;       // its namespace, if any
-  bool free_form = false;  // it takes text, not JSON
+  std::string space;  // its namespace, if any
+  ToolKind kind = ToolKind::Function;
 };
 
-// The tools of a request to either of OpenAI's chat APIs. Templates know only a flat list of functions, so a tool in
-// a namespace is shown under its bare name unless that is taken, and a free-form tool as a function of one string.
+// The tools of a request to any of the chat APIs. Templates know only a flat list of functions, so a tool in a
+// namespace is shown under its bare name unless that is taken, and a free-form tool as a function of one string.
 class Toolbox {
  public:
   static constexpr size_t kMaxTools = 2048;
 
-  void add(const Field& tools, const std::string& space = {});
+  explicit Toolbox(Warnings& warnings) : warnings_(warnings) {}
+
+  void add_all(const Field& tools, const std::string& space = {});
+  void add(const Field& tool, const std::string& space = {});
+  void remove(const Field& reference);
+  void clear() { entries_.clear(); }
+
   void offer(const Field& tool_choice, Conversation& conversation) const;
 
   // What the model is to call it.
@@ -36,17 +43,18 @@ class Toolbox {
     Tool shown;
   };
 
-  void add_one(const Field& definition, ToolName known);
+  void add_namespace(const Field& space);
+  void add_defined(const Field& tool, const DefinedTool& defined);
+  void insert(ToolName known, Tool shown);
+  void leave_out(const std::string& type);
   std::string chosen_name(const Field& choice) const;
 
+  Warnings& warnings_;
   std::vector<Entry> entries_;
 };
 
 // Between a free-form tool's text and the arguments of the function that stands for it.
 std::string free_form_arguments(const std::string& input);
 std::string free_form_input(const std::string& arguments);
-
-// For a tool that the API's own servers would run, such as a web search. Warns once for each type.
-void leave_out_hosted_tool(const std::string& type);
 
 }  // namespace sluice::server

@@ -56,6 +56,33 @@ def text_in(path, event):
     return choice.get("delta", {}).get("content", "") if path == CHAT else choice.get("text", "")
 
 
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def with_history(path, history, **fields):
+    return request_for(path, **{"input" if path == RESPONSES else "messages": history}, **fields)
+
+
+def prompt_counts(server, path, body, headers=None):
+    """How many tokens the prompt had, and how many of them were cached."""
+    usage = server.json(path, body, headers)["usage"]
+    if path == MESSAGES:
+        return usage["input_tokens"] + usage["cache_read_input_tokens"], usage["cache_read_input_tokens"]
+    name = "input_tokens" if path == RESPONSES else "prompt_tokens"
+    return usage[name], usage[f"{name}_details"]["cached_tokens"]
+
+
+def assert_prompt(server, path, body, expected):
+    """The cache gives the prompt away: after the expected one, all of it is found but the last token."""
+    count, _ = prompt_counts(server, COMPLETIONS, {"prompt": expected, "max_tokens": 0})
+    assert prompt_counts(server, path, body | {"max_tokens": 1}) == (count, count - 1), expected
+
+
+def chatml(*turns):
+    return "".join(f"<|im_start|>{role}\n{text}<|im_end|>\n" for role, text in turns) + "<|im_start|>assistant\n"
+
+
 def lines_of(response):
     """Iterating over the response itself would take a stream that is cut off for one that has ended."""
     unread = b""
@@ -158,7 +185,7 @@ class Server(Client):
 
     def _announced(self):
         assert self.process.poll() is None, self.log()
-        return re.search(r"^serving .*:(\d+)$", self.log(), re.MULTILINE)
+        return re.search(r"serving .*:(\d+)$", self.log(), re.MULTILINE)
 
     def log(self):
         return self._log.read_text(errors="replace")

@@ -11,44 +11,16 @@ from serving import (
     COMPLETIONS,
     MESSAGES,
     RESPONSES,
+    assert_prompt,
+    chatml,
+    prompt_counts,
     request_for,
     text_in,
     text_of,
+    user,
+    with_history,
 )
 from speaking import function, strings, thought
-
-IMAGES = {
-    CHAT: {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}},
-    MESSAGES: {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}},
-    RESPONSES: {"type": "input_image", "image_url": "data:image/png;base64,AAAA"},
-}
-
-
-def user(content):
-    return {"role": "user", "content": content}
-
-
-def with_history(path, history, **fields):
-    return request_for(path, **{"input" if path == RESPONSES else "messages": history}, **fields)
-
-
-def prompt_counts(server, path, body):
-    """How many tokens the prompt had, and how many of them were cached."""
-    usage = server.json(path, body)["usage"]
-    if path == MESSAGES:
-        return usage["input_tokens"] + usage["cache_read_input_tokens"], usage["cache_read_input_tokens"]
-    name = "input_tokens" if path == RESPONSES else "prompt_tokens"
-    return usage[name], usage[f"{name}_details"]["cached_tokens"]
-
-
-def assert_prompt(server, path, body, expected):
-    """The cache gives the prompt away: after the expected one, all of it is found but the last token."""
-    count, _ = prompt_counts(server, COMPLETIONS, {"prompt": expected, "max_tokens": 0})
-    assert prompt_counts(server, path, body | {"max_tokens": 1}) == (count, count - 1)
-
-
-def chatml(*turns):
-    return "".join(f"<|im_start|>{role}\n{text}<|im_end|>\n" for role, text in turns) + "<|im_start|>assistant\n"
 
 
 @pytest.mark.parametrize("path", APIS)
@@ -139,12 +111,6 @@ def test_allowed_tools_narrow_the_list(serve):
     body = request_for(CHAT, tools=[function("f", strings()), function("g", strings("z", "a"))], tool_choice=choice)
     shown = json.dumps({"name": "g", "description": "", "parameters": strings("z", "a")})
     assert serve().json("/apply-template", body)["prompt"] == f"Tool: {shown}\n" + chatml(("user", "hi"))
-
-
-@pytest.mark.parametrize("path", CHAT_APIS)
-def test_an_image_is_refused_by_name(serve, path):
-    error = serve().json(path, with_history(path, [user([IMAGES[path]])]), status=400)["error"]
-    assert "[0].content[0]` is an image, and images are not supported" in error["message"]
 
 
 def test_a_bad_field_is_named(serve):
