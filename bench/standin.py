@@ -26,21 +26,8 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from standin_models import (
-    BF16,
-    F32,
-    IQ4_NL,
-    PRESETS,
-    Q4_0,
-    Q4_1,
-    Q4_K,
-    Q8_0,
-    QUIET_TOKENS,
-    Format,
-    Model,
-    Tensor,
-    build,
-)
+from standin_models import BF16, F32, IQ4_NL, Q4_0, Q4_1, Q4_K, Q8_0, QUIET_TOKENS, Format, Model, Tensor
+from standin_presets import PRESETS, build
 
 ALIGNMENT = 32
 CHUNK_BYTES = 4 << 20
