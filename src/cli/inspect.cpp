@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "base/log.h"
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/loading.h"
@@ -99,6 +100,11 @@ void execute(const InspectArguments& arguments) {
   ModelOptions options = model_options(arguments.model);
   options.with_tokenizer = options.engine.draft.source == DraftOptions::Source::Model;
   const auto model = open_model(arguments.model.source, options);
+  if (has_tokenizer(model->checkpoint())) {
+    const Tokenizer readable(model->checkpoint());
+  } else {
+    log::warn("the model has no tokenizer, so only logits and bench can run it");
+  }
   (arguments.json ? print_json : print_text)(*model);
   model->memory().require_runnable();
 }

@@ -17,6 +17,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 UPPER, LOWER, LEAD = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", r"[^\r\n\p{L}\p{N}]?"
+NO_HAN_UPPER, NO_HAN_LOWER = (letters[:-1] + r"&&[^\p{Han}]]" for letters in (UPPER, LOWER))
 PATTERNS = {
     "llama-bpe": [CONTRACTION + r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + SPACES],
     "qwen2": [CONTRACTION + r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + SPACES],
@@ -32,9 +33,33 @@ PATTERNS = {
         r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
         r"| ?[\p{P}\p{S}]+[\r\n]*|" + SPACES,
     ],
+    "kimi-k2": [
+        r"[\p{Han}]+|" + f"{LEAD}{NO_HAN_UPPER}*{NO_HAN_LOWER}+{CONTRACTION}?|"
+        f"{LEAD}{NO_HAN_UPPER}+{NO_HAN_LOWER}*{CONTRACTION}?" + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + SPACES
+    ],
+    "tekken-num3": [
+        f"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*"
+        r"|\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + SPACES
+    ],
+    "bailingmoe": [
+        r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
+    ],
+    "exaone-moe": [
+        CONTRACTION + r"|[^\r\n\p{L}\p{N}]?(?:\p{L}\p{M}*(?: \p{L}\p{M}*)*)+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]?"
+        r"|\s*[\r\n]|\s+(?!\S)|\s+"
+    ],
+    "seed-coder": [CONTRACTION + r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1}| ?[^\s\p{L}\p{N}\r\n]+|" + SPACES],
+    "jais-2": [
+        CONTRACTION
+        + r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|"
+        + "".join(rf"\s{{{2**power}}}(?!\S)|" for power in range(9, 1, -1))
+        + r"\s{1,2}(?!\S)|\s{1}"
+    ],
+    "bloom": [r" ?[^(\s|[.,!?…。，、।۔،])]+"],
 }
+PATTERNS["tiny_aya"] = [r"\d{1,3}(?=(?:\d{3})*\b)", *PATTERNS["gpt-4o"]]
 FRAGMENTS = [
-    *"aAeEtTsſK019²٣Ⅷ.,!?'\"/_-<>|$€©▁世界あア가😀\0\x1c\x7f",
+    *"aAeEtTsſK019²٣Ⅷ.,!?'\"/_-<>|$€©▁世界。、あア가😀\0\x1c\x7f",
     *" \t\n\r\x0b\x85\xa0\u180e\u2003\u2028\u3000\u200b\u200d\ufeff",
     *"\u0301\u0316\u0327\u093e\u0915\u1100\u1161\u11a7\u11a8\u212b\u0958ǅʰéÅﬁ",
     *["   ", "\r\n", "\n\n", " the", "Hello", "WORLD", "'s", "'LL", "'Re", "12345", "привет", "مرحبا"],
@@ -77,7 +102,7 @@ def train(tokenizer, alphabet=(), reserved=()):
 def byte_level(pre):
     """Trained on uncut text, so that its merges cross every boundary that the pre-tokenizer should keep."""
     spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer = Tokenizer(models.BPE(ignore_merges=pre in ("llama-bpe", "tekken")))
+    tokenizer = Tokenizer(models.BPE(ignore_merges=pre in ("llama-bpe", "tekken", "tekken-num3", "kimi-k2")))
     tokenizer.pre_tokenizer = spell
     train(tokenizer, pre_tokenizers.ByteLevel.alphabet())
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in PATTERNS[pre]]
@@ -203,6 +228,17 @@ def test_gguf_pre_tokenizer(tokenize, make_gguf, pre):
         "tokenizer.ggml.merges": [" ".join(pair) for pair in json.loads(reference.to_str())["model"]["merges"]],
     }
     assert_same(tokenize, make_gguf(pre=pre, settings=settings), reference)
+
+
+def test_tokenizer_json_with_intersections(tokenize, folder):
+    byte_level("kimi-k2").save(str(folder / "tokenizer.json"))
+    assert_same(tokenize, folder, Tokenizer.from_file(str(folder / "tokenizer.json")))
+
+
+def test_inspect_gives_the_verdict_of_run_on_a_tokenizer(sluice, make_gguf):
+    for settings in ({"tokenizer.ggml.pre": "unheard-of"}, {"tokenizer.ggml.model": "rwkv"}):
+        model = make_gguf(settings=settings)
+        assert sluice.fails("inspect", "-m", model) == sluice.fails("run", "-m", model, "-p", "hi")
 
 
 def test_gemma4_gguf(tokenize, make_gguf):

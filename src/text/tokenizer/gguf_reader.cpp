@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/printable.h"
+#include "text/tokenizer/pre_tokenizers.h"
 #include "text/tokenizer/spec.h"
 
 namespace sluice {
@@ -14,72 +15,21 @@ namespace {
 
 using namespace text_step;
 
-// A GGUF file only names its pre-tokenizer. This is what the source tokenizers of those names do.
-struct Family {
-  std::vector<std::string_view> names;
-  std::vector<std::string> patterns;  // each splits the pieces of the one before
-  bool nfc = false;
-  bool ignore_merges = false;
-  bool adds_bos = false;  // where the file does not say
-};
-
-std::vector<Family> families() {
-  const std::string contraction = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
-  const std::string spaces = R"(\s*[\r\n]+|\s+(?!\S)|\s+)";
-  const std::string lead = R"([^\r\n\p{L}\p{N}]?)";
-  const auto gpt4 = [&](const char* digits) {
-    return contraction + "|" + lead + R"(\p{L}+|)" + digits + R"(| ?[^\s\p{L}\p{N}]+[\r\n]*|)" + spaces;
-  };
-  const auto by_case = [&](const std::string& ending, const char* digits) {
-    const std::string upper = R"([\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}])";
-    const std::string lower = R"([\p{Ll}\p{Lm}\p{Lo}\p{M}])";
-    return lead + upper + "*" + lower + "+" + ending + "|" + lead + upper + "+" + lower + "*" + ending + "|" + digits +
-           R"(| ?[^\s\p{L}\p{N}]+[\r\n/]*|)" + spaces;
-  };
-  const std::string gpt2(kGpt2Pattern);
-  const char* const digit = R"(\p{N})";
-  const char* const three_digits = R"(\p{N}{1,3})";
-  const std::string qwen35 =
-      contraction + "|" + lead + R"([\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|)" + spaces;
-  const std::string deepseek_v3 =
-      R"([!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|)" + spaces;
-  const std::string deepseek_east_asian = R"([\x{800}-\x{9fa5}\x{ac00}-\x{d7ff}]+)";
-  // Cased letters, less the blocks that DeepSeek's long list of them leaves out.
-  const std::string deepseek_letters =
-      R"(\s?[^\P{L&}\x{560}-\x{588}\x{10c7}-\x{10ff}\x{1c80}-\x{1c8a}\x{2d00}-\x{2d2d}\x{a790}-\x{a7fa})"
-      R"(\x{ab30}-\x{ab68}\x{10570}-\x{105bc}\x{16e40}-\x{1df2a}]+)";
-  const std::string deepseek_signs =
-      R"(\s?[!-/:-~\x{ff01}-\x{ff0f}\x{ff1a}-\x{ff5e}\x{2018}-\x{201f}\x{3000}-\x{3002}]+)";
-  return {
-      {{"gpt-2", "phi-2", "gigachat", "a.x-4.0", "mellum", "jais", "trillion", "granite-docling", "exaone4"}, {gpt2}},
-      {{"mpt", "olmo"}, {gpt2}, /*nfc=*/true},
-      {{"smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"}, {digit, gpt2}},
-      {.names = {"llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "midm-2.0", "lfm2"},
-       .patterns = {gpt4(three_digits)},
-       .ignore_merges = true,
-       .adds_bos = true},
-      {{"dbrx", "smaug-bpe", "chatglm-bpe"}, {gpt4(three_digits)}},
-      {.names = {"glm4"}, .patterns = {gpt4(three_digits)}, .ignore_merges = true},
-      {{"qwen2", "deepseek-r1-qwen"}, {gpt4(digit)}, /*nfc=*/true},
-      {{"stablelm2", "hunyuan", "megrez", "solar-open"}, {gpt4(digit)}},
-      {{"qwen35"}, {qwen35}, /*nfc=*/true},
-      {.names = {"tekken", "pixtral"}, .patterns = {by_case("", digit)}, .ignore_merges = true, .adds_bos = true},
-      {{"gpt-4o", "llama4", "minimax-m2"}, {by_case(contraction + "?", three_digits)}},
-      {{"deepseek-llm"}, {R"([\r\n])", deepseek_letters, deepseek_signs, R"(\s+$)", deepseek_east_asian, R"(\p{N}+)"}},
-      {{"deepseek-coder"}, {R"([\r\n])", R"(\s?\p{L}+)", R"(\s?\p{P}+)", deepseek_east_asian, digit}},
-      {{"deepseek-v3", "hunyuan-dense"}, {three_digits, R"([\x{4e00}-\x{9fa5}\x{3040}-\x{30ff}]+)", deepseek_v3}},
-      {{"falcon"}, {std::string(kPunctuationPattern) + "+", gpt2, "[0-9]{3}"}},
-      {{"default"}, {R"([\p{P}$+<=>^~|]+)", gpt2, R"(\p{N}+)", "[0-9]{3}"}},
-  };
+PreTokenizer pre_tokenizer_of(const Settings& settings) {
+  const auto name = settings.get<std::string>("tokenizer.ggml.pre", "default");
+  if (name != "default") return find_pre_tokenizer(name);
+  // Ollama's converter does not name it, since all byte-level models of this family have the same.
+  if (settings.get<std::string>("general.architecture", "") == "mistral3") return find_pre_tokenizer("tekken");
+  log::warn("the model names no pre-tokenizer, so its prompts may be split wrongly");
+  return find_pre_tokenizer(name);
 }
 
-Family find_family(const Settings& settings) {
-  const auto name = settings.get<std::string>("tokenizer.ggml.pre", "default");
-  if (name == "default") log::warn("the model names no pre-tokenizer, so its prompts may be split wrongly");
-  for (Family& family : families()) {
-    if (std::find(family.names.begin(), family.names.end(), name) != family.names.end()) return std::move(family);
-  }
-  fail("the model uses the pre-tokenizer '{}', which sluice does not know", printable(name));
+// Some converters give a tokenizer of Gemma 4's kind only by the name of its pre-tokenizer.
+std::string tokenizer_kind(const Settings& settings) {
+  const auto pre = settings.get<std::string>("tokenizer.ggml.pre", "");
+  const bool is_like_gemma = pre == "gemma4" || pre == "sarvam-moe" || pre == "domyn-small";
+  if (is_like_gemma && settings.contains("tokenizer.ggml.merges")) return "gemma4";
+  return settings.get<std::string>("tokenizer.ggml.model", "none");
 }
 
 TokenKind kind_of(int type) {
@@ -173,18 +123,18 @@ TokenizerSpec read_word_piece(const Settings& settings) {
 
 TokenizerSpec read_gguf_tokenizer(const Checkpoint& checkpoint) {
   const Settings& settings = checkpoint.settings();
-  const auto model = settings.get<std::string>("tokenizer.ggml.model", "none");
+  const std::string model = tokenizer_kind(settings);
   require(model != "none" && model != "no_vocab", "{} holds no tokenizer", checkpoint.path().string());
   if (model == "bert") return read_word_piece(settings);
   TokenizerSpec spec;
   bool adds_bos = true;
   if (model == "gpt2") {
-    const Family family = find_family(settings);
-    if (family.nfc) spec.normalizer.emplace_back(Normalize{NormalForm::Nfc});
-    for (const std::string& pattern : family.patterns) spec.pre_tokenizer.emplace_back(Split{Regex(pattern)});
+    const PreTokenizer pre = pre_tokenizer_of(settings);
+    if (pre.nfc) spec.normalizer.emplace_back(Normalize{NormalForm::Nfc});
+    for (const std::string& pattern : pre.patterns) spec.pre_tokenizer.emplace_back(Split{Regex(pattern)});
     spec.pre_tokenizer.emplace_back(SpellBytes{});
-    spec.ignore_merges = family.ignore_merges;
-    adds_bos = family.adds_bos;
+    spec.ignore_merges = pre.ignore_merges;
+    adds_bos = pre.adds_bos;
     read_merges(settings, spec);
   } else if (model == "llama") {
     use_sentencepiece_alphabet(settings, /*prefixes_by_default=*/true, spec);
@@ -204,6 +154,7 @@ TokenizerSpec read_gguf_tokenizer(const Checkpoint& checkpoint) {
   spec.eos = special_token(settings, "eos", spec.eos);
   if (spec.bos && settings.get("tokenizer.ggml.add_bos_token", adds_bos)) spec.prefix = {*spec.bos};
   if (spec.eos && settings.get("tokenizer.ggml.add_eos_token", false)) spec.suffix = {*spec.eos};
+  spec.end_tokens = settings.get<std::vector<int>>("tokenizer.ggml.eos_token_ids", {});  // Ollama's
   for (const char* role : {"eot", "eom"}) {
     if (const std::optional<Token> token = special_token(settings, role)) spec.end_tokens.push_back(*token);
   }

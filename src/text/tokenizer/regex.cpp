@@ -8,6 +8,7 @@
 #include <cctype>
 #include <new>
 #include <optional>
+#include <utility>
 
 #include "base/error.h"
 #include "base/utf8.h"
@@ -24,15 +25,45 @@ std::string describe(int error) {
   return reinterpret_cast<const char*>(message.data());
 }
 
+// The pattern's first character, or its first escape.
+std::string_view first_item(std::string_view pattern) {
+  constexpr std::string_view kHan = R"(\p{Han})";
+  return pattern.substr(0, pattern.starts_with(kHan) ? kHan.size() : pattern.starts_with('\\') ? 2 : 1);
+}
+
+std::string_view item_in_pcre2(std::string_view item) {
+  // PCRE2's \s also takes U+180E, which Unicode no longer counts as white space.
+  if (item == R"(\s)") return R"(\p{WSpace})";
+  if (item == R"(\S)") return R"(\P{WSpace})";
+  // Its \p{Han} also takes the punctuation that Han shares with other scripts.
+  return item == R"(\p{Han})" ? R"(\p{sc=Han})" : item;
+}
+
 std::string to_pcre2(std::string_view pattern) {
   // DeepSeek's pattern would be tried anew from every space of a run, in quadratic time.
   if (pattern == R"(\s+$)") pattern = R"((?<!\s)\s+$)";
-  // PCRE2's \s also takes U+180E, which Unicode no longer counts as white space.
   std::string result;
-  for (size_t i = 0; i < pattern.size();) {
-    const std::string_view item = pattern.substr(i, pattern[i] == '\\' ? 2 : 1);
-    result += item == R"(\s)" ? R"(\p{WSpace})" : item == R"(\S)" ? R"(\P{WSpace})" : item;
-    i += item.size();
+  std::optional<size_t> class_start;  // in the result
+  bool in_intersection = false;
+  while (!pattern.empty()) {
+    // PCRE2 has no [A&&[B]], so that becomes (?:(?=[A])[B]).
+    if (class_start && pattern.starts_with("&&")) {
+      require(pattern.starts_with("&&[") && !in_intersection && result[*class_start + 1] != '^',
+              "the tokenizer has a pattern with an intersection that sluice cannot read");
+      result.insert(*class_start, "(?:(?=").append("])[");
+      pattern.remove_prefix(3);
+      in_intersection = true;
+      continue;
+    }
+    const std::string_view item = first_item(pattern);
+    pattern.remove_prefix(item.size());
+    if (item == "]" && !class_start && std::exchange(in_intersection, false)) {
+      result += ')';
+      continue;
+    }
+    if (item == "[" && !class_start) class_start = result.size();
+    if (item == "]") class_start.reset();
+    result += item_in_pcre2(item);
   }
   return result;
 }

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/os/memory.h"
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/model_file.h"
 #include "text/tokenizer/added_tokens.h"
 #include "text/tokenizer/merger.h"
 #include "text/tokenizer/spec.h"
@@ -20,7 +21,8 @@ constexpr size_t kMaxSteps = 64;                   // each is a level of recursi
 // Many files name only one of the tokens with which their model ends a reply.
 constexpr auto kEndSpellings = std::to_array<std::string_view>(
     {"<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|return|>", "<|call|>",
-     "<end_of_turn>", "<turn|>", "<|tool_response>", "<eos>", "<EOT>", "<|EOT|>", "<｜end▁of▁sentence｜>"});
+     "<end_of_turn>", "<turn|>", "<|tool_response>", "<eos>", "<EOT>", "<|EOT|>", "<|eot|>", "[EOT]", "[EOS]",
+     "<｜end▁of▁sentence｜>"});
 
 std::string replace_all(std::string_view text, std::string_view from, std::string_view to) {
   std::string result;
@@ -146,6 +148,12 @@ struct Tokenizer::Parts {
     });
   }
 };
+
+bool has_tokenizer(const Checkpoint& checkpoint) {
+  if (!checkpoint.is_folder()) return checkpoint.settings().contains("tokenizer.ggml.model");
+  return std::ranges::any_of(std::array{"tokenizer.json", "tokenizer.model", "tiktoken.model", "tokenizer_config.json"},
+                             [&](const char* name) { return is_listed(checkpoint.path() / name); });
+}
 
 Tokenizer::Tokenizer(const Checkpoint& checkpoint)
     : Tokenizer(checkpoint.is_folder() ? read_folder_tokenizer(checkpoint) : read_gguf_tokenizer(checkpoint)) {

@@ -78,4 +78,7 @@ class Tokenizer {
   std::shared_ptr<const Parts> parts_;
 };
 
+// Whether the checkpoint comes with a tokenizer of any kind, even one that sluice cannot read.
+bool has_tokenizer(const Checkpoint& checkpoint);
+
 }  // namespace sluice
