@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <filesystem>
+#include <memory>
 #include <span>
 #include <string_view>
 
@@ -15,7 +16,7 @@ class File;
 class MappedFile {
  public:
   explicit MappedFile(const std::filesystem::path& path);
-  explicit MappedFile(const os::File& file);
+  explicit MappedFile(os::File&& file);
   MappedFile(MappedFile&& other) noexcept;
   MappedFile& operator=(MappedFile&& other) noexcept;
   ~MappedFile();
@@ -26,7 +27,14 @@ class MappedFile {
   // Takes `part` of the bytes, and its neighbours, out of resident memory. A later read finds them in the file again.
   void release(std::span<const std::byte> part) const;
 
+  // Fails, naming the file, if it has been written to or cut short since it was mapped. The bytes read so far may then
+  // have been another file's, or zeros. Renaming or deleting it changes nothing.
+  void require_unchanged() const;
+
  private:
+  struct Source;
+
+  std::unique_ptr<Source> source_;
   std::span<const std::byte> bytes_;
 };
 

@@ -92,7 +92,7 @@ void convert_compressed_tensors(const Settings& settings, Contents& stored) {
     converted.push_back(&(stored.tensors[module + ".weight"] = convert(codes.mapped(), scales.mapped(), file)));
   }
 
-  const std::byte* data = stored.files.emplace_back(file).bytes().data();
+  const std::byte* data = stored.files.emplace_back(std::move(file)).bytes().data();
   for (Tensor* tensor : converted) {
     tensor->data = data;
     data += stored_bytes(Format::Q4_0, tensor->rows * tensor->columns);

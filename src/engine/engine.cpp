@@ -57,7 +57,7 @@ std::vector<Generation> Engine::submit(std::vector<Request> requests) {
   }
   {
     const std::lock_guard lock(mutex_);
-    if (failure_) throw Unavailable("the device has failed: " + *failure_);
+    if (failure_) throw Unavailable("the engine has stopped: " + *failure_);
     if (draining_) throw Unavailable("the engine is shutting down");
     if (unfinished_ + std::ssize(sequences) - limits_.sequences > options_.max_queue) {
       throw QueueFull(fmt::format("the queue of {} requests is full; try again later", options_.max_queue));
@@ -93,19 +93,33 @@ void Engine::run() {
       scheduler_->launch();
       deliver();  // only now, when the device has its next step
       scheduler_->collect();
+      options_.check_files();
       if (!options_.launch_ahead || scheduler_->idle()) deliver();
     }
     scheduler_->end_all(FinishReason::Cancelled);
     while (!scheduler_->idle()) scheduler_->collect();
+    deliver();
   } catch (const std::exception& error) {
-    {
-      const std::lock_guard lock(mutex_);
-      failure_ = error.what();
-      for (auto& sequence : std::exchange(inbox_, {})) scheduler_->add(std::move(sequence));
-    }
-    scheduler_->end_all(FinishReason::Failed, error.what());
+    fail_all(error.what());
   }
-  deliver();
+}
+
+void Engine::fail_all(std::string cause) {
+  // A file that has changed is the true cause of any other failure, and makes the latest tokens worthless.
+  std::optional<std::string> spoilt_by;
+  try {
+    options_.check_files();
+  } catch (const Error& error) {
+    cause = error.what();
+    spoilt_by = cause;
+  }
+  {
+    const std::lock_guard lock(mutex_);
+    failure_ = cause;
+    for (auto& sequence : std::exchange(inbox_, {})) scheduler_->add(std::move(sequence));
+  }
+  scheduler_->end_all(FinishReason::Failed, cause);
+  deliver(spoilt_by);
 }
 
 // Sleeps while there is nothing to do. Returns false when the engine is being destroyed.
@@ -117,7 +131,7 @@ bool Engine::take_requests() {
   return !stopping_;
 }
 
-void Engine::deliver() {
+void Engine::deliver(const std::optional<std::string>& spoilt_by) {
   const auto news = scheduler_->take_news();
   const auto ended =
       std::ranges::count_if(news, [](const auto& sequence) { return sequence->news.finish.has_value(); });
@@ -127,6 +141,8 @@ void Engine::deliver() {
     unfinished_ -= static_cast<int>(ended);
   }
   for (const auto& sequence : news) {
+    if (spoilt_by)
+      sequence->news = {.usage = sequence->news.usage, .finish = FinishReason::Failed, .error = *spoilt_by};
     if (sequence->channel->put(sequence->news) && sequence->request.on_update) sequence->request.on_update();
   }
   if (ended > 0) request_ended_.notify_all();

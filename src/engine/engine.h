@@ -40,7 +40,7 @@ class Engine {
   // Refuses requests from now on, and waits at most `patience` for those it has. Returns whether they have all ended.
   bool drain(Clock::duration patience);
 
-  // Why the device failed, if it has. Its requests have then failed, and new ones are refused.
+  // Why the device or a model's file failed, if one has. Its requests have then failed, and new ones are refused.
   std::optional<std::string> failure() const;
   EngineMetrics metrics() const;
 
@@ -51,7 +51,8 @@ class Engine {
  private:
   void run();
   bool take_requests();
-  void deliver();
+  void fail_all(std::string cause);
+  void deliver(const std::optional<std::string>& spoilt_by = std::nullopt);
 
   const Limits limits_;
   const int vocabulary_;

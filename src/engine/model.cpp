@@ -61,6 +61,8 @@ Model::Model(ModelOptions options, std::unique_ptr<Backend> backend)
       defaults_(generation_defaults(checkpoint_)),
       backend_(std::move(backend)) {
   check(options_.engine.draft);
+  require(defaults_.suppressed_tokens.size() <= kMaxLogitBiases, "the model has {} suppress_tokens; the limit is {}",
+          defaults_.suppressed_tokens.size(), kMaxLogitBiases);
   if (options_.with_tokenizer) tokenizer_.emplace(checkpoint_);
   if (options_.engine.draft.source == DraftOptions::Source::Model) open_draft_model();
   if (!backend_) backend_ = open_backend(options_.device, options_.backend);
@@ -93,7 +95,12 @@ std::unique_ptr<Engine> Model::start() const {
     log::warn("a sequence may reach {} tokens, but the model was trained on {}", positions, info_.trained_context);
   }
   const Clock::time_point begun = Clock::now();
-  auto engine = std::make_unique<Engine>(*backend_, memory_.model, options_.engine, memory_.draft_model);
+  EngineOptions options = options_.engine;
+  options.check_files = [this] {
+    for (const MappedFile& file : checkpoint_.files()) file.require_unchanged();
+  };
+  auto engine = std::make_unique<Engine>(*backend_, memory_.model, options, memory_.draft_model);
+  options.check_files();
   if (const int64_t limit = engine->metrics().cache_ram_limit; limit > 0) {
     log::info("resume points: up to {} of host memory; --cache-ram sets another", format_bytes(limit));
   }
@@ -120,6 +127,8 @@ Request Model::new_request(std::vector<Token> prompt) const {
     std::ranges::copy(tokenizer_->end_tokens(), std::back_inserter(request.stop_tokens));
     request.dry.spell = [tokenizer = *tokenizer_](Token token) { return tokenizer.bytes(token); };
   }
+  const auto has_logit = [&](Token token) { return token < plan_.vocabulary(); };
+  std::ranges::copy_if(defaults_.suppressed_tokens, std::back_inserter(request.suppressed), has_logit);
   return request;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 
 #include "backend/backend.h"
@@ -24,6 +25,8 @@ struct EngineOptions {
   // Bytes of host memory for resume points. Unset: a quarter of what is free once the model is loaded, up to 8 GiB.
   std::optional<int64_t> cache_ram = 0;
   bool same_bits = true;  // false for a draft model, whose bits reach no reply: its state may resume within a page
+  // Throws if the weights' files have changed, since a back end may read a table from them at any step.
+  std::function<void()> check_files = [] {};
 };
 
 // What a back end compiles. The plan must outlive the engine.

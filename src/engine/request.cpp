@@ -81,6 +81,7 @@ void prepare(Request& request, int vocabulary, int context) {
     request.sampler.top_p = 1;
     request.sampler.top_k = 1;
   }
+  for (const Token token : request.suppressed) request.biases.push_back({token, -INFINITY});
   merge_biases(request.biases, vocabulary);
   require(request.top_logprobs.value_or(0) >= 0, "top_logprobs must be 0 or more");
   require(request.logits_from >= 0 && request.generated_from >= 0, "a position must be 0 or more");

@@ -46,6 +46,7 @@ struct Request {
   PenaltyScope penalty_scope = PenaltyScope::Window;
   DrySettings dry;
   std::vector<LogitBias> biases;      // those of one token add up
+  std::vector<Token> suppressed;      // never drawn, whatever their biases
   std::shared_ptr<TokenGuide> guide;  // the engine's thread uses it from here on
 
   std::optional<int> top_logprobs;  // if set, each token comes with its log-probability and this many of the likeliest
@@ -126,7 +127,7 @@ class QueueFull : public Error {
   using Error::Error;
 };
 
-// The engine is draining, or its device has failed.
+// The engine is draining, or its device or a model's file has failed.
 class Unavailable : public Error {
  public:
   using Error::Error;

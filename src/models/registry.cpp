@@ -1,6 +1,7 @@
 #include "models/registry.h"
 
 #include <algorithm>
+#include <set>
 
 #include "checkpoint/printable.h"
 #include "models/family.h"
@@ -85,13 +86,18 @@ void require_plain_weights(const Reader& model) {
   require_known_formats(model.tensors());
 }
 
-void add_end_tokens(const Settings& settings, std::string_view key, std::vector<Token>& tokens) {
-  const auto found = settings.entries().find(key);
-  if (found == settings.entries().end()) return;
-  const bool is_one = std::holds_alternative<int64_t>(found->second);
-  for (const Token token : is_one ? std::vector{settings.get<int>(key)} : settings.get<std::vector<int>>(key, {})) {
-    if (token >= 0) tokens.push_back(token);
+// The ids that any of the settings gives, alone or in a list, in increasing order.
+std::vector<Token> listed_tokens(const Settings& settings, std::initializer_list<std::string_view> keys) {
+  std::set<Token> tokens;
+  for (const std::string_view key : keys) {
+    const auto found = settings.entries().find(key);
+    if (found == settings.entries().end()) continue;
+    const bool is_one = std::holds_alternative<int64_t>(found->second);
+    for (const Token token : is_one ? std::vector{settings.get<int>(key)} : settings.get<std::vector<int>>(key, {})) {
+      if (token >= 0) tokens.insert(token);
+    }
   }
+  return {tokens.begin(), tokens.end()};
 }
 
 int64_t count_parameters(const Tensors& tensors) {
@@ -130,14 +136,11 @@ GenerationDefaults generation_defaults(const Checkpoint& checkpoint) {
       .min_p = settings.find<float>("general.sampling.min_p"),
       .repeat_penalty = settings.find<float>("general.sampling.penalty_repeat"),
       .penalty_window = settings.find<int>("general.sampling.penalty_last_n"),
+      .end_tokens = listed_tokens(settings, {"generation_config.eos_token_id", "config.eos_token_id"}),
+      .suppressed_tokens =
+          listed_tokens(settings, {"generation_config.suppress_tokens", "tokenizer.ggml.suppress_tokens"}),
   };
   if (defaults.top_k) defaults.top_k = std::max(*defaults.top_k, 0);  // some publishers write -1 for all
-
-  std::vector<Token>& tokens = defaults.end_tokens;
-  add_end_tokens(settings, "generation_config.eos_token_id", tokens);
-  add_end_tokens(settings, "config.eos_token_id", tokens);
-  std::ranges::sort(tokens);
-  tokens.erase(std::unique(tokens.begin(), tokens.end()), tokens.end());
   return defaults;
 }
 

@@ -31,6 +31,7 @@ struct GenerationDefaults {
   std::optional<int> penalty_window;
   // A folder's eos_token_id, from generation_config.json and config.json. A GGUF file's are in its vocabulary.
   std::vector<Token> end_tokens;
+  std::vector<Token> suppressed_tokens;  // never to be drawn
 };
 
 // Fails, listing those that sluice runs, unless this is a known GGUF architecture or a folder's known model_type.

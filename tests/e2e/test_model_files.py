@@ -10,6 +10,7 @@ import gguf
 import numpy as np
 import pytest
 from driver import relative_error
+from serving import COMPLETIONS, request_for, text_of
 from tiny import VOCABULARY, Model, Stored, store, tiny_model
 
 TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, 70).tolist()
@@ -216,3 +217,12 @@ def test_a_weight_of_the_wrong_shape_is_refused(sluice, shared, tmp_path, name):
         shorter = model.tensors | {key: np.ascontiguousarray(model.tensors[key][..., 1:])}
         path = Model(model.settings, shorter).write(tmp_path / "wrong.gguf")
         assert sluice("inspect", "-m", path, "--device", "cpu", status=None).returncode == 1, key
+
+
+def test_suppressed_tokens_are_never_drawn(serve, make_gguf):
+    letter = 3 + ord("x")
+    others = [token for token in range(VOCABULARY) if token != letter]
+    server = serve(model=make_gguf(settings={"tokenizer.ggml.suppress_tokens": [*others, VOCABULARY + 5]}))
+    for biases in ({}, {str(letter + 1): 100}):
+        reply = server.json(COMPLETIONS, request_for(COMPLETIONS, "hi", 4, logit_bias=biases))
+        assert text_of(COMPLETIONS, reply) == "xxxx"

@@ -56,6 +56,12 @@ uint64_t File::size() const {
   return status.st_size;
 }
 
+File::Version File::version() const {
+  struct stat status {};
+  checked("examine", fstat(descriptor_.number(), &status));
+  return {static_cast<uint64_t>(status.st_size), status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
+}
+
 bool File::is_deleted() const {
   struct stat status {};
   checked("examine", fstat(descriptor_.number(), &status));

@@ -20,12 +20,22 @@ class File {
     UpdatePrivate,  // the same, and made for its owner alone
   };
 
+  // Any write changes it.
+  struct Version {
+    uint64_t size = 0;
+    int64_t seconds = 0;
+    int64_t nanoseconds = 0;
+
+    bool operator==(const Version&) const = default;
+  };
+
   File(std::filesystem::path path, Mode mode);
   // An empty file in RAM, which ends with its last handle or mapping.
   static File in_memory(const char* name);
 
   const std::filesystem::path& path() const { return path_; }
   uint64_t size() const;
+  Version version() const;
   bool is_deleted() const;
 
   // Returns how many bytes it read, which is fewer than asked only at the file's end.
