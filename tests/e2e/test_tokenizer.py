@@ -1,5 +1,6 @@
 """`sluice tokenize` against the `tokenizers` package, on real and seeded random text."""
 
+import functools
 import itertools
 import json
 import random
@@ -99,12 +100,18 @@ def train(tokenizer, alphabet=(), reserved=()):
     return tokenizer
 
 
+@functools.cache
+def trained_on_bytes():
+    """On uncut text, so that its merges cross every boundary that a pre-tokenizer should keep."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    return train(tokenizer, pre_tokenizers.ByteLevel.alphabet()).to_str()
+
+
 def byte_level(pre):
-    """Trained on uncut text, so that its merges cross every boundary that the pre-tokenizer should keep."""
     spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer = Tokenizer(models.BPE(ignore_merges=pre in ("llama-bpe", "tekken", "tekken-num3", "kimi-k2")))
-    tokenizer.pre_tokenizer = spell
-    train(tokenizer, pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer.from_str(trained_on_bytes())
+    tokenizer.model.ignore_merges = pre in ("llama-bpe", "tekken", "tekken-num3", "kimi-k2")
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in PATTERNS[pre]]
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, spell])
     tokenizer.normalizer = normalizers.NFC() if pre.startswith("qwen") else None

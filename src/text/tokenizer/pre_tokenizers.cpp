@@ -91,13 +91,15 @@ std::vector<PreTokenizer> like_gpt4() {
 
 std::vector<PreTokenizer> like_gpt4o() {
   const std::string gpt4o = any_of({cased_words(true), kThreeDigits, kSignsAndSlashes, kSpaces});
+  // \b as the source's Oniguruma has it, which unlike PCRE2 counts marks as part of a word.
+  const std::string word_end = R"((?![\p{Alphabetic}\p{M}\d\p{Pc}\xb2\xb3\xb9\xbc-\xbe]))";
   const std::string east_asian =
       R"([\x{ac00}-\x{d7a3}\x{3131}-\x{318e}]+|[\x{ff01}\x{2026}\x{201c}\x{201d}\x{2018}\x{2019}\x{2014}\x{ff1a})"
       R"(\x{ff1b}\x{ff0c}\x{3001}-\x{303f}\x{fe30}-\x{fe4f}]+|[\x{3105}-\x{312f}]+)";
   return {
       {{"gpt-4o", "llama4", "minimax-m2", "kanana2", "talkie"}, {gpt4o}},
       {.names = {"inkling2", "granite-embed-multi-97m"}, .patterns = {gpt4o}, .ignore_merges = true},
-      {{"tiny_aya", "cohere2moe"}, {thousands(R"(\d)", R"(\b)"), gpt4o}},
+      {{"tiny_aya", "cohere2moe"}, {thousands(R"(\d)", word_end), gpt4o}},
       {.names = {"tekken", "pixtral", "nemotron-3.5-embed"},
        .patterns = {any_of({cased_words(false), kDigit, kSignsAndSlashes, kSpaces})},
        .ignore_merges = true,
