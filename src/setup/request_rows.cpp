@@ -16,6 +16,31 @@ LogitBias logit_bias(const std::string& name, const std::string& text) {
   return {OptionValue{name, text.substr(0, sign)}.as<int>(), OptionValue{name, text.substr(sign)}.as<float>()};
 }
 
+// As a shell leaves it: the two characters \n stand for a line break, and likewise \r, \t, \\, \' and \".
+std::string without_escapes(std::string_view text) {
+  constexpr std::string_view kLetters = "nrt\\'\"";
+  constexpr std::string_view kMeanings = "\n\r\t\\'\"";
+  std::string plain;
+  for (size_t at = 0; at < text.size(); ++at) {
+    const size_t escape = text[at] == '\\' && at + 1 < text.size() ? kLetters.find(text[at + 1]) : kLetters.npos;
+    if (escape != kLetters.npos) ++at;
+    plain += escape == kLetters.npos ? text[at] : kMeanings[escape];
+  }
+  return plain;
+}
+
+void declare_dry(OptionTable& table, DrySettings& dry) {
+  table.add("--dry-multiplier", "X", dry.multiplier, "DRY's penalty for carrying on a repeat (default 0: off)");
+  table.add("--dry-base", "X", dry.base, "Its growth with each further token (default 1.75)");
+  table.add("--dry-allowed-length", "N", dry.allowed_length, "The longest repeat that is free (default 2)");
+  table.add("--dry-penalty-last-n", "N", dry.window, "Tokens that DRY searches; -1 all (default 64)");
+  const auto breaker = [&](const OptionValue& value) {
+    if (!value.repeats || value.text == "none") dry.breakers.clear();
+    if (value.text != "none") dry.breakers.push_back(without_escapes(value.text));
+  };
+  table.add("--dry-sequence-breaker", "TEXT", breaker, "Ends a repeat; give it once for each text, or none");
+}
+
 }  // namespace
 
 // Ranges are checked by check_sampler, which the server's requests pass through too.
@@ -36,10 +61,14 @@ void declare(OptionTable& table, Request& request) {
       .variable("LLAMA_ARG_FREQUENCY_PENALTY");
   table.add("--presence-penalty", "X", sampler.presence_penalty, "Subtracted once from recent tokens")
       .variable("LLAMA_ARG_PRESENCE_PENALTY");
-  const auto window = [&](const OptionValue& value) {
-    request.penalty_window = value.as<int>() == -1 ? kMaxPenaltyWindow : value.as<int>();
-  };
-  table.add("--repeat-last-n", "N", window, "Tokens that count as recent (default 64)");
+  table.add("--repeat-last-n", "N", request.penalty_window, "Tokens that count as recent; -1 all (default 64)");
+  table.add("--top-n-sigma,--top-nsigma", "X", sampler.top_n_sigma,
+            "Keep logits within X standard deviations of the best");
+  table.add("--typical-p,--typical", "X", sampler.typical_p,
+            "Keep the most typical tokens that hold X of the probability");
+  table.add("--xtc-probability", "X", sampler.xtc_probability, "How often XTC drops the likeliest tokens");
+  table.add("--xtc-threshold", "X", sampler.xtc_threshold, "The probability from which XTC drops one (default 0.1)");
+  declare_dry(table, request.dry);
   const auto biases = [&](const OptionValue& value) {
     for (const std::string& item : split_list(value.text, ',')) request.biases.push_back(logit_bias(value.name, item));
   };

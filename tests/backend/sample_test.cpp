@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 #include <numeric>
+#include <set>
 
 #include "backend/harness.h"
 #include "base/arithmetic.h"
@@ -60,9 +61,10 @@ class Sampler {
       EXPECT_TRUE(results[i].status == Status::Ok && std::ranges::count(acceptable, results[i].token) == 1)
           << fmt::format(
                  "draw {} of {} logits: got {} with status {}, expected {}. Temperature {}, top-k {}, top-p {}, min-p "
-                 "{}, penalties {} {} {}",
+                 "{}, penalties {} {} {}, top-n-sigma {}, typical-p {}, XTC {} {}",
                  i, rows_[0].size(), results[i].token, static_cast<int>(results[i].status), acceptable.at(0),
-                 s.temperature, s.top_k, s.top_p, s.min_p, s.repeat_penalty, s.frequency_penalty, s.presence_penalty);
+                 s.temperature, s.top_k, s.top_p, s.min_p, s.repeat_penalty, s.frequency_penalty, s.presence_penalty,
+                 s.top_n_sigma, s.typical_p, s.xtc_probability, s.xtc_threshold);
     }
   }
 
@@ -112,6 +114,58 @@ TEST_P(Ops, DrawsWithEveryFilter) {
   }
 }
 
+TEST_P(Ops, DrawsWithTopNSigmaTypicalPAndXtc) {
+  for (const int vocabulary : {500, 20000}) {
+    Sampler sampler(backend(), varied_rows(random, vocabulary));
+    for (const SamplerSettings& settings : std::vector<SamplerSettings>{
+             {.temperature = 20, .top_n_sigma = 1},
+             {.temperature = 20, .top_k = 30, .top_p = 0.7F, .top_n_sigma = 0.8F},
+             {.temperature = 20, .top_p = 0.5F, .min_p = 0.01F, .top_n_sigma = 2},
+             {.temperature = 3, .typical_p = 0.9F},
+             {.temperature = 0.1F, .typical_p = 0.2F},
+             {.temperature = 0, .top_k = 40, .typical_p = 0},
+             {.temperature = 20, .top_k = 40, .top_p = 0.6F, .min_p = 0.5F, .typical_p = 0.3F},
+             {.temperature = 20, .min_p = 0.9F, .typical_p = 0.5F},
+             {.temperature = 0, .xtc_probability = 1, .xtc_threshold = 0.01F},
+             {.temperature = 0.1F, .min_p = 0.2F, .xtc_probability = 0.5F, .xtc_threshold = 0.03F},
+             {.temperature = 0, .top_k = 8, .xtc_probability = 1, .xtc_threshold = 0},
+             {.top_k = 50,
+             .top_p = 0.9F,
+             .min_p = 0.02F,
+             .top_n_sigma = 2,
+             .typical_p = 0.8F,
+             .xtc_probability = 1,
+             .xtc_threshold = 0.04F}}) {
+      sampler.check({settings}, seeds_for(vocabulary));
+    }
+  }
+}
+
+// Worked by hand, so that the reference is held to the definitions too.
+TEST_P(Ops, KeepsWhatEachFilterIsMeantTo) {
+  std::vector<float> logits(64, -30);
+  std::ranges::transform(std::array{0.4F, 0.3F, 0.2F, 0.1F}, logits.begin(), [](float p) { return std::log(p); });
+  const std::vector<uint32_t> first_four{15, 0};
+  Sampler sampler(backend(), {logits});
+  const auto drawn = [&](SamplerSettings settings) {
+    std::set<Token> tokens;
+    settings.temperature = 100;
+    for (settings.seed = 0; settings.seed < 4; ++settings.seed) {
+      for (const OutputResult& result :
+           sampler.draw(std::vector(Sampler::kDraws, Draw{.settings = settings, .mask = first_four})))
+        tokens.insert(result.token);
+    }
+    return tokens;
+  };
+  // The entropy is 1.28, and the surprises are 0.92, 1.20, 1.61 and 2.30. The logits' standard deviation is 0.52.
+  EXPECT_EQ(drawn({.typical_p = 0.45F}), (std::set{1, 2}));
+  EXPECT_EQ(drawn({.top_n_sigma = 1}), (std::set{0, 1}));
+  EXPECT_EQ(drawn({.top_n_sigma = 1.4F}), (std::set{0, 1, 2}));
+  EXPECT_EQ(drawn({.xtc_probability = 1, .xtc_threshold = 0.19F}), (std::set{2, 3}));
+  EXPECT_EQ(drawn({.xtc_probability = 1, .xtc_threshold = 0.35F}), (std::set{0, 1, 2, 3}));
+  EXPECT_EQ(drawn({.top_k = 2, .xtc_probability = 1, .xtc_threshold = 0.35F}), (std::set{1}));
+}
+
 TEST_P(Ops, DrawsWithPenaltiesBiasesAndMasks) {
   for (const int vocabulary : kVocabularies) {
     const std::vector<std::vector<float>> rows = varied_rows(random, vocabulary);
@@ -133,6 +187,13 @@ TEST_P(Ops, DrawsWithPenaltiesBiasesAndMasks) {
     std::ranges::generate(mask, [&] { return static_cast<uint32_t>(random.engine()() >> 32 & random.engine()()); });
     std::vector<uint32_t> only_last(mask.size());
     only_last.back() = ~0U << (vocabulary - 1) % 32;
+    std::vector<Tally> counts;
+    std::vector<Tally> deductions;
+    for (Token token = 0; token < vocabulary; ++token) {
+      if (token % 20 != 19 && std::ranges::count(recent, token) == 0) continue;
+      counts.push_back({.token = token, .count = 1 + token % 7 * 1000});
+      deductions.push_back({.token = token, .count = token % 2, .deduction = random.values(1, 4)[0]});
+    }
 
     Sampler sampler(backend(), rows);
     for (const Draw& draw : std::vector<Draw>{
@@ -141,6 +202,10 @@ TEST_P(Ops, DrawsWithPenaltiesBiasesAndMasks) {
              {{.temperature = 0, .presence_penalty = 3}, recent},
              {{.temperature = 0.5F, .repeat_penalty = 0.8F, .frequency_penalty = -0.5F, .presence_penalty = 1},
               full_window},
+             {{.temperature = 0, .frequency_penalty = -0.001F, .presence_penalty = 1}, recent, {}, {}, counts},
+             {{.temperature = 0}, {}, {}, {}, deductions},
+             {{.top_k = 20, .repeat_penalty = 1.5F}, full_window, many_biases, mask, deductions},
+             {{.temperature = 5, .top_n_sigma = 1}, {}, biases, mask},
              {{.temperature = 0}, {}, biases},
              {{.temperature = 0, .repeat_penalty = 2}, full_window, many_biases},
              {{.temperature = 0}, {}, {}, mask},

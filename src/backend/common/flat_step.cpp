@@ -8,7 +8,11 @@
 namespace sluice {
 
 Flattener::Flattener(const Plan& plan, const Limits& limits)
-    : plan_(plan), draft_rows_(limits.draft_rows), outputs_(limits.outputs), drafts_(limits.sequences) {
+    : plan_(plan),
+      draft_rows_(limits.draft_rows),
+      outputs_(limits.outputs),
+      tally_room_(tally_room(plan, limits)),
+      drafts_(limits.sequences) {
   for (const Pass& pass : plan.passes) {
     OpRange ops = pass.ops;
     while (ops.end > ops.begin && properties(plan.ops[ops.end - 1]).cache != OpProperties::Cache::Filled) --ops.end;
@@ -17,6 +21,7 @@ Flattener::Flattener(const Plan& plan, const Limits& limits)
   flat_.runs.reserve(limits.sequences);
   flat_.rows.reserve(std::max(limits.prompt_rows, limits.generated_rows));
   flat_.outputs.reserve(limits.outputs);
+  flat_.tallies.reserve(tally_room_);
 }
 
 const FlatStep& Flattener::flatten(const Step& step, int place) {
@@ -25,8 +30,9 @@ const FlatStep& Flattener::flatten(const Step& step, int place) {
   flat_.place = place;
   flat_.ops = step.outputs.empty() ? ops_that_fill_cache_[pass - plan_.passes.data()] : pass->ops;
   list_runs(step);
-  note_drafts();
   list_outputs(step);
+  list_tallies();
+  note_drafts();
   return flat_;
 }
 
@@ -74,6 +80,22 @@ void Flattener::list_outputs(const Step& step) {
     if (last_draw != nullptr && last_draw->run == run) last_draw->is_last_draw = false;
     flat.is_last_draw = true;
     last_draw = &flat;
+  }
+}
+
+void Flattener::list_tallies() {
+  flat_.tallies.clear();
+  std::span<const Tally> last;
+  for (FlatOutput& flat : flat_.outputs) {
+    if (!flat.output->draw || flat.output->draw->tallies.empty()) continue;
+    const std::span<const Tally> tallies = flat.output->draw->tallies;
+    if (tallies.data() != last.data() || tallies.size() != last.size()) {
+      require(std::ssize(flat_.tallies) + std::ssize(tallies) <= tally_room_, "a step has more than {} tallies",
+              tally_room_);
+      flat_.tallies.insert(flat_.tallies.end(), tallies.begin(), tallies.end());
+      last = tallies;
+    }
+    flat.first_tally = static_cast<int>(flat_.tallies.size() - tallies.size());
   }
 }
 

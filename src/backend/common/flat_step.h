@@ -2,6 +2,7 @@
 
 // A step with everything worked out that a device would otherwise have to search for.
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -15,6 +16,11 @@ inline int64_t journal_rows(const Limits& limits) { return int64_t{2} * limits.d
 // A port to the host has rows for each step in flight.
 inline int64_t port_rows(const Port& port, const Limits& limits) {
   return port.to_host ? int64_t{Program::kMaxStepsInFlight} * limits.outputs : limits.port_rows;
+}
+
+// In a step. Draws that follow one another with the same tallies take room once.
+inline int64_t tally_room(const Plan& plan, const Limits& limits) {
+  return plan.generates() ? int64_t{limits.sequences} * std::min(plan.vocabulary(), limits.positions) : 0;
 }
 
 struct FlatRun {
@@ -40,6 +46,7 @@ struct FlatOutput {
   int run = 0;
   int port_row = -1;
   bool is_last_draw = false;  // of its run, so that its token becomes the sequence's kLastDrawn
+  int first_tally = 0;        // in FlatStep::tallies
 };
 
 // It points into its Step.
@@ -50,6 +57,7 @@ struct FlatStep {
   std::vector<FlatRun> runs;
   std::vector<FlatRow> rows;
   std::vector<FlatOutput> outputs;
+  std::vector<Tally> tallies;  // of all its draws
 };
 
 // Flattens a program's steps, in the order in which they run.
@@ -70,10 +78,12 @@ class Flattener {
   void list_runs(const Step& step);
   void note_drafts();
   void list_outputs(const Step& step);
+  void list_tallies();
 
   const Plan& plan_;
   int draft_rows_;
   int outputs_;
+  int64_t tally_room_;
   std::vector<OpRange> ops_that_fill_cache_;  // by pass
   std::vector<Drafts> drafts_;                // by sequence
   int journal_half_ = 0;                      // that the next drafts go to

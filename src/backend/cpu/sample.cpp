@@ -1,4 +1,4 @@
-// The draw that backend/sampling.h defines. Each filter comes down to a smallest logit, so nothing is ever sorted.
+// The draw that backend/sampling.h defines. The filters come down to a range of logits, so nothing is ever sorted.
 
 #include <algorithm>
 #include <cmath>
@@ -18,21 +18,27 @@ bool all_finite(std::span<const float> logits) {
   return others == 0;
 }
 
+void penalise(const Draw& draw, Token last_drawn, std::span<float> logits) {
+  std::array<Token, kMaxPenaltyWindow> sorted;
+  Token* const end = std::replace_copy(draw.recent.begin(), draw.recent.end(), sorted.data(), kLastDrawn, last_drawn);
+  std::sort(sorted.data(), end);
+  Token* recent = sorted.data();
+  auto tally = draw.tallies.begin();
+  // Both ascend, so each token is met once.
+  while (recent != end || tally != draw.tallies.end()) {
+    const bool tallied = tally != draw.tallies.end() && (recent == end || tally->token <= *recent);
+    auto [token, count, deduction] = tallied ? *tally++ : Tally{.token = *recent};
+    for (; recent != end && *recent == token; ++recent) ++count;
+    if (token >= 0 && token < std::ssize(logits))
+      logits[token] = draw.settings.penalised(logits[token], count) - deduction;
+  }
+}
+
 void adjust(const Draw& draw, Token last_drawn, std::span<float> logits) {
-  const auto known = [&](Token token) { return token >= 0 && token < std::ssize(logits); };
   for (const auto& [token, bias] : draw.biases) {
-    if (known(token)) logits[token] += bias;
+    if (token >= 0 && token < std::ssize(logits)) logits[token] += bias;
   }
-  if (draw.settings.penalises()) {
-    std::array<Token, kMaxPenaltyWindow> recent;
-    Token* const end = std::replace_copy(draw.recent.begin(), draw.recent.end(), recent.data(), kLastDrawn, last_drawn);
-    std::sort(recent.data(), end);
-    for (Token* first = recent.data(); first != end;) {
-      Token* const next = std::upper_bound(first, end, *first);
-      if (known(*first)) logits[*first] = draw.settings.penalised(logits[*first], static_cast<int>(next - first));
-      first = next;
-    }
-  }
+  penalise(draw, last_drawn, logits);
   for (size_t token = 0; !draw.mask.empty() && token < logits.size(); ++token) {
     if (token / 32 >= draw.mask.size() || (draw.mask[token / 32] >> token % 32 & 1) == 0) logits[token] = kDropped;
   }
@@ -89,35 +95,92 @@ float top_k_floor(std::span<const float> logits, int k, float* spare) {
   return heap.front();
 }
 
-// Reorders `logits`.
-float top_p_floor(std::span<float> logits, float largest, float p) {
-  const auto mass = [&](std::span<const float> part) {
-    return std::accumulate(part.begin(), part.end(), 0.0,
-                           [&](double sum, float x) { return sum + std::exp(x - largest); });
-  };
-  const double total = mass(logits);
-  double wanted = p * total;
-  // Logits below this hold less than 1 - p between them, and in a real model that is nearly all of them.
-  const double negligible = largest + std::min(0.0, std::log((total - wanted) / static_cast<double>(logits.size())));
-  logits = gather(logits, static_cast<float>(negligible), logits.data());
+double mass_of(std::span<const float> logits, float largest) {
+  return std::accumulate(logits.begin(), logits.end(), 0.0,
+                         [&](double sum, float logit) { return sum + std::exp(logit - largest); });
+}
+
+// Taking `logits` in the given order, the one at which their mass reaches `wanted`. Reorders them.
+template <class Order>
+float last_needed(std::span<float> logits, float largest, double wanted, const Order& order) {
   while (logits.size() > 1) {
     const size_t half = logits.size() / 2;
-    std::ranges::nth_element(logits, logits.begin() + static_cast<ptrdiff_t>(half), std::greater{});
-    const double upper = mass(logits.first(half));
-    logits = upper >= wanted ? logits.first(half) : logits.subspan(half);
-    if (upper < wanted) wanted -= upper;
+    std::ranges::nth_element(logits, logits.begin() + static_cast<ptrdiff_t>(half), order);
+    const double earlier = mass_of(logits.first(half), largest);
+    logits = earlier >= wanted ? logits.first(half) : logits.subspan(half);
+    if (earlier < wanted) wanted -= earlier;
   }
   return logits.front();
 }
 
-float smallest_kept(const SamplerSettings& settings, std::span<const float> logits, float largest, float* spare) {
-  float floor = std::numeric_limits<float>::lowest();
-  if (settings.top_k > 0 && settings.top_k < std::ssize(logits)) {
-    floor = std::max(floor, top_k_floor(logits, settings.top_k, spare));
+// Reorders `logits`.
+float top_p_floor(std::span<float> logits, float largest, float p) {
+  const double total = mass_of(logits, largest);
+  const double wanted = p * total;
+  // Logits below this hold less than 1 - p between them, and in a real model that is nearly all of them.
+  const double negligible = largest + std::min(0.0, std::log((total - wanted) / static_cast<double>(logits.size())));
+  return last_needed(gather(logits, static_cast<float>(negligible), logits.data()), largest, wanted, std::greater{});
+}
+
+double standard_deviation(std::span<const float> logits) {
+  const auto count = static_cast<double>(logits.size());
+  const double mean = std::accumulate(logits.begin(), logits.end(), 0.0) / count;
+  double squares = 0;
+  for (const float logit : logits) squares += (logit - mean) * (logit - mean);
+  return std::sqrt(squares / count);
+}
+
+// The logits that are kept, both ends included. The ceiling is always one of them.
+struct Range {
+  float floor;
+  float ceiling;
+};
+
+// Reorders `logits`.
+Range typical_range(std::span<float> logits, float largest, float p) {
+  const double total = mass_of(logits, largest);
+  double expected = 0;
+  for (const float logit : logits) expected += std::exp(logit - largest) / total * logit;
+  const auto distance = [&](float logit) { return std::abs(logit - expected); };
+  const auto nearer = [&](float left, float right) { return distance(left) < distance(right); };
+  const float edge = last_needed(logits, largest, p * total, nearer);
+  Range range{edge, edge};
+  for (const float logit : logits) {
+    if (!nearer(edge, logit)) range = {std::min(range.floor, logit), std::max(range.ceiling, logit)};
   }
-  if (settings.top_p < 1) floor = top_p_floor(gather(logits, floor, spare), largest, settings.top_p);
-  if (settings.min_p > 0) floor = std::max(floor, largest + std::log(std::min(settings.min_p, 1.0F)));
-  return floor;
+  return range;
+}
+
+float xtc_ceiling(std::span<const float> logits, float largest, float threshold) {
+  const double least_mass = threshold * mass_of(logits, largest);
+  float ceiling = largest;
+  for (const float logit : logits) {
+    if (logit < ceiling && std::exp(logit - largest) >= least_mass) ceiling = logit;
+  }
+  return ceiling;
+}
+
+Range kept_range(const SamplerSettings& settings, int position, std::span<const float> logits, float largest,
+                 float* spare) {
+  Range range{std::numeric_limits<float>::lowest(), largest};
+  const auto kept = [&] {
+    const std::span<float> above = gather(logits, range.floor, spare);
+    if (range.ceiling == largest) return above;
+    return std::span(above.begin(),
+                     std::remove_if(above.begin(), above.end(), [&](float logit) { return logit > range.ceiling; }));
+  };
+  const auto raise_floor = [&](double floor) {
+    range.floor = static_cast<float>(std::max<double>(range.floor, floor));
+  };
+
+  if (settings.top_n_sigma > 0) raise_floor(largest - settings.top_n_sigma * standard_deviation(kept()));
+  if (settings.top_k > 0 && settings.top_k < std::ssize(logits))
+    raise_floor(top_k_floor(logits, settings.top_k, spare));
+  if (settings.typical_p < 1) range = typical_range(kept(), largest, settings.typical_p);
+  if (settings.top_p < 1) range.floor = top_p_floor(kept(), range.ceiling, settings.top_p);
+  if (settings.min_p > 0) raise_floor(range.ceiling + std::log(std::min(settings.min_p, 1.0F)));
+  if (xtc_strikes(settings, position)) range.ceiling = xtc_ceiling(kept(), range.ceiling, settings.xtc_threshold);
+  return range;
 }
 
 Token draw_with_noise(const SamplerSettings& settings, int position, std::span<const float> logits, float floor,
@@ -141,18 +204,27 @@ Token draw_with_noise(const SamplerSettings& settings, int position, std::span<c
 
 // `scratch` has room for twice the logits.
 DrawResult draw_token(const Draw& draw, int position, Token last_drawn, std::span<const float> logits, float* scratch) {
-  if (!draw.biases.empty() || draw.settings.penalises() || !draw.mask.empty()) {
-    const std::span adjusted(scratch, logits.size());
+  const SamplerSettings& settings = draw.settings;
+  const std::span adjusted(scratch, logits.size());
+  if (!draw.biases.empty() || settings.penalises() || !draw.tallies.empty() || !draw.mask.empty() ||
+      settings.may_drop_best()) {
     std::ranges::copy(logits, scratch);
     adjust(draw, last_drawn, adjusted);
     logits = adjusted;
   }
-  const Token likeliest = first_largest(logits);
+  Token likeliest = first_largest(logits);
   const float largest = logits[likeliest];
   if (largest == kDropped) return {.status = OutputResult::Status::NothingAllowed};
-  if (draw.settings.temperature <= 0 || !std::isfinite(largest)) return {.token = likeliest};
-  const float floor = smallest_kept(draw.settings, logits, largest, scratch + logits.size());
-  return {.token = draw_with_noise(draw.settings, position, logits, floor, likeliest)};
+  if (settings.is_greedy() || !std::isfinite(largest)) return {.token = likeliest};
+
+  const Range range = kept_range(settings, position, logits, largest, scratch + logits.size());
+  if (range.ceiling < largest) {
+    std::ranges::replace_if(
+        adjusted, [&](float logit) { return logit > range.ceiling; }, kDropped);
+    likeliest = first_largest(logits);
+  }
+  if (settings.temperature == 0) return {.token = likeliest};
+  return {.token = draw_with_noise(settings, position, logits, range.floor, likeliest)};
 }
 
 }  // namespace

@@ -126,6 +126,7 @@ void Mailbox::lay_out_host_memory(const Plan& plan, Arena& host) {
     place.edits = host.take<PageEdit>(tables_.entries());
     place.recent = host.take<Token>(outputs * kMaxPenaltyWindow);
     place.biases = host.take<LogitBias>(outputs * kMaxLogitBiases);
+    place.tallies = host.take<Tally>(tally_room(plan, limits_));
     place.masks = host.take<uint32_t>(outputs * ceil_div(vocabulary_, 32));
     place.logits = host.take<float>(outputs * vocabulary_);
     place.draws = host.take<DrawResult>(outputs);
@@ -159,6 +160,8 @@ DeviceOutput Mailbox::describe(const FlatStep& step, int index) const {
   described.recent_count = static_cast<int>(recent.size());
   described.biases = lend(draw.biases, place.biases, kMaxLogitBiases);
   described.bias_count = static_cast<int>(draw.biases.size());
+  described.tallies = place.tallies + step.outputs[index].first_tally;
+  described.tally_count = static_cast<int>(draw.tallies.size());
   described.mask = lend(draw.mask, place.masks, ceil_div(vocabulary_, 32));
   return described;
 }
@@ -172,6 +175,7 @@ BatchShape Mailbox::post(const FlatStep& step) {
   std::fill_n(description.output_port_rows, shape.outputs, -1);
   *description.header = {place.edits, tables_.update(*step.step, place.edits)};
   describe_rows(step, description);
+  std::ranges::copy(step.tallies, place.tallies);
   for (int index = 0; index < std::ssize(step.outputs); ++index) {
     const FlatOutput& output = step.outputs[index];
     const FlatRow& row = step.rows[output.row];

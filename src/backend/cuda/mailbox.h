@@ -33,6 +33,7 @@ class Mailbox {
     PageEdit* edits = nullptr;
     Token* recent = nullptr;
     LogitBias* biases = nullptr;
+    Tally* tallies = nullptr;
     uint32_t* masks = nullptr;
     float* logits = nullptr;
     DrawResult* draws = nullptr;

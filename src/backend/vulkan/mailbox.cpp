@@ -24,12 +24,13 @@ struct DeviceRun {
   Journal journal;
 };
 struct alignas(16) DeviceOutput {
-  static constexpr uint32_t kDraws = 1, kKeepsLogits = 2, kDrawsLast = 4;
+  static constexpr uint32_t kDraws = 1, kKeepsLogits = 2, kDrawsLast = 4, kXtcStrikes = 8;
   uint64_t mixed_seed;
   int32_t position, sequence;
   uint32_t flags, top_k;
   float temperature, top_p, min_p, repeat_penalty, frequency_penalty, presence_penalty;
-  uint32_t recent, recent_count, biases, bias_count, mask;
+  uint32_t recent, recent_count, biases, bias_count, mask, tallies, tally_count;
+  float top_n_sigma, typical_p, xtc_threshold;
 };
 
 // The offsets of a description's arrays. The draws' lists follow them.
@@ -77,6 +78,11 @@ void describe(const Draw& draw, int vocabulary, Lists& lists, DeviceOutput& outp
   output.repeat_penalty = settings.repeat_penalty;
   output.frequency_penalty = settings.frequency_penalty;
   output.presence_penalty = settings.presence_penalty;
+  output.top_n_sigma = settings.top_n_sigma;
+  output.typical_p = settings.typical_p;
+  output.xtc_threshold = settings.xtc_threshold;
+  if (xtc_strikes(settings, output.position)) output.flags |= DeviceOutput::kXtcStrikes;
+  output.tally_count = draw.tallies.size();
   output.recent = lists.add(recent);
   output.recent_count = recent.size();
   output.biases = lists.add(draw.biases);
@@ -96,7 +102,8 @@ Mailbox::Mailbox(const Plan& plan, const Limits& limits, Arena& workspace, Arena
   const int64_t outputs = limits.outputs;
   const int64_t description_bytes =
       Offsets({std::max(limits.prompt_rows, limits.generated_rows), limits.sequences, limits.outputs}).lists +
-      outputs * 4 * (kMaxPenaltyWindow + 2 * kMaxLogitBiases + ceil_div(vocabulary_, 32));
+      outputs * 4 * (kMaxPenaltyWindow + 2 * kMaxLogitBiases + ceil_div(vocabulary_, 32)) +
+      tally_room(plan, limits) * int64_t{sizeof(Tally)};
   const Place last_drawn = workspace.take(int64_t{4} * limits.sequences);
   last_drawn_ = last_drawn.address;
   description_ = workspace.take(description_bytes).address;
@@ -125,6 +132,7 @@ void Mailbox::post(const FlatStep& step) {
   auto* runs = (flight.description + offsets.runs).host<DeviceRun>();
   auto* outputs = (flight.description + offsets.outputs).host<DeviceOutput>();
   Lists lists{flight.description.host<uint32_t>(), static_cast<uint32_t>(offsets.lists / 4)};
+  const uint32_t tallies = lists.add(std::span(step.tallies));
 
   for (int index = 0; index < std::ssize(step.runs); ++index) {
     const FlatRun& run = step.runs[index];
@@ -135,7 +143,9 @@ void Mailbox::post(const FlatStep& step) {
   for (const FlatOutput& flat : step.outputs) {
     const FlatRow& row = step.rows[flat.row];
     *output_rows++ = DeviceRow::of(row, flat.row, flat.run, flat.port_row);
-    DeviceOutput output{.position = row.position, .sequence = row.run->sequence};
+    DeviceOutput output{.position = row.position,
+                        .sequence = row.run->sequence,
+                        .tallies = tallies + flat.first_tally * uint32_t{sizeof(Tally) / 4}};
     if (flat.output->keep_logits) output.flags |= DeviceOutput::kKeepsLogits;
     if (flat.is_last_draw) output.flags |= DeviceOutput::kDrawsLast;
     if (flat.output->draw) describe(*flat.output->draw, vocabulary_, lists, output);

@@ -1,6 +1,6 @@
 // The first kernel adjusts the logits and summarises each chunk of 256. That settles a draw that cuts no tokens. For
 // one that does, the second kernel uses the summaries to collect the few candidates, and finds the cuts among those.
-// Every sum that threads share is an integer, so the order in which they arrive changes nothing.
+// Every sum over the candidates is an integer, so the order in which they arrive changes nothing.
 
 #include "backend/cuda/device/ptx.cuh"
 #include "backend/cuda/ops/sample.h"
@@ -39,31 +39,69 @@ SLUICE_DEVICE uint64_t ranking(float score, Token token) {
 }
 
 SLUICE_DEVICE bool cuts(const SamplerSettings& settings) {
-  return settings.temperature > 0 && (settings.top_k > 0 || settings.top_p < 1 || settings.min_p > 0);
+  if (settings.may_drop_best()) return true;
+  return settings.temperature > 0 &&
+         (settings.top_k > 0 || settings.top_p < 1 || settings.min_p > 0 || settings.top_n_sigma > 0);
 }
 
 SLUICE_DEVICE float noisy_score(const DeviceOutput& output, float logit, Token token) {
   return logit / output.settings.temperature - logf(-logf(uniform_noise(output.settings.seed, output.position, token)));
 }
 
+// The index of the first tally from `token` on.
+SLUICE_DEVICE int first_tally(const DeviceOutput& output, Token token) {
+  int low = 0;
+  for (int high = output.tally_count; low < high;) {
+    const int middle = (low + high) / 2;
+    if (output.tallies[middle].token < token) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
+}
+
+// A mark counts a token's recent occurrences below this bit. From it up, the mark numbers the token's tally from 1
+// within the block.
+constexpr int kTallyShift = 16;
+static_assert(kMaxPenaltyWindow < 1 << kTallyShift);
+
+SLUICE_DEVICE float penalised(const SamplerSettings& settings, float logit, int mark, const Tally* block_tallies) {
+  const int number = mark >> kTallyShift;
+  if (number == 0) return settings.penalised(logit, mark);
+  const Tally tally = block_tallies[number - 1];
+  return settings.penalised(logit, tally.count + mark % (1 << kTallyShift)) - tally.deduction;
+}
+
 __global__ void __launch_bounds__(kSummaryThreads) summarize_kernel(const __grid_constant__ SampleArgs args) {
-  __shared__ int occurrences[kBlockTokens];
+  __shared__ int marks[kBlockTokens];
   __shared__ float biases[kBlockTokens];
   let_next_kernel_start();
   const DeviceOutput output = args.outputs[blockIdx.y];
   const int first = blockIdx.x * kBlockTokens;
-  const bool adjusts = output.recent_count > 0 || output.bias_count > 0;
+  const bool adjusts = output.recent_count > 0 || output.bias_count > 0 || output.tally_count > 0;
+  int tallies_before = 0;
   if (adjusts) {
-    for (int at = threadIdx.x; at < kBlockTokens; at += kSummaryThreads) occurrences[at] = 0, biases[at] = 0;
+    for (int at = threadIdx.x; at < kBlockTokens; at += kSummaryThreads) {
+      marks[at] = 0;
+      biases[at] = 0;
+    }
     __syncthreads();
     for (int index = threadIdx.x; index < output.recent_count; index += kSummaryThreads) {
       const Token token = output.recent[index];
       const unsigned at = (token == kLastDrawn ? args.last_drawn[output.sequence] : token) - first;
-      if (at < kBlockTokens) atomicAdd(&occurrences[at], 1);
+      if (at < kBlockTokens) atomicAdd(&marks[at], 1);
     }
     for (int index = threadIdx.x; index < output.bias_count; index += kSummaryThreads) {
       const LogitBias bias = output.biases[index];
       if (const unsigned at = bias.token - first; at < kBlockTokens) biases[at] = bias.bias;
+    }
+    tallies_before = first_tally(output, first);
+    for (int index = threadIdx.x; tallies_before + index < output.tally_count; index += kSummaryThreads) {
+      const unsigned at = output.tallies[tallies_before + index].token - first;
+      if (at >= kBlockTokens) break;
+      atomicAdd(&marks[at], (index + 1) << kTallyShift);
     }
     __syncthreads();
   }
@@ -90,7 +128,9 @@ __global__ void __launch_bounds__(kSummaryThreads) summarize_kernel(const __grid
     float& logit = logits[i];
     if (output.kept_logits != nullptr) output.kept_logits[token] = logit;
     if (!isfinite(logit)) summary.mass = NAN;
-    if (adjusts) logit = output.settings.penalised(logit + biases[token - first], occurrences[token - first]);
+    if (adjusts)
+      logit = penalised(output.settings, logit + biases[token - first], marks[token - first],
+                        output.tallies + tallies_before);
     if ((allowed[i] >> lane_index() & 1) == 0) logit = -INFINITY;
     if (adjusts || output.mask != nullptr) row[token] = logit;
     summary.largest = fmaxf(summary.largest, logit);
@@ -104,9 +144,9 @@ __global__ void __launch_bounds__(kSummaryThreads) summarize_kernel(const __grid
   if (lane_index() == 0) summaries_of(args, blockIdx.y)[chunk] = summary;
 }
 
-template <class Combine>
-SLUICE_DEVICE uint64_t across_block(uint64_t value, Combine combine) {
-  __shared__ uint64_t parts[kChoiceThreads / 32];
+template <class T, class Combine>
+SLUICE_DEVICE T across_block(T value, Combine combine) {
+  __shared__ T parts[kChoiceThreads / 32];
   value = across_lanes(value, combine);
   __syncthreads();
   if (lane_index() == 0) parts[threadIdx.x / 32] = value;
@@ -125,9 +165,8 @@ SLUICE_DEVICE float threshold(int count, auto value_of, auto weight_of, uint32_t
     __syncthreads();
     if (threadIdx.x == 0) found.x = 256;
     for (int index = threadIdx.x; index < count; index += kChoiceThreads) {
-      const float value = value_of(index);
-      const uint32_t key = ordered(value) >> shift;
-      if (key >> 8 == prefix) atomicAdd(&histogram[key & 255], weight_of(value));
+      const uint32_t key = ordered(value_of(index)) >> shift;
+      if (key >> 8 == prefix) atomicAdd(&histogram[key & 255], weight_of(index));
     }
     __syncthreads();
     if (threadIdx.x < 32) {
@@ -181,45 +220,126 @@ SLUICE_DEVICE int collect(const float* logits, int vocabulary, const ChunkSummar
   return count;
 }
 
-// The ranking of the winner among the tokens that top-k, top-p and min-p keep.
+// Of the logits that are not dropped. Each thread takes fixed tokens, so these sums too have one order.
+SLUICE_DEVICE float standard_deviation(const float* logits, int vocabulary, float largest) {
+  const auto sum_of = [&](auto term) {
+    float sum = 0;
+#pragma unroll 8
+    for (int token = threadIdx.x; token < vocabulary; token += kChoiceThreads) {
+      const float logit = logits[token];
+      if (logit > -INFINITY) sum += term(logit - largest);
+    }
+    return across_block(sum, Plus{});
+  };
+  const float count = sum_of([](float) { return 1.0F; });
+  const float mean = sum_of([](float logit) { return logit; }) / count;
+  return sqrtf(sum_of([&](float logit) { return (logit - mean) * (logit - mean); }) / count);
+}
+
+// The candidates from `floor` up. A thread always takes the same ones, so it may drop them without a barrier.
+struct Kept {
+  Candidate* candidates;
+  int count;
+  float floor;
+  float largest;
+
+  SLUICE_DEVICE float logit(int i) const { return candidates[i].logit; }
+  SLUICE_DEVICE bool has(int i) const { return logit(i) >= floor && logit(i) > -INFINITY; }
+  // The candidate's odds against the largest, in kMassUnits.
+  SLUICE_DEVICE float units(int i) const { return logit(i) >= floor ? __expf(logit(i) - largest) * kMassUnits : 0; }
+
+  template <class Combine>
+  SLUICE_DEVICE uint64_t reduce(auto value_of, Combine combine) const {
+    uint64_t result = 0;
+    for (int i = threadIdx.x; i < count; i += kChoiceThreads) {
+      if (has(i)) result = combine(result, uint64_t{value_of(i)});
+    }
+    return across_block(result, combine);
+  }
+
+  SLUICE_DEVICE float mass() const {
+    return static_cast<float>(reduce([&](int i) { return __float2ull_rn(units(i)); }, Plus{}));
+  }
+
+  // The largest value such that the candidates from it up hold `share` of `mass`.
+  SLUICE_DEVICE float edge(auto value_of, float share, float mass) const {
+    const float scale = kMassUnits / mass;
+    const auto probability = [&](int i) { return __float2uint_rn(units(i) * scale); };
+    return threshold(count, value_of, probability, max(__float2uint_ru(share * kMassUnits), 1U));
+  }
+
+  SLUICE_DEVICE void drop_if(auto test) {
+    for (int i = threadIdx.x; i < count; i += kChoiceThreads) {
+      if (test(i)) candidates[i].logit = -INFINITY;
+    }
+    largest = unordered(reduce([&](int i) { return ordered(logit(i)); }, Max{}));
+  }
+};
+
+SLUICE_DEVICE void keep_typical(Kept& kept, float p) {
+  const auto depth = [&](int i) { return kept.largest - kept.logit(i); };
+  const float mass = kept.mass();
+  const uint64_t depths = kept.reduce([&](int i) { return __float2ull_rn(kept.units(i) * depth(i)); }, Plus{});
+  const float expected_depth = static_cast<float>(depths) / mass;
+  const auto nearness = [&](int i) { return -fabsf(depth(i) - expected_depth); };
+  const float edge = kept.edge(nearness, p, mass);
+  kept.drop_if([&](int i) { return nearness(i) < edge; });
+}
+
+SLUICE_DEVICE void exclude_top_choices(Kept& kept, float threshold) {
+  const float least_units = threshold * kept.mass();
+  // Inverted, so that the largest key is the smallest logit.
+  const auto key = [&](int i) { return kept.units(i) >= least_units ? ~ordered(kept.logit(i)) : 0; };
+  const auto smallest = static_cast<uint32_t>(kept.reduce(key, Max{}));
+  if (smallest != 0) kept.drop_if([&](int i) { return ordered(kept.logit(i)) > ~smallest; });
+}
+
+SLUICE_DEVICE float mass_of_chunks(const ChunkSummary* summaries, int chunks, float largest) {
+  uint64_t mass = 0;
+  for (int i = threadIdx.x; i < chunks; i += kChoiceThreads) {
+    mass += __float2ull_rn(__expf(summaries[i].largest - largest) * kMassUnits * summaries[i].mass);
+  }
+  return static_cast<float>(across_block(mass, Plus{}));
+}
+
+// The ranking of the winner among the tokens that the filters keep.
 SLUICE_DEVICE uint64_t draw_with_cuts(const SampleArgs& args, const DeviceOutput& output, ChunkSummary* summaries,
                                       float largest) {
   const SamplerSettings& settings = output.settings;
+  const float* logits = args.logits + int64_t{blockIdx.x} * args.vocabulary;
   const int chunks = ceil_div(args.vocabulary, kChunk);
-  const auto once = [](float) { return 1U; };
-  const auto units = [&](float logit) { return __expf(logit - largest) * kMassUnits; };
-  const float min_p_floor = settings.min_p > 0 ? largest + logf(fminf(settings.min_p, 1)) : -INFINITY;
+  const auto once = [](int) { return 1U; };
+  const float min_p_depth = settings.min_p > 0 ? -logf(fminf(settings.min_p, 1)) : INFINITY;
   const bool has_top_k = settings.top_k > 0 && settings.top_k < args.vocabulary;
+  // Without a filter before top-p, the summaries give its total, and only what min-p keeps need be listed.
+  const bool lists_all_kept = has_top_k || settings.top_n_sigma > 0 || settings.typical_p < 1;
 
+  float floor = lists_all_kept ? -INFINITY : largest - min_p_depth;
+  if (settings.top_n_sigma > 0) {
+    floor = fmaxf(floor, largest - settings.top_n_sigma * standard_deviation(logits, args.vocabulary, largest));
+  }
   // The k-th largest logit is no smaller than the k-th largest of the chunks' maxima.
-  float floor = has_top_k ? threshold(
-                                chunks, [&](int i) { return summaries[i].largest; }, once, settings.top_k)
-                          : min_p_floor;
+  const auto chunk_largest = [&](int i) { return summaries[i].largest; };
+  if (has_top_k) floor = fmaxf(floor, threshold(chunks, chunk_largest, once, settings.top_k));
   auto* candidates = reinterpret_cast<Candidate*>(summaries + chunks);
-  const int count =
-      collect(args.logits + int64_t{blockIdx.x} * args.vocabulary, args.vocabulary, summaries, floor, candidates);
-  const auto logit_of = [&](int i) { return candidates[i].logit; };
-  if (has_top_k) floor = threshold(count, logit_of, once, settings.top_k);
+  Kept kept{candidates, collect(logits, args.vocabulary, summaries, floor, candidates), floor, largest};
 
+  const auto logit_of = [&](int i) { return kept.logit(i); };
+  if (has_top_k) kept.floor = fmaxf(kept.floor, threshold(kept.count, logit_of, once, settings.top_k));
+  if (settings.typical_p < 1) keep_typical(kept, settings.typical_p);
   if (settings.top_p < 1) {
-    uint64_t mass = 0;
-    for (int i = threadIdx.x; i < (has_top_k ? count : chunks); i += kChoiceThreads) {
-      if (!has_top_k) mass += __float2ull_rn(units(summaries[i].largest) * summaries[i].mass);
-      if (has_top_k && logit_of(i) >= floor) mass += __float2ull_rn(units(logit_of(i)));
-    }
-    const float share = kMassUnits / static_cast<float>(across_block(mass, Plus{}));
-    const auto probability = [&](float logit) { return logit >= floor ? __float2uint_rn(units(logit) * share) : 0; };
-    floor =
-        fmaxf(floor, threshold(count, logit_of, probability, max(__float2uint_ru(settings.top_p * kMassUnits), 1U)));
+    const float mass = lists_all_kept ? kept.mass() : mass_of_chunks(summaries, chunks, largest);
+    kept.floor = fmaxf(kept.floor, kept.edge(logit_of, settings.top_p, mass));
   }
-  floor = fmaxf(floor, min_p_floor);
+  kept.floor = fmaxf(kept.floor, kept.largest - min_p_depth);
+  if (settings.xtc_probability > 0 && xtc_strikes(settings, output.position))
+    exclude_top_choices(kept, settings.xtc_threshold);
 
-  uint64_t best = 0;
-  for (int i = threadIdx.x; i < count; i += kChoiceThreads) {
+  const auto ranking_of = [&](int i) {
     const auto [logit, token] = candidates[i];
-    if (logit >= floor) best = Max{}(best, ranking(noisy_score(output, logit, token), token));
-  }
-  return across_block(best, Max{});
+    return ranking(settings.temperature > 0 ? noisy_score(output, logit, token) : logit, token);
+  };
+  return kept.reduce(ranking_of, Max{});
 }
 
 __global__ void __launch_bounds__(kChoiceThreads) choose_kernel(const __grid_constant__ SampleArgs args) {

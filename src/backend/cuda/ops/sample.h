@@ -17,8 +17,10 @@ struct alignas(16) DeviceOutput {
   const Token* recent = nullptr;
   const LogitBias* biases = nullptr;
   const uint32_t* mask = nullptr;
+  const Tally* tallies = nullptr;
   int recent_count = 0;
   int bias_count = 0;
+  int tally_count = 0;
 };
 
 struct SampleArgs {

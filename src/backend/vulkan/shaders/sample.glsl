@@ -4,7 +4,7 @@
 
 const uint kChunkTokens = 256;
 const float kDropped = kLowest;
-const uint kDraws = 1, kKeepsLogits = 2, kDrawsLast = 4;
+const uint kDraws = 1, kKeepsLogits = 2, kDrawsLast = 4, kXtcStrikes = 8;
 
 // As mailbox.cpp writes it. The lists are indices into the description's words, and 0 where there is none.
 struct Output {
@@ -24,7 +24,12 @@ struct Output {
   uint biases;
   uint bias_count;
   uint mask;
-  uint unused[3];
+  uint tallies;  // three words each: token, count, deduction
+  uint tally_count;
+  float top_n_sigma;
+  float typical_p;
+  float xtc_threshold;
+  uint unused[2];
 };
 layout(buffer_reference, std430, buffer_reference_align = 16) readonly buffer Outputs { Output at[]; };
 layout(buffer_reference, std430, buffer_reference_align = 4) coherent buffer SharedWords { uint at[]; };
@@ -43,7 +48,11 @@ layout(push_constant, std430) uniform Arguments {
 }
 args;
 
-bool cuts(Output draw) { return draw.temperature > 0 && (draw.top_k > 0 || draw.top_p < 1 || draw.min_p > 0); }
+bool cuts(Output draw) {
+  if ((draw.flags & kDraws) == 0) return false;
+  if (draw.typical_p < 1 || (draw.flags & kXtcStrikes) != 0) return true;
+  return draw.temperature > 0 && (draw.top_k > 0 || draw.top_p < 1 || draw.min_p > 0 || draw.top_n_sigma > 0);
+}
 
 uvec2 times(uvec2 a, uvec2 b) {
   uvec2 product;

@@ -8,11 +8,27 @@ const uint kOwn = kChunkTokens / kThreads;
 
 shared uint occurrences[kChunkTokens];
 shared float biases[kChunkTokens];
+shared float deductions[kChunkTokens];
+
+// The index of the first tally from `token` on.
+uint first_tally(Output draw, uint token) {
+  uint low = 0;
+  for (uint high = draw.tally_count; low < high;) {
+    const uint middle = (low + high) / 2;
+    if (args.description.at[draw.tallies + 3 * middle] < token) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
+}
 
 void gather_adjustments(Output draw, uint first) {
   for (uint i = THREAD; i < kChunkTokens; i += kThreads) {
     occurrences[i] = 0;
     biases[i] = 0;
+    deductions[i] = 0;
   }
   barrier();
   for (uint i = THREAD; i < draw.recent_count; i += kThreads) {
@@ -24,6 +40,13 @@ void gather_adjustments(Output draw, uint first) {
     const uint within = args.description.at[draw.biases + 2 * i] - first;
     if (within < kChunkTokens) biases[within] = uintBitsToFloat(args.description.at[draw.biases + 2 * i + 1]);
   }
+  for (uint i = first_tally(draw, first) + THREAD; i < draw.tally_count; i += kThreads) {
+    const uint tally = draw.tallies + 3 * i;
+    const uint within = args.description.at[tally] - first;
+    if (within >= kChunkTokens) break;
+    atomicAdd(occurrences[within], args.description.at[tally + 1]);
+    deductions[within] = uintBitsToFloat(args.description.at[tally + 2]);
+  }
   barrier();
 }
 
@@ -34,14 +57,14 @@ float adjusted(Output draw, float logit, uint within) {
     logit = logit > 0 ? logit / draw.repeat_penalty : logit * draw.repeat_penalty;
     logit -= float(occurrences[within]) * draw.frequency_penalty + draw.presence_penalty;
   }
-  return clamp(logit, kDropped, -kDropped);
+  return clamp(logit - deductions[within], kDropped, -kDropped);
 }
 
 void main() {
   const Output draw = args.outputs.at[GROUP.y];
   const uint first = GROUP.x * kChunkTokens;
   const uint row = GROUP.y * args.vocabulary;
-  const bool adjusts = draw.recent_count + draw.bias_count != 0;
+  const bool adjusts = draw.recent_count + draw.bias_count + draw.tally_count != 0;
   if (adjusts) gather_adjustments(draw, first);
 
   float logits[kOwn];
