@@ -5,7 +5,7 @@
 #include "api/settings.h"
 #include "api/status.h"
 #include "api/structs.h"
-#include "checkpoint/hub/hub.h"
+#include "setup/opening.h"
 
 namespace sluice::api {
 namespace {
@@ -60,11 +60,10 @@ std::vector<KeyValue> settings_of(const sluice_model_options& given) {
 }
 
 std::shared_ptr<LoadedModel> load(const ModelSource& source, ModelOptions options, const ChatArguments& chat) {
-  options.path = source.path.empty() ? hub::pull(source.repository) : std::filesystem::path(source.path);
   options.sizing.scores_prompts = true;   // for sluice_logits
   options.engine.max_queue = kUnlimited;  // whoever asks is this very program
   auto loaded = std::make_shared<LoadedModel>();
-  loaded->model = std::make_unique<Model>(std::move(options));
+  loaded->model = fetch_and_open(source, std::move(options));
   loaded->device = loaded->model->backend().device().name;
   try {
     loaded->codec = open_codec(*loaded->model, chat);

@@ -120,7 +120,15 @@ void declare(OptionTable& table, PerplexityArguments& perplexity) {
 }
 
 void declare(OptionTable& table, PullArguments& pull) {
-  table.add("REPO[:QUANT]", "", pull.repository, "The model on the hub").required();
+  table.add("REPO[:QUANT]", "", pull.source.repository, "The model on the hub, or the address of its page").required();
+  declare(table, pull.source.hub);
+}
+
+void declare(OptionTable& /*table*/, ListArguments& /*list*/) {}
+
+void declare(OptionTable& table, RemoveArguments& remove) {
+  table.add("REPO[:QUANT]", "", remove.reference, "One quantization, or without :QUANT the whole repository")
+      .required();
 }
 
 void declare(OptionTable& /*table*/, DevicesArguments& /*devices*/) {}

@@ -89,7 +89,13 @@ struct PerplexityArguments {
 };
 
 struct PullArguments {
-  std::string repository;
+  ModelSource source;
+};
+
+struct ListArguments {};
+
+struct RemoveArguments {
+  std::string reference;
 };
 
 struct DevicesArguments {};
@@ -102,6 +108,8 @@ void declare(OptionTable& table, LogitsArguments& logits);
 void declare(OptionTable& table, TokenizeArguments& tokenize);
 void declare(OptionTable& table, PerplexityArguments& perplexity);
 void declare(OptionTable& table, PullArguments& pull);
+void declare(OptionTable& table, ListArguments& list);
+void declare(OptionTable& table, RemoveArguments& remove);
 void declare(OptionTable& table, DevicesArguments& devices);
 
 }  // namespace sluice::cli

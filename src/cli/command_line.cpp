@@ -48,6 +48,8 @@ std::vector<CommandEntry> all_commands() {
         "Download a model from the hub",
         {"sluice pull HuggingFaceTB/SmolLM2-135M-Instruct", "sluice pull OWNER/NAME-GGUF:Q4_K_M"}},
        PullArguments{}},
+      {{"list", "List the models in the hub's cache", {"sluice list"}}, ListArguments{}},
+      {{"rm", "Delete a model from the hub's cache", {"sluice rm OWNER/NAME-GGUF:Q4_K_M"}}, RemoveArguments{}},
       {{"devices", "List the devices, and why any is unusable", {"sluice devices"}}, DevicesArguments{}},
   };
 }
@@ -65,7 +67,8 @@ class CommandOptions {
     declare_log();
     const auto answered_apart = [](const OptionValue& /*value*/) {};
     table_.add("-h,--help,--usage", "", answered_apart, "Show this");
-    for (const char* names : {"--version", "--list-devices"}) table_.add(names, "", answered_apart, "");
+    for (const char* names : {"--version", "--list-devices", "-cl,--cache-list"})
+      table_.add(names, "", answered_apart, "");
     declare_foreign_flags(table_, std::holds_alternative<ServeArguments>(arguments_), notices_);
   }
   CommandOptions(const CommandOptions&) = delete;
@@ -170,6 +173,7 @@ Command parse_command_line(const std::vector<std::string>& words) {
   if (options.table().is_given("--help")) return answer(command_help(command.help, options.table()));
   if (options.table().is_given("--version")) return answer(kVersion);
   if (options.table().is_given("--list-devices")) return DevicesArguments{};
+  if (options.table().is_given("--cache-list")) return ListArguments{};
   Command chosen = options.apply();
   options.start_log();
   return chosen;

@@ -16,7 +16,8 @@ struct Exit {
 
 // A command is its arguments and their rows in arguments.h, its name in command_line.cpp, and an `execute`.
 using Command = std::variant<Exit, RunArguments, ServeArguments, BenchArguments, InspectArguments, LogitsArguments,
-                             TokenizeArguments, PerplexityArguments, PullArguments, DevicesArguments>;
+                             TokenizeArguments, PerplexityArguments, PullArguments, ListArguments, RemoveArguments,
+                             DevicesArguments>;
 
 constexpr int kWrongUsage = 2;  // the exit status after a UsageError
 

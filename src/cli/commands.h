@@ -14,6 +14,8 @@ void execute(const LogitsArguments& arguments);
 void execute(const TokenizeArguments& arguments);
 void execute(const PerplexityArguments& arguments);
 void execute(const PullArguments& arguments);
+void execute(const ListArguments& arguments);
+void execute(const RemoveArguments& arguments);
 void execute(const DevicesArguments& arguments);
 
 }  // namespace sluice::cli

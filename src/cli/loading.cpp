@@ -7,6 +7,7 @@
 #include "base/os/process.h"
 #include "checkpoint/hub/hub.h"
 #include "cli/console.h"
+#include "setup/opening.h"
 
 namespace sluice::cli {
 namespace {
@@ -57,15 +58,17 @@ class ProgressBar {
 
 }  // namespace
 
-std::filesystem::path locate(const ModelSource& source) {
+std::filesystem::path locate(ModelSource source) {
   if (source.repository.empty()) return source.path;
   ProgressBar bar;
-  return hub::pull(source.repository, {.on_progress = [&](const hub::Progress& progress) { bar.show(progress); }});
+  source.hub.on_progress = [&](const hub::Progress& progress) { bar.show(progress); };
+  return hub::pull(source.repository, source.hub).path;
 }
 
-std::unique_ptr<Model> open_model(const ModelSource& source, ModelOptions options) {
-  options.path = locate(source);
-  return std::make_unique<Model>(std::move(options));
+std::unique_ptr<Model> open_model(ModelSource source, ModelOptions options) {
+  ProgressBar bar;
+  source.hub.on_progress = [&](const hub::Progress& progress) { bar.show(progress); };
+  return fetch_and_open(std::move(source), std::move(options));
 }
 
 Update wait_for(Generation generation) {

@@ -10,10 +10,10 @@
 namespace sluice::cli {
 
 // Downloads it first, with a progress bar, if it is the hub's and not yet cached.
-std::filesystem::path locate(const ModelSource& source);
+std::filesystem::path locate(ModelSource source);
 
-// Reads headers and plans memory; Model::start loads the weights.
-std::unique_ptr<Model> open_model(const ModelSource& source, ModelOptions options);
+// fetch_and_open, with such a bar.
+std::unique_ptr<Model> open_model(ModelSource source, ModelOptions options);
 
 // Waits for the end, and fails if the request did.
 Update wait_for(Generation generation);

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "checkpoint/hub/hub.h"
 #include "engine/model.h"
 #include "setup/option_table.h"
 #include "text/chat/codec.h"
@@ -15,6 +16,7 @@ namespace sluice {
 struct ModelSource {
   std::string path;
   std::string repository;
+  hub::PullOptions hub;
 
   bool empty() const { return path.empty() && repository.empty(); }
 };
@@ -46,6 +48,7 @@ struct ChatArguments {
 };
 
 // In model_rows.cpp.
+void declare(OptionTable& table, hub::PullOptions& hub);
 void declare(OptionTable& table, ModelSource& source);
 void declare(OptionTable& table, ModelArguments& model);
 

@@ -138,6 +138,13 @@ void declare_drafting(OptionTable& table, DraftArguments& draft) {
 
 }  // namespace
 
+void declare(OptionTable& table, hub::PullOptions& hub) {
+  table.add("-hff,--hf-file", "NAME", hub.file, "The GGUF file of the repository, in place of :QUANT")
+      .variable("LLAMA_ARG_HF_FILE");
+  table.add("-hft,--hf-token", "TOKEN", hub.token, "For a private or gated model, in place of HF_TOKEN");
+  table.add("--offline", "", hub.offline, "Use the hub's cache alone").variable("LLAMA_ARG_OFFLINE");
+}
+
 void declare(OptionTable& table, ModelSource& source) {
   table.heading("Model");
   table.add("-m,--model", "PATH", source.path, "A GGUF file or a Hugging Face model folder")
@@ -147,6 +154,7 @@ void declare(OptionTable& table, ModelSource& source) {
       .excludes("--model")
       .key("repository")
       .variable("LLAMA_ARG_HF_REPO");
+  declare(table, source.hub);
 }
 
 void declare(OptionTable& table, ModelArguments& model) {

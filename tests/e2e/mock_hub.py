@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
@@ -44,6 +45,10 @@ class Handler(BaseHTTPRequestHandler):
             self.send_file(path[1:])
         elif hub.rate_limits:
             self.reply(429, headers=hub.rate_limits.pop(0))
+        elif time.monotonic() < hub.busy_until:
+            self.reply(503)
+        elif self.headers["Authorization"] == "Bearer expired":
+            self.reply(401)
         elif hub.status or hub.repository not in path:
             self.reply(hub.status or 404)
         elif "/tree/" in path:
@@ -73,7 +78,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def send_file(self, name):
         hub = self.server.hub
-        start = int(self.headers["Range"][6:-1]) if self.headers["Range"] and hub.ranges else 0
+        hub.ranges_seen.append(self.headers["Range"])
+        start = int(self.headers["Range"][6:].partition("-")[0]) if self.headers["Range"] and hub.ranges else 0
         headers = {"ETag": f'"{blob_hash(name, hub.files[name])}"', "X-Repo-Commit": hub.commit}
         if self.command == "GET":
             hub.downloads.append((name, start))
@@ -91,6 +97,7 @@ class MockHub:
         # Faults.
         self.status = None  # of every answer
         self.rate_limits = []  # the headers of the next answers, each a 429
+        self.busy_until = 0  # on the monotonic clock; 503 until then
         self.listed_hash = None
         self.listed_size = None
         self.ranges = True
@@ -99,6 +106,7 @@ class MockHub:
         self.before_download = lambda: None
         # What happened.
         self.downloads = []  # (name, first byte)
+        self.ranges_seen = []
         self.tokens_seen = {"hub": set(), "store": set()}
 
         self.servers = [ThreadingHTTPServer(("127.0.0.1", 0), Handler) for _ in range(2)]

@@ -6,6 +6,7 @@ import random
 import resource
 import shutil
 import signal
+import struct
 import subprocess
 import sys
 import threading
@@ -154,10 +155,12 @@ def test_cached_model_needs_no_hub(sluice, pull, hub):
     assert "HF_HUB_OFFLINE" in sluice.fails("pull", REPO, env={"HF_HUB_OFFLINE": "1"})
     assert hub.tokens_seen["hub"] == set()  # it was never asked
     path = pull()
+    assert Path(sluice("pull", REPO, "--offline").stdout.strip()) == path
     hub.status = 503
-    assert pull() == path
+    assert f"using the cached {path}" in sluice("inspect", "-hf", REPO, status=None).stderr
     hub.close()
-    assert pull() == path
+    assert f"using the cached {path}" in sluice("inspect", "-hf", REPO, status=None).stderr
+    assert "no answer from" in sluice.fails("pull", REPO)
     assert "no answer from" in sluice.fails("pull", f"{REPO}:Q8_0")
 
 
@@ -228,9 +231,9 @@ def test_room_for_all_shards_is_checked_first(sluice, hub, tmp_path):
 def test_failed_update_leaves_the_cached_model_in_use(sluice, pull, hub, cache):
     path = pull()
     hub.commit, hub.files, hub.damage = "b" * 40, {GGUF: WEIGHTS + b"new"}, lambda content: content[::-1]
-    result = sluice("pull", REPO)
-    assert "does not match the hub's hash" in result.stderr
-    assert Path(result.stdout.strip()) == path == pull(HF_HUB_OFFLINE="1")
+    assert "does not match the hub's hash" in sluice.fails("pull", REPO)
+    assert f"using the cached {path}" in sluice("inspect", "-hf", REPO, status=None).stderr
+    assert pull(HF_HUB_OFFLINE="1") == path
     assert (cache / "refs/main").read_text() == "a" * 40
 
 
@@ -328,7 +331,7 @@ def test_unsafe_shard_commit_or_hash_is_refused(sluice, hub):
     assert "commit" in sluice.fails("pull", REPO)
 
 
-@pytest.mark.parametrize("reference", ["../model", "a/b/c", "a--b", "a/b?c", ":Q8_0"])
+@pytest.mark.parametrize("reference", ["../model", "a/b/c", "a--b", "a/b?c", ":Q8_0", "https://example.invalid/a/b"])
 def test_malformed_reference(sluice, hub, reference):
     assert "OWNER/NAME" in sluice.fails("pull", reference)
 
@@ -336,3 +339,113 @@ def test_malformed_reference(sluice, hub, reference):
 def test_unwritable_cache(sluice, hub, tmp_path):
     (tmp_path / "hub").write_text("a file")
     assert str(tmp_path / "hub") in sluice.fails("pull", REPO)
+
+
+@pytest.mark.parametrize("head", ["eagle3-x-Q8_0.gguf", "x-EAGLE3-Q8_0.gguf", "dflash2-x-Q8_0.gguf", "x-MTP-Q8_0.gguf"])
+def test_never_chooses_a_drafting_head(sluice, pull, hub, head):
+    hub.files = {"x-MXFP4.gguf": WEIGHTS, head: WEIGHTS[:20_000]}
+    assert pull().name == "x-MXFP4.gguf"
+    assert hub.downloads == [("x-MXFP4.gguf", 0)]
+    assert Path(sluice("pull", REPO, "-hff", head).stdout.strip()).name == head
+
+
+def test_mtp_within_a_name_can_be_a_whole_model(pull, hub):
+    hub.files = {"x-MTP-Q4_K_M.gguf": WEIGHTS[:90_000], "x-BF16.gguf": WEIGHTS}
+    assert pull().name == "x-MTP-Q4_K_M.gguf"
+
+
+@pytest.mark.parametrize(("quant", "head"), [("Q8_0", "mtp-x-Q8_0.gguf"), ("Q5_K_M", "mtp-x-Q4_0.gguf")])
+def test_the_nearest_head_comes_with_its_model(pull, hub, quant, head):
+    heads = ["mtp-x-BF16.gguf", "mtp-x-Q4_0.gguf", "mtp-x-Q8_0.gguf", "mtp-other-Q5_K_M.gguf"]
+    hub.files = named(["x-Q8_0.gguf", "x-Q5_K_M.gguf", *heads])
+    assert pull(f"{REPO}:{quant}").name == f"x-{quant}.gguf"
+    assert hub.downloads == [(f"x-{quant}.gguf", 0), (head, 0)]
+
+
+def gguf_of(architecture):
+    def text(string):
+        return struct.pack("<Q", len(string)) + string.encode()
+
+    settings = text("general.alignment") + struct.pack("<II", 4, 32)
+    settings += text("general.architecture") + struct.pack("<I", 8) + text(architecture)
+    return b"GGUF" + struct.pack("<IQQ", 3, 0, 2) + settings + WEIGHTS
+
+
+def test_an_unknown_family_is_refused_from_its_first_bytes(sluice, pull, hub, cache):
+    hub.files, hub.cuts = {GGUF: gguf_of("wombat")}, [200, 200]
+    assert 'unknown model family "wombat"' in sluice.fails("pull", REPO)
+    assert 'unknown model family "wombat"' in sluice.fails("run", "-hf", REPO, "-p", "Hi")
+    assert hub.downloads == [(GGUF, 0)] * 2
+    assert list((cache / "blobs").iterdir()) == []
+
+    hub.files, hub.downloads = FOLDER | {"config.json": b'{"model_type": "wombat"}'}, []
+    assert 'unknown model family "wombat"' in sluice.fails("pull", REPO)
+    assert hub.downloads == [("config.json", 0)]
+
+    hub.files = {GGUF: gguf_of("llama"), "mtp-model-Q8_0.gguf": gguf_of("wombat")}
+    assert [path.name for path in pull().parent.glob("*.gguf")] == [GGUF]
+
+
+def test_waits_for_a_busy_hub(sluice, hub):
+    hub.busy_until = time.monotonic() + 2.5
+    assert "waiting 2 s for the hub" in sluice("pull", REPO).stderr
+
+
+def test_an_expired_token_does_not_hinder_a_public_model(sluice, hub):
+    result = sluice("pull", REPO, "-hft", "expired")
+    assert Path(result.stdout.strip()).read_bytes() == WEIGHTS
+    assert "does not accept your token" in result.stderr
+    hub.status = 401
+    assert "renew HF_TOKEN" in sluice.fails("pull", REPO, env={"HF_TOKEN": "expired"})
+
+
+@pytest.mark.parametrize(
+    ("reference", "name"),
+    [
+        (f"https://huggingface.co/{REPO}", "m-Q4_K_M.gguf"),
+        (f"https://huggingface.co/{REPO}/tree/main/", "m-Q4_K_M.gguf"),
+        (f"hf.co/{REPO}:BF16", "m-BF16.gguf"),
+        (f"huggingface.co/{REPO}?show_file_info=m.f16.gguf", "m.f16.gguf"),
+        (f"https://hf.co/{REPO}/resolve/main/sub/a%20b.gguf?download=true", "sub/a b.gguf"),
+    ],
+)
+def test_an_address_names_its_model(pull, hub, reference, name):
+    hub.files = named([*QUANTS, "sub/a b.gguf"])
+    assert pull(reference).read_text() == name
+
+
+def test_every_request_has_a_range_and_none_is_too_long(sluice, pull, hub, tmp_path):
+    pull()
+    assert hub.ranges_seen == ["bytes=0-"]
+    if shutil.disk_usage(tmp_path).free < 6 << 30:
+        pytest.skip("the disk has no room for the size that is to be listed")
+    hub.files, hub.listed_size = named(["big-Q8_0.gguf"]), 5 << 30
+    hub.before_download = lambda: setattr(hub, "status", 404)
+    sluice.fails("pull", f"{REPO}:Q8_0")
+    assert hub.ranges_seen[1] == f"bytes=0-{(4 << 30) - 1}"
+
+
+def test_list_and_rm(sluice, pull, hub, cache):
+    def listed():
+        return [line.split()[0] for line in sluice("list").stdout.splitlines()]
+
+    assert listed() == []
+    shards = [f"Q8_0/m-Q8_0-0000{index}-of-00002.gguf" for index in (1, 2)]
+    hub.files = named([*shards, "mtp-m-Q8_0.gguf"]) | dict.fromkeys(["m-Q4_K.gguf", "m-UD-Q4_K.gguf"], WEIGHTS)
+    kept = [pull(f"{REPO}:{quant}") for quant in ("Q8_0", "Q4_K", "UD-Q4_K")][-1]
+    hub.repository, hub.files = "owner/folder", FOLDER
+    pull("owner/folder")
+    assert listed() == ["owner/folder", f"{REPO}:Q4_K", f"{REPO}:Q8_0", f"{REPO}:m-UD-Q4_K.gguf"]
+    assert sluice("serve", "--cache-list").stdout == sluice("list").stdout
+
+    for absent in (f"{REPO}:Q2_K", "owner/other", "owner/folder:Q8_0"):
+        assert "not in the cache" in sluice.fails("rm", absent)
+    assert "no QUANT" in sluice.fails("rm", f"{REPO}:")
+    sluice("rm", f"{REPO}:Q8_0")
+    sluice("rm", f"{REPO}:Q4_K")
+    assert listed() == ["owner/folder", f"{REPO}:Q4_K"]
+    assert kept.read_bytes() == WEIGHTS, "a blob that another file shares stays"
+    sluice("rm", f"{REPO}:Q4_K")
+    assert list((cache / "blobs").iterdir()) == []
+    sluice("rm", "owner/folder")
+    assert listed() == []

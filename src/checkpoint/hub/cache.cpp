@@ -11,9 +11,11 @@ namespace sluice::hub {
 
 namespace fs = std::filesystem;
 
+constexpr std::string_view kFolderPrefix = "models--";
+
 RepositoryCache::RepositoryCache(const fs::path& cache, std::string repository) {
   if (const size_t slash = repository.find('/'); slash != std::string::npos) repository.replace(slash, 1, "--");
-  folder_ = cache / ("models--" + repository);
+  folder_ = cache / (std::string(kFolderPrefix) + repository);
   locks_ = cache / ".locks" / folder_.filename();
 }
 
@@ -51,12 +53,25 @@ void RepositoryCache::set_main(std::string_view commit) const {
   fs::rename(draft, reference);
 }
 
-std::set<std::string> files_in(const fs::path& snapshot) {
-  std::set<std::string> names;
-  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(snapshot)) {
-    if (entry.is_regular_file()) names.insert(entry.path().lexically_relative(snapshot));
+std::vector<std::string> repositories_in(const fs::path& cache) {
+  std::vector<std::string> repositories;
+  std::error_code absent;
+  for (const fs::directory_entry& entry : fs::directory_iterator(cache, absent)) {
+    std::string name = entry.path().filename();
+    if (!name.starts_with(kFolderPrefix)) continue;
+    name.erase(0, kFolderPrefix.size());
+    if (const size_t slash = name.find("--"); slash != std::string::npos) name.replace(slash, 2, "/");
+    repositories.push_back(name);
   }
-  return names;
+  return repositories;
+}
+
+FileSizes files_in(const fs::path& snapshot) {
+  FileSizes files;
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(snapshot)) {
+    if (entry.is_regular_file()) files[entry.path().lexically_relative(snapshot)] = entry.file_size();
+  }
+  return files;
 }
 
 }  // namespace sluice::hub

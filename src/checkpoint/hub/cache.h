@@ -1,10 +1,10 @@
 #pragma once
 
 #include <filesystem>
-#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
+#include "checkpoint/hub/selection.h"
 
 namespace sluice::hub {
 
@@ -14,6 +14,7 @@ class RepositoryCache {
  public:
   RepositoryCache(const std::filesystem::path& cache, std::string repository);
 
+  const std::filesystem::path& folder() const { return folder_; }
   std::filesystem::path blob(std::string_view hash) const { return folder_ / "blobs" / hash; }
   std::filesystem::path partial_blob(const std::string& hash) const { return blob(hash + ".incomplete"); }
   std::filesystem::path lock_file(const std::string& hash) const { return locks_ / (hash + ".lock"); }
@@ -29,7 +30,10 @@ class RepositoryCache {
   std::filesystem::path locks_;
 };
 
-// The names of a snapshot's files, less links to blobs that are gone.
-std::set<std::string> files_in(const std::filesystem::path& snapshot);
+// Each as OWNER/NAME.
+std::vector<std::string> repositories_in(const std::filesystem::path& cache);
+
+// A snapshot's files, less links to blobs that are gone.
+FileSizes files_in(const std::filesystem::path& snapshot);
 
 }  // namespace sluice::hub

@@ -30,6 +30,8 @@ fs::path folder(std::initializer_list<const char*> names, const fs::path& fallba
   return path.starts_with("~/") ? variable({"HOME"}, ".") + path.substr(1) : path;
 }
 
+fs::path home_folder() { return folder({"HF_HOME"}, folder({"XDG_CACHE_HOME"}, "~/.cache") / "huggingface"); }
+
 bool is_true(const std::string& value) {
   const std::string word = to_lower_ascii(value);
   return word == "1" || word == "on" || word == "yes" || word == "true";
@@ -45,10 +47,10 @@ std::string read_word(const fs::path& path) {
   return word;
 }
 
-Environment Environment::read() {
-  Environment result;
-  const fs::path home = folder({"HF_HOME"}, folder({"XDG_CACHE_HOME"}, "~/.cache") / "huggingface");
-  result.cache = folder({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, home / "hub");
+fs::path cache_folder() { return folder({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, home_folder() / "hub"); }
+
+Environment Environment::read(const std::string& token) {
+  Environment result{.cache = cache_folder()};
 
   result.endpoint = variable({"HF_ENDPOINT"}, "https://huggingface.co");
   require(result.endpoint.starts_with("https://") || result.endpoint.starts_with("http://"),
@@ -56,8 +58,8 @@ Environment Environment::read() {
   while (result.endpoint.ends_with('/')) result.endpoint.pop_back();
 
   // One word, so that a stray line break cannot reach the request's headers.
-  std::istringstream(variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"})) >> result.token;
-  if (result.token.empty()) result.token = read_word(folder({"HF_TOKEN_PATH"}, home / "token"));
+  std::istringstream(token.empty() ? variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}) : token) >> result.token;
+  if (result.token.empty()) result.token = read_word(folder({"HF_TOKEN_PATH"}, home_folder() / "token"));
 
   result.offline = is_true(variable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}));
   const long stall_seconds = std::strtol(variable({"HF_HUB_DOWNLOAD_TIMEOUT"}).c_str(), nullptr, 10);

@@ -15,8 +15,11 @@ struct Environment {
   std::string ca_file;
   std::string ca_folder;
 
-  static Environment read();
+  // `token` takes the place of the variables' and the file's, unless it is empty.
+  static Environment read(const std::string& token);
 };
+
+std::filesystem::path cache_folder();
 
 // A short file's first word, or nothing if it cannot be read.
 std::string read_word(const std::filesystem::path& path);

@@ -6,6 +6,7 @@
 #include <charconv>
 #include <exception>
 #include <utility>
+#include "base/log.h"
 #include "base/strings.h"
 
 namespace sluice::hub {
@@ -64,7 +65,7 @@ struct Transfer {
   void take_body(std::string_view bytes) {
     curl_easy_getinfo(handle, CURLINFO_RESPONSE_CODE, &response.status);
     if (!response.ok()) return;
-    request.on_bytes((response.status == 206 ? request.offset : 0) + received, bytes);
+    request.on_bytes((response.status == 206 ? request.first.value_or(0) : 0) + received, bytes);
     received += bytes.size();
   }
 
@@ -103,11 +104,12 @@ struct Transfer {
     curl_easy_getinfo(handle, CURLINFO_RESPONSE_CODE, &response.status);
     if (response.status == 429) {
       throw NetworkError(
-          fmt::format("{} limits the rate of requests (HTTP 429); set HF_TOKEN, or try again later", origin(url)),
+          fmt::format("{} limits the rate of requests (HTTP 429); set HF_TOKEN, or try again later", origin(url)), true,
           wait_seconds);
     }
     if (response.status == 408 || response.status >= 500) {
-      throw NetworkError(fmt::format("{} answered with HTTP {}; try again later", origin(url), response.status));
+      throw NetworkError(fmt::format("{} answered with HTTP {}; try again later", origin(url), response.status), true,
+                         wait_seconds);
     }
   }
 };
@@ -134,17 +136,35 @@ void HttpClient::prepare(const std::string& url, const Request& request) {
   curl_easy_setopt(handle, CURLOPT_CONNECTTIMEOUT, environment_.stall_seconds);
   curl_easy_setopt(handle, CURLOPT_LOW_SPEED_TIME, environment_.stall_seconds);
   curl_easy_setopt(handle, CURLOPT_LOW_SPEED_LIMIT, 1L);
-  if (request.offset > 0) curl_easy_setopt(handle, CURLOPT_RANGE, fmt::format("{}-", request.offset).c_str());
+  if (request.first) {
+    const std::string range = fmt::format("{}-{}", *request.first, request.last ? std::to_string(*request.last) : "");
+    curl_easy_setopt(handle, CURLOPT_RANGE, range.c_str());
+  }
   if (!environment_.ca_file.empty()) curl_easy_setopt(handle, CURLOPT_CAINFO, environment_.ca_file.c_str());
   if (!environment_.ca_folder.empty()) curl_easy_setopt(handle, CURLOPT_CAPATH, environment_.ca_folder.c_str());
-  if (!environment_.token.empty() && origin(url) == origin(environment_.endpoint)) {
+  if (sends_token(url)) {
     curl_slist* headers = curl_slist_append(nullptr, ("Authorization: Bearer " + environment_.token).c_str());
     headers_ = std::shared_ptr<curl_slist>(headers, curl_slist_free_all);
     curl_easy_setopt(handle, CURLOPT_HTTPHEADER, headers);
   }
 }
 
+bool HttpClient::sends_token(std::string_view url) const {
+  return !environment_.token.empty() && !token_refused_ && origin(url) == origin(environment_.endpoint);
+}
+
 Response HttpClient::get(const Request& request) {
+  Response response = follow(request);
+  if (response.status == 401 && sends_token(request.url)) {
+    token_refused_ = true;
+    response = follow(request);
+    if (response.ok()) log::warn("the hub does not accept your token, which may have expired; going on without it");
+  }
+  response.token_refused = token_refused_;
+  return response;
+}
+
+Response HttpClient::follow(const Request& request) {
   std::string url = request.url;
   for (int redirects = 0; redirects <= kMaxRedirects; ++redirects) {
     prepare(url, request);
@@ -167,6 +187,12 @@ std::string escape_path(std::string_view path) {
     escaped += plain ? std::string(1, c) : fmt::format("%{:02X}", byte);
   }
   return escaped;
+}
+
+std::string unescape_path(const std::string& path) {
+  int size = 0;
+  const std::unique_ptr<char, void (*)(void*)> text(curl_easy_unescape(nullptr, path.c_str(), 0, &size), curl_free);
+  return text ? std::string(text.get(), size) : path;
 }
 
 }  // namespace sluice::hub

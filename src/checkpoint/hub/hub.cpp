@@ -5,9 +5,14 @@
 #include <optional>
 #include <thread>
 
+#include <array>
+#include <span>
+#include <utility>
 #include "base/log.h"
 #include "checkpoint/hub/cache.h"
+#include "checkpoint/hub/family.h"
 #include "checkpoint/hub/listing.h"
+#include "checkpoint/hub/local.h"
 #include "checkpoint/hub/selection.h"
 
 namespace sluice::hub {
@@ -16,16 +21,24 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr long kUpdateCheckSeconds = 3;  // how long a cached model waits for the hub
-constexpr int kMaxRetries = 4;           // in a row that bring no new bytes
 constexpr int kMaxWaitSeconds = 300;     // the hub's window for rate limits
 constexpr int kTicksPerSecond = 10;
+// The ticks to wait after each failure in a row that brings no new bytes. The first are huggingface_hub's.
+constexpr std::array kPatientWaits = {10, 20, 40, 80, 80};
+constexpr std::array kBriefWaits = {1, 2, 4, 8};  // for a hub that has not answered at all, as when there is no network
+// The store refuses to send a file of some hundred GB in one answer.
+constexpr uint64_t kMaxRangeBytes = uint64_t{4} << 30;
+constexpr size_t kHeaderBytes = 64 << 10;  // of a GGUF file, in which its family is looked for
 
-fs::path model_path(const fs::path& snapshot, const Selection& selection) {
-  return selection.gguf.empty() ? snapshot : snapshot / selection.gguf;
-}
+// The download ended because sluice does not run the file's family.
+class UnknownFamily : public Error {
+ public:
+  using Error::Error;
+};
 
-[[noreturn]] void fail_using(const fs::filesystem_error& error) {
-  fail("cannot use {}: {}", error.path1().string(), error.code().message());
+Reference with_file(Reference reference, const std::string& file) {
+  if (!file.empty()) reference.file = file;
+  return reference;
 }
 
 bool has_size(const fs::path& path, uint64_t size) {
@@ -33,30 +46,20 @@ bool has_size(const fs::path& path, uint64_t size) {
   return fs::file_size(path, absent) == size && !absent;
 }
 
-std::optional<fs::path> find_in_snapshot(const Reference& reference, const fs::path& snapshot) try {
-  const std::set<std::string> names = files_in(snapshot);
-  const Selection selection = select_files(reference, names);
-  std::set<std::string> needed = selection.sharded ? read_shard_names(snapshot / kShardIndex) : std::set<std::string>();
-  needed.insert(selection.files.begin(), selection.files.end());
-  if (!std::includes(names.begin(), names.end(), needed.begin(), needed.end())) return std::nullopt;
-  return model_path(snapshot, selection);
-} catch (const Error&) {
-  return std::nullopt;
-}
-
 class Pull {
  public:
   Pull(std::string_view reference, const PullOptions& options)
-      : reference_(Reference::parse(reference)), options_(options) {}
+      : reference_(with_file(Reference::parse(reference), options.file)), options_(options) {}
 
-  fs::path run() {
-    const std::optional<fs::path> cached = find_cached();
-    if (environment_.offline) {
-      if (cached) return *cached;
-      fail("{}{}{} is not in the cache at {}, and HF_HUB_OFFLINE is set", reference_.repository,
-           reference_.quant.empty() ? "" : ":", reference_.quant, environment_.cache.string());
+  LocalModel run() {
+    std::optional<CachedModel> cached = find_cached(cache_, reference_);
+    if (cached && !options_.with_head) cached->model.head.clear();
+    if (options_.offline || environment_.offline) {
+      if (cached) return cached->model;
+      fail("{} is not in the cache at {}, and {}", reference_.text(), environment_.cache.string(),
+           environment_.offline ? "HF_HUB_OFFLINE is set" : "the hub is not to be asked (--offline)");
     }
-    if (!cached) {
+    if (!cached || options_.must_update) {
       retry([&] { list(0); }, [] { return 0; });
       return download_model();
     }
@@ -66,37 +69,50 @@ class Pull {
     } catch (const Cancelled&) {
       throw;
     } catch (const Error& error) {
-      log::warn("{}; using the cached {}", error.what(), cached->string());
-      return *cached;
+      log::warn("{}; using the cached {}", error.what(), cached->model.path.string());
+      return cached->model;
     }
   }
 
  private:
-  std::optional<fs::path> find_cached() const {
-    for (const fs::path& snapshot : cache_.snapshots()) {
-      if (std::optional<fs::path> path = find_in_snapshot(reference_, snapshot)) return path;
-    }
-    return std::nullopt;
-  }
-
   void list(long limit_seconds) {
     listing_ = fetch_listing(client_, environment_.endpoint, reference_.repository, limit_seconds);
   }
 
-  fs::path download_model() try {
-    std::set<std::string> names;
-    for (const auto& file : listing_.files) names.insert(file.first);
-    const Selection selection = select_files(reference_, names);
+  LocalModel download_model() try {
+    FileSizes sizes;
+    for (const auto& [name, blob] : listing_.files) sizes[name] = blob.size;
+    const Selection selection = select_files(reference_, sizes);
     const fs::path snapshot = cache_.snapshot(listing_.commit);
+    if (selection.gguf.empty()) {
+      fetch_all({"config.json"});
+      check_family(model_type(snapshot / "config.json"));
+    }
     fetch_all(selection.files);
     if (selection.sharded) {
       const std::set<std::string> shards = read_shard_names(snapshot / kShardIndex);
       fetch_all({shards.begin(), shards.end()});
     }
     cache_.set_main(listing_.commit);
-    return model_path(snapshot, selection);
+    const bool has_head = options_.with_head && !selection.head.empty() && fetch_head(selection.head);
+    return {selection.gguf.empty() ? snapshot : snapshot / selection.gguf, has_head ? snapshot / selection.head : ""};
   } catch (const fs::filesystem_error& error) {
     fail_using(error);
+  }
+
+  // A head of a kind that sluice does not run is no reason to refuse its model.
+  bool fetch_head(const std::string& name) try {
+    fetch_all({name});
+    return true;
+  } catch (const UnknownFamily&) {
+    log::info("the drafting head {} is left out, since sluice does not run its kind", name);
+    return false;
+  }
+
+  void check_family(const std::optional<std::string>& family) const try {
+    if (family && options_.check_family) options_.check_family(*family);
+  } catch (const Error& error) {
+    throw UnknownFamily(error.what());
   }
 
   void fetch_all(const std::vector<std::string>& names) {
@@ -149,7 +165,14 @@ class Pull {
     PartialBlob partial(path, blob, [&] { check_cancelled(); });
     while (true) {
       const uint64_t resumed = partial.size();
-      retry([&] { transfer(name, blob, resumed, partial); }, [&] { return partial.size(); });
+      try {
+        while (partial.size() < blob.size) {
+          retry([&] { transfer(name, blob, resumed, partial); }, [&] { return partial.size(); });
+        }
+      } catch (const UnknownFamily&) {
+        fs::remove(path);
+        throw;
+      }
       if (partial.verify()) break;
       partial.restart();
       if (resumed > 0) continue;  // the bytes that were already there may be the wrong ones
@@ -162,9 +185,12 @@ class Pull {
     require(has_size(cache_.blob(blob.hash), blob.size), "cannot rename {}: {}", path.string(), error.message());
   }
 
+  // One request, for the rest of the file or as much as one answer may hold.
   void transfer(const std::string& name, const Blob& blob, uint64_t resumed, PartialBlob& partial) {
+    std::string header;
     const auto store = [&](uint64_t at, std::string_view bytes) {
       if (at == 0) partial.restart();
+      if (at == header.size() && at < kHeaderBytes) check_family(gguf_architecture(header += bytes));
       require(bytes.size() <= blob.size - at, "the hub sent more than the {} bytes it lists for {}", blob.size, name);
       partial.append(bytes);
       if (options_.on_progress) options_.on_progress({name, partial.size(), blob.size, std::min(resumed, at)});
@@ -172,27 +198,32 @@ class Pull {
     if (partial.size() == blob.size) return;
     const std::string url = fmt::format("{}/{}/resolve/{}/{}", environment_.endpoint, reference_.repository,
                                         listing_.commit, escape_path(name));
-    require_success(client_.get({.url = url, .offset = partial.size(), .on_bytes = store}), reference_.repository);
-    if (partial.size() < blob.size) {
+    const uint64_t end = std::min(blob.size, partial.size() + kMaxRangeBytes);
+    Request request{.url = url, .first = partial.size(), .on_bytes = store};
+    if (end < blob.size) request.last = end - 1;
+    require_success(client_.get(request), reference_.repository);
+    if (partial.size() < end) {
       throw NetworkError(fmt::format("the hub sent {} of the {} bytes of {}", partial.size(), blob.size, name));
     }
   }
 
   void retry(const std::function<void()>& attempt, const std::function<uint64_t()>& bytes_done) const {
     uint64_t most_done = bytes_done();
-    for (int retries = 0;; ++retries) {
+    for (size_t failures = 0;;) {
       try {
         return attempt();
       } catch (const NetworkError& error) {
-        if (bytes_done() > most_done) retries = 0;
-        if (retries == kMaxRetries || error.wait_seconds > kMaxWaitSeconds) throw;
-        if (error.wait_seconds > 0) {
-          log::info("waiting {} s for the hub's rate limit", error.wait_seconds);
-          pause(error.wait_seconds * kTicksPerSecond);
-        }
+        const bool patient = error.answered || !listing_.commit.empty();
+        const auto waits = patient ? std::span<const int>(kPatientWaits) : std::span<const int>(kBriefWaits);
+        const bool advanced = bytes_done() > most_done;
+        if (advanced) failures = 0;
+        if (failures >= waits.size() || error.wait_seconds > kMaxWaitSeconds) throw;
+        const int ticks = advanced ? 1 : waits[failures++];
+        const int wait = error.wait_seconds > 0 ? error.wait_seconds * kTicksPerSecond : ticks;
+        if (wait >= kTicksPerSecond) log::info("waiting {} s for the hub: {}", wait / kTicksPerSecond, error.what());
+        pause(wait);
       }
       most_done = std::max(most_done, bytes_done());
-      pause(1 << retries);
     }
   }
 
@@ -209,7 +240,7 @@ class Pull {
 
   const Reference reference_;
   const PullOptions& options_;
-  const Environment environment_ = Environment::read();
+  const Environment environment_ = Environment::read(options_.token);
   const RepositoryCache cache_{environment_.cache, reference_.repository};
   HttpClient client_{environment_, options_.cancelled};
   Listing listing_;
@@ -217,7 +248,7 @@ class Pull {
 
 }  // namespace
 
-fs::path pull(std::string_view reference, const PullOptions& options) try {
+LocalModel pull(std::string_view reference, const PullOptions& options) try {
   return Pull(reference, options).run();
 } catch (const fs::filesystem_error& error) {
   fail_using(error);

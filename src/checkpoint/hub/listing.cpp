@@ -31,6 +31,10 @@ void add_file(const Json& entry, Listing& listing) {
 }  // namespace
 
 void require_success(const Response& response, const std::string& repository) {
+  require(!response.token_refused || (response.status != 401 && response.status != 403),
+          "the hub refused {} (HTTP {}), and does not accept your token: if the name is right, renew HF_TOKEN or log "
+          "in again",
+          repository, response.status);
   // The hub answers 401 for a repository that does not exist, too.
   require(response.status != 401 && response.status != 403,
           "the hub refused {} (HTTP {}): check the name, and if it is private or gated, get access and set HF_TOKEN",

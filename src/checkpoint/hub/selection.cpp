@@ -1,21 +1,20 @@
 #include "checkpoint/hub/selection.h"
 
 #include <algorithm>
-#include <cctype>
 
+#include <charconv>
+#include <cstdlib>
+#include <optional>
+#include <set>
+#include <tuple>
 #include "base/error.h"
+#include "base/strings.h"
 
 namespace sluice::hub {
 namespace {
 
 constexpr std::string_view kSplitShape = "-00000-of-00000.gguf";  // a 0 stands for any digit
 constexpr size_t kNone = std::string_view::npos;
-
-std::string lower(std::string_view text) {
-  std::string result(text);
-  for (char& c : result) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return result;
-}
 
 bool is_split(std::string_view name) {
   const auto fits = [](char shape, char c) { return shape == '0' ? c >= '0' && c <= '9' : shape == c; };
@@ -28,17 +27,49 @@ std::string_view stem(std::string_view name) {
   return name.substr(name.rfind('/') + 1);
 }
 
+std::string_view folder_of(std::string_view name) { return name.substr(0, name.rfind('/') + 1); }
+
+// Whether a part of the text, between separators, is the word, in any case and with or without a version's digits.
+bool has_word(std::string_view text, std::string_view word) {
+  std::string parts = to_lower_ascii(text);
+  std::ranges::replace_if(
+      parts, [](char c) { return c == '_' || c == '.' || c == '/'; }, '-');
+  return std::ranges::any_of(split_list(parts, '-'), [&](const std::string& part) {
+    return part.starts_with(word) && part.find_first_not_of("0123456789", word.size()) == kNone;
+  });
+}
+
+// Those of a weight, roughly, as its name says: 4 for Q4_K_M or MXFP4.
+int bits_of(std::string_view name) {
+  const std::string quant = quant_of(name);
+  int bits = 8;
+  std::from_chars(quant.data() + std::min(quant.find_first_of("123456789"), quant.size()), quant.data() + quant.size(),
+                  bits);
+  return bits;
+}
+
+bool is_head(std::string_view name) {
+  return name.ends_with(".gguf") &&
+         (to_lower_ascii(stem(name)).starts_with("mtp-") || to_lower_ascii(folder_of(name)) == "mtp/");
+}
+
 // Projectors, importance matrices and drafting heads share a model's repository and its quantization's name.
-bool is_model(std::string_view name) {
-  if (!name.ends_with(".gguf")) return false;
-  const std::string base = lower(stem(name));
-  return base.find("mmproj") == kNone && !base.starts_with("imatrix") && !base.starts_with("mtp-");
+bool is_companion(std::string_view name) {
+  const std::string base = to_lower_ascii(stem(name));
+  return base.find("mmproj") != kNone || base.starts_with("imatrix") || is_head(name);
+}
+
+// A name such as x-MTP-Q8_0 is as likely a whole model with its head as a head alone.
+bool may_be_head(std::string_view name) { return has_word(stem(name), "mtp"); }
+
+bool names_other_head(std::string_view name) {
+  return has_word(name, "eagle3") || has_word(name, "dflash") || has_word(name, "dspark");
 }
 
 // Q4_K is not in Q4_K_M, nor F16 in BF16.
 bool has_quant(std::string_view name, std::string_view quant) {
-  const std::string text = "/" + lower(name) + "/";
-  const std::string word = lower(quant);
+  const std::string text = "/" + to_lower_ascii(name) + "/";
+  const std::string word = to_lower_ascii(quant);
   for (size_t at = text.find(word, 1); at != kNone; at = text.find(word, at + 1)) {
     if (std::string_view("-._/").find(text[at - 1]) != kNone &&
         std::string_view("-./").find(text[at + word.size()]) != kNone) {
@@ -52,16 +83,17 @@ bool has_quant(std::string_view name, std::string_view quant) {
 std::optional<std::string> find_quant(const std::vector<std::string>& models, std::string_view quant) {
   std::optional<std::string> best;
   for (const std::string& name : models) {
+    if (name == quant) return name;
     if (has_quant(name, quant) && (!best || stem(name).size() < stem(*best).size())) best = name;
   }
   return best;
 }
 
 std::string list_quants(const std::vector<std::string>& models) {
-  std::set<std::string_view> quants;
-  for (const std::string& name : models) quants.insert(stem(name).substr(stem(name).find_last_of("-.") + 1));
+  std::set<std::string> quants;
+  for (const std::string& name : models) quants.insert(quant_of(name));
   std::string list;
-  for (const std::string_view quant : quants) list.append(list.empty() ? "" : ", ").append(quant);
+  for (const std::string& quant : quants) list.append(list.empty() ? "" : ", ").append(quant);
   return list;
 }
 
@@ -75,25 +107,57 @@ std::vector<std::string> shards_of(const std::string& name) {
   return shards;
 }
 
-Selection select_gguf(const Reference& reference, const std::vector<std::string>& models) {
-  std::optional<std::string> chosen;
-  if (reference.quant.empty()) {
-    chosen = find_quant(models, "Q4_K_M").value_or(find_quant(models, "Q8_0").value_or(models.front()));
-  } else {
-    chosen = find_quant(models, reference.quant);
-  }
-  if (!chosen) fail("{} has no {}; it has {}", reference.repository, reference.quant, list_quants(models));
-  const std::vector<std::string> shards = shards_of(*chosen);
-  return {.files = shards, .gguf = shards.front()};
+// In the same units for every file of one model, whatever their quantizations.
+uint64_t count_weights(const std::string& name, const FileSizes& files) {
+  uint64_t bytes = 0;
+  for (const std::string& shard : shards_of(name)) bytes += files.contains(shard) ? files.at(shard) : 0;
+  return bytes / bits_of(name);
 }
 
-Selection select_safetensors(const Reference& reference, const std::set<std::string>& names) {
+// The head whose name has most in common with the model's, and then the nearest quantization.
+std::string find_head(const std::string& model, const FileSizes& files) {
+  const auto family_of = [](std::string_view name) {
+    const std::string base = to_lower_ascii(stem(name));
+    return base.substr(0, base.size() - quant_of(name).size());
+  };
+  const std::string wanted = family_of(model);
+  const auto distance = [&](const std::string& head) {
+    std::string own = family_of(head);
+    if (own.starts_with("mtp-")) own.erase(0, 4);
+    const auto unshared = wanted.end() - std::ranges::mismatch(wanted, own).in1;
+    return std::tuple(unshared, quant_of(head) != quant_of(model), std::abs(bits_of(head) - bits_of(model)));
+  };
+  std::string best;
+  for (const auto& [name, size] : files) {
+    if (is_head(name) && !is_split(name) && name != model && (best.empty() || distance(name) < distance(best)))
+      best = name;
+  }
+  return best;
+}
+
+Selection select_gguf(const std::string& name, const FileSizes& files) {
+  const std::vector<std::string> shards = shards_of(name);
+  return {.files = shards, .gguf = shards.front(), .head = find_head(name, files)};
+}
+
+std::string choose_gguf(const Reference& reference, const std::vector<std::string>& models) {
+  if (reference.quant.empty()) {
+    return find_quant(models, "Q4_K_M").value_or(find_quant(models, "Q8_0").value_or(models.front()));
+  }
+  const std::optional<std::string> chosen = find_quant(models, reference.quant);
+  if (!chosen) fail("{} has no {}; it has {}", reference.repository, reference.quant, list_quants(models));
+  return *chosen;
+}
+
+Selection select_safetensors(const Reference& reference, const FileSizes& names) {
   Selection selection{.files = {"config.json", "tokenizer.json"}, .sharded = !names.contains("model.safetensors")};
-  require(!selection.sharded || names.contains(std::string(kShardIndex)), "{} has neither GGUF nor safetensors weights",
-          reference.repository);
+  require(!selection.sharded || names.contains(std::string(kShardIndex)),
+          "{} has neither a GGUF model nor safetensors weights", reference.repository);
   require(reference.quant.empty(), "{} has no GGUF files, so leave out :{}", reference.repository, reference.quant);
-  for (const char* name : {"generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
-                           "chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja"}) {
+  for (const char* name :
+       {"generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
+        "chat_template.json", "additional_chat_templates/tool_use.jinja", "modules.json", "sentence_bert_config.json",
+        "config_sentence_transformers.json", "1_Pooling/config.json"}) {
     if (names.contains(name)) selection.files.emplace_back(name);
   }
   selection.files.emplace_back(selection.sharded ? kShardIndex : "model.safetensors");
@@ -102,32 +166,33 @@ Selection select_safetensors(const Reference& reference, const std::set<std::str
 
 }  // namespace
 
-Reference Reference::parse(std::string_view text) {
-  const size_t colon = text.find(':');
-  Reference result{std::string(text.substr(0, colon)), std::string(colon == kNone ? "" : text.substr(colon + 1))};
-  if (result.quant == "latest") result.quant.clear();
-  const std::string& name = result.repository;
-  const auto allowed = [](unsigned char c) {
-    return std::isalnum(c) != 0 || c == '-' || c == '_' || c == '.' || c == '/';
-  };
-  // The cache spells the slash "--", so a name holding that could pass for another.
-  const bool valid = is_safe_name(name) && std::all_of(name.begin(), name.end(), allowed) &&
-                     name.find('/') == name.rfind('/') && name.find("--") == kNone;
-  require(valid, "'{}' does not name a model on the hub; the form is OWNER/NAME or OWNER/NAME:QUANT", text);
-  return result;
+std::string quant_of(std::string_view name) {
+  return std::string(stem(name).substr(stem(name).find_last_of("-.") + 1));
 }
 
-Selection select_files(const Reference& reference, const std::set<std::string>& names) {
-  std::vector<std::string> models;
-  std::copy_if(names.begin(), names.end(), std::back_inserter(models), is_model);
-  return models.empty() ? select_safetensors(reference, names) : select_gguf(reference, models);
+std::vector<std::string> gguf_models(const FileSizes& files) {
+  std::set<std::string> names;
+  for (const auto& [name, size] : files) {
+    if (name.ends_with(".gguf") && !is_companion(name) && !names_other_head(name))
+      names.insert(shards_of(name).front());
+  }
+  uint64_t whole = 0;
+  for (const std::string& name : names) {
+    if (!may_be_head(name)) whole = std::max(whole, count_weights(name, files));
+  }
+  std::erase_if(names,
+                [&](const std::string& name) { return may_be_head(name) && count_weights(name, files) < whole / 4; });
+  return {names.begin(), names.end()};
 }
 
-bool is_safe_name(std::string_view name) {
-  const std::string path = fmt::format("/{}/", name);
-  const auto forbidden = [](unsigned char c) { return c < ' ' || c == 0x7f || c == '\\'; };
-  return std::none_of(name.begin(), name.end(), forbidden) && path.find("//") == kNone && path.find("/./") == kNone &&
-         path.find("/../") == kNone;
+Selection select_files(const Reference& reference, const FileSizes& files) {
+  if (!reference.file.empty()) {
+    require(reference.file.ends_with(".gguf") && files.contains(reference.file), "{} has no GGUF file {}",
+            reference.repository, reference.file);
+    return select_gguf(reference.file, files);
+  }
+  const std::vector<std::string> models = gguf_models(files);
+  return models.empty() ? select_safetensors(reference, files) : select_gguf(choose_gguf(reference, models), files);
 }
 
 }  // namespace sluice::hub

@@ -2,33 +2,34 @@
 
 // Which of a repository's files make up the model that a user asked for.
 
-#include <optional>
-#include <set>
+#include <cstdint>
+#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "checkpoint/hub/reference.h"
 
 namespace sluice::hub {
 
 constexpr std::string_view kShardIndex = "model.safetensors.index.json";
 
-struct Reference {
-  std::string repository;
-  std::string quant;  // may be empty
-
-  static Reference parse(std::string_view text);
-};
+using FileSizes = std::map<std::string, uint64_t>;  // by name
 
 struct Selection {
   std::vector<std::string> files;  // in the order to fetch them, so a model whose last file is there is whole
   std::string gguf;                // the file to open; empty for a folder
   bool sharded = false;            // the files that kShardIndex names are needed too
+  std::string head;                // the drafting head that fits it best, if there is one; it is not among the files
 };
 
-// Fails, saying what there is instead, if the names hold no such model.
-Selection select_files(const Reference& reference, const std::set<std::string>& names);
+// Fails, saying what there is instead, if the files hold no such model.
+Selection select_files(const Reference& reference, const FileSizes& files);
 
-// Whether a name from the hub stays inside the folder it is put in, and can be printed.
-bool is_safe_name(std::string_view name);
+// The GGUF files that are models, each split one by its first part.
+std::vector<std::string> gguf_models(const FileSizes& files);
+
+// What a GGUF file's name ends in, such as Q4_K_M.
+std::string quant_of(std::string_view name);
 
 }  // namespace sluice::hub

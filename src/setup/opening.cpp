@@ -1,0 +1,16 @@
+#include "setup/opening.h"
+
+#include <utility>
+
+namespace sluice {
+
+std::unique_ptr<Model> fetch_and_open(ModelSource source, ModelOptions options) {
+  require(source.hub.file.empty() || !source.repository.empty(), "-hff needs the repository, from -hf");
+  source.hub.check_family = require_known_family;
+  const hub::LocalModel local =
+      source.repository.empty() ? hub::LocalModel{source.path} : hub::pull(source.repository, source.hub);
+  options.path = local.path;
+  return std::make_unique<Model>(std::move(options));
+}
+
+}  // namespace sluice
