@@ -12,7 +12,8 @@ AddedTokens::AddedTokens(std::vector<Entry> entries) : entries_(std::move(entrie
   for (const Entry& entry : entries_) is_first_byte_[static_cast<uint8_t>(entry.spelling[0])] = true;
 }
 
-const AddedTokens::Entry* AddedTokens::longest_at(std::string_view text, size_t control_limit) const {
+const AddedTokens::Entry* AddedTokens::longest_at(std::string_view text, size_t control_limit,
+                                                  std::span<const Token> markers) const {
   const Entry* longest = nullptr;
   auto first = entries_.begin();  // [first, last) share the text's first i bytes, and are longer
   auto last = entries_.end();
@@ -22,7 +23,8 @@ const AddedTokens::Entry* AddedTokens::longest_at(std::string_view text, size_t 
         std::partition_point(first, last, [&](const Entry& e) { return static_cast<uint8_t>(e.spelling[i]) < byte; });
     last = std::partition_point(first, last, [&](const Entry& e) { return e.spelling[i] == text[i]; });
     for (; first != last && first->spelling.size() == i + 1; ++first) {
-      if (!first->control || i < control_limit) longest = &*first;
+      const bool marker = std::ranges::binary_search(markers, first->rule.token);
+      if (first->control || marker ? i < control_limit : !first->only_as_marker) longest = &*first;
     }
   }
   return longest;
@@ -39,8 +41,9 @@ void AddedTokens::split(std::string_view text, const EncodeOptions& options, std
 
   size_t done = 0;
   for (size_t at = 0; at < text.size();) {
-    const Entry* entry =
-        is_first_byte_[static_cast<uint8_t>(text[at])] ? longest_at(text.substr(at), control_limit(at)) : nullptr;
+    const Entry* entry = is_first_byte_[static_cast<uint8_t>(text[at])]
+                             ? longest_at(text.substr(at), control_limit(at), options.markers)
+                             : nullptr;
     if (entry == nullptr) {
       ++at;
       continue;

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <functional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -17,6 +18,7 @@ class AddedTokens {
     std::string spelling;
     AddedToken rule;
     bool control = false;
+    bool only_as_marker = false;  // otherwise the token is looked for after normalizing
   };
 
   AddedTokens() = default;
@@ -27,8 +29,9 @@ class AddedTokens {
              const std::function<void(std::string_view)>& on_text) const;
 
  private:
-  // The longest entry that starts `text`. A control token counts only if it has at most `control_limit` bytes.
-  const Entry* longest_at(std::string_view text, size_t control_limit) const;
+  // The longest entry that starts `text`. A control token or a marker counts only if it has at most `control_limit`
+  // bytes.
+  const Entry* longest_at(std::string_view text, size_t control_limit, std::span<const Token> markers) const;
 
   std::vector<Entry> entries_;  // by spelling
   std::array<bool, 256> is_first_byte_{};

@@ -116,18 +116,16 @@ struct Tokenizer::Parts {
     ends.erase(std::unique(ends.begin(), ends.end()), ends.end());
   }
 
-  // Control tokens are always looked for before normalizing, where the caller's plain ranges still hold.
+  // Control tokens and markers are always looked for before normalizing, where the caller's plain ranges still hold.
   void index_added_tokens() {
     std::vector<AddedTokens::Entry> raw;
     std::vector<AddedTokens::Entry> normalized;
     for (const AddedToken& added : spec.added) {
       const std::string& spelling = spec.spellings[added.token];
       const bool control = spec.kinds[added.token] == TokenKind::Control;
-      if (added.normalized && !control) {
-        normalized.push_back({normalize(spec, spelling), added});
-      } else {
-        raw.push_back({spelling, added, control});
-      }
+      const bool late = added.normalized && !control;
+      if (late) normalized.push_back({normalize(spec, spelling), added});
+      raw.push_back({spelling, added, control, late});
     }
     raw_added = AddedTokens(std::move(raw));
     normalized_added = AddedTokens(std::move(normalized));
@@ -176,10 +174,11 @@ std::vector<Token> Tokenizer::encode(std::string_view text, const EncodeOptions&
     }
   };
 
+  const EncodeOptions no_markers{.parse_special = false, .markers = options.markers};
   if (options.add_special) tokens = spec.prefix;
   parts_->raw_added.split(text, options, tokens, [&](std::string_view raw) {
     const std::string normalized = normalize(spec, raw);
-    parts_->normalized_added.split(normalized, {}, tokens, [&](std::string_view part) {
+    parts_->normalized_added.split(normalized, no_markers, tokens, [&](std::string_view part) {
       run_steps(spec.pre_tokenizer, part, raw.data() == text.data() && part.data() == normalized.data(), merge);
     });
   });

@@ -33,6 +33,7 @@ struct EncodeOptions {
   bool parse_special = true;  // a control token's spelling becomes that token; user-defined ones always do
   // Sorted, disjoint parts of the text. A control token's spelling that overlaps one stays text; nothing else changes.
   std::span<const ByteRange> plain;
+  std::span<const Token> markers;  // ascending: user-defined tokens that are treated as control tokens are
 };
 
 // A cross-encoder's input.
