@@ -26,23 +26,36 @@ std::string show(const Routing& routing, int experts) {
 
 std::string show(const Heads& heads) { return fmt::format("{}/{} heads of {}", heads.queries, heads.kv, heads.size); }
 
-const char* show(const Gating& gating) {
-  switch (gating.kind) {
-    case Gating::Kind::Silu: return "silu";
-    case Gating::Kind::Gelu: return "gelu";
-    case Gating::Kind::Sigmoid: return "sigmoid";
-    case Gating::Kind::ClampedSilu: return "clamped silu";
+const char* show(Activation activation) {
+  switch (activation) {
+    case Activation::Identity: return "linear";
+    case Activation::Silu: return "silu";
+    case Activation::Gelu: return "gelu";
+    case Activation::Sigmoid: return "sigmoid";
+    case Activation::GeluErf: return "exact gelu";
+    case Activation::Tanh: return "tanh";
+    case Activation::ReluSquared: return "relu squared";
   }
   return "";
 }
 
-std::string show_unless_silu(const Gating& gating) {
-  return gating.kind == Gating::Kind::Silu ? "" : fmt::format(", {}", show(gating));
+std::string show(const Gating& gating) { return gating.clamped ? "clamped silu" : show(gating.activation); }
+
+std::string show_unless_silu(const Gating& gating) { return show(gating) == "silu" ? "" : ", " + show(gating); }
+
+const char* show(Pool::Kind kind) {
+  switch (kind) {
+    case Pool::Kind::Mean: return "mean";
+    case Pool::Kind::First: return "first row";
+    case Pool::Kind::Last: return "last row";
+  }
+  return "";
 }
 
 std::string show(const Combine& combine, int width) {
   std::string text = fmt::format("{} columns", width);
-  if (combine.norm) text += ", norm";
+  if (combine.norm) text += combine.norm->kind == Norm::Kind::Layer ? ", layer norm" : ", norm";
+  if (combine.activation != Activation::Identity) text += fmt::format(", {}", show(combine.activation));
   if (combine.gate) text += fmt::format(", {} gate", show(combine.gating));
   if (combine.residual) text += ", residual";
   if (combine.scale != 1) text += fmt::format(", times {}", combine.scale);
@@ -59,7 +72,7 @@ OpSummary summarise(const Plan& plan, const Op& op) {
   return std::visit(
       Overloaded{
           [](const Embed& embed) {
-            return OpSummary{"embed", show(embed.table)};
+            return OpSummary{"embed", show(embed.table) + (embed.residual ? ", residual" : "")};
           },
           [](const Linear& linear) {
             const std::string parts = join(linear.parts, [](const Projection& part) {
@@ -82,10 +95,11 @@ OpSummary summarise(const Plan& plan, const Op& op) {
             return OpSummary{"route", show(route, plan[route.logits].width)};
           },
           [](const Experts& experts) {
-            return OpSummary{"experts", fmt::format("{}{} like {}, {}, {}{}", show_norm(experts.in), experts.count(),
-                                                    show(experts.gate), show(experts.up),
-                                                    show(experts.down) + show_unless_silu(experts.gating),
-                                                    experts.residual ? ", residual" : "")};
+            return OpSummary{"experts",
+                             fmt::format("{}{} like {}{}, {}{}", show_norm(experts.in), experts.count(),
+                                         experts.has_gate() ? show(experts.gate) + ", " : "", show(experts.up),
+                                         show(experts.down) + show_unless_silu(experts.gating),
+                                         experts.residual ? ", residual" : "")};
           },
           [&](const RopeAndStore& store) {
             if (!store.stores) return OpSummary{"rope_and_store", show(store.heads) + ", queries only"};
@@ -94,9 +108,10 @@ OpSummary summarise(const Plan& plan, const Op& op) {
                                          show(store.heads), format_of(store.keys), format_of(store.values))};
           },
           [](const Attention& attention) {
-            return OpSummary{
-                "attention",
-                show(attention.heads) + (attention.window > 0 ? fmt::format(", window {}", attention.window) : "")};
+            return OpSummary{"attention",
+                             show(attention.heads) +
+                                 (attention.window > 0 ? fmt::format(", window {}", attention.window) : "") +
+                                 (attention.visibility == Visibility::Run ? ", bidirectional" : "")};
           },
           [&](const RopeAndStoreLatent& store) {
             return OpSummary{"store_latent", fmt::format("{} {}", store.keys.width, format_of(store.keys))};
@@ -107,6 +122,16 @@ OpSummary summarise(const Plan& plan, const Op& op) {
           [](const GatedDelta& delta) {
             return OpSummary{"gated_delta", fmt::format("{} heads of {}x{}", delta.heads.values, delta.heads.key_size,
                                                         delta.heads.value_size)};
+          },
+          [](const SelectiveScan& scan) {
+            return OpSummary{"selective_scan", fmt::format("{} heads of {}x{}", scan.heads.heads, scan.heads.state_size,
+                                                           scan.heads.size)};
+          },
+          [](const Hadamard& transform) {
+            return OpSummary{"hadamard", fmt::format("order {}", transform.order)};
+          },
+          [](const Pool& pool) {
+            return OpSummary{"pool", show(pool.kind)};
           },
           [](const SelectRows&) { return OpSummary{"select_rows"}; },
           [](const Feed& feed) {

@@ -22,8 +22,7 @@ Work step_work(const Plan& plan, int sequences, int depth, int tokens, int outpu
     const double used = plan[experts.routes].width / 2.0;
     // How many experts some row chooses, if rows choose evenly and independently.
     const double read = experts.count() * (1 - std::pow(1 - used / experts.count(), rows));
-    for (const ExpertWeights* weights : {&experts.gate, &experts.up, &experts.down}) {
-      const Weight& weight = weights->matrices.front();
+    for (const Weight& weight : experts.one_expert()) {
       work += {read * static_cast<double>(weight.bytes()),
                2 * rows * used * static_cast<double>(weight.rows * weight.columns)};
     }
@@ -53,6 +52,9 @@ Work step_work(const Plan& plan, int sequences, int depth, int tokens, int outpu
     } else if (const auto* delta = std::get_if<GatedDelta>(&each)) {
       const double state = 1.0 * sequences * plan.slots[delta->slot].heads * plan.slots[delta->slot].width;
       work += {state * sizeof(float), 6 * state * tokens};
+    } else if (const auto* scan = std::get_if<SelectiveScan>(&each)) {
+      const double state = 1.0 * sequences * plan.slots[scan->slot].heads * plan.slots[scan->slot].width;
+      work += {state * sizeof(float), 4 * state * tokens};
     }
   }
   return work;

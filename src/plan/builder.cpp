@@ -1,7 +1,6 @@
 #include "plan/builder.h"
 
 #include <algorithm>
-#include <cmath>
 #include <iterator>
 
 #include "base/error.h"
@@ -10,9 +9,6 @@
 
 namespace sluice {
 namespace {
-
-// Far above any model's vocabulary, and low enough that sums of widths fit an int.
-constexpr int64_t kMaxWidth = 1 << 24;
 
 void check_experts(const ExpertWeights& experts, int count, int64_t rows, int64_t columns) {
   require(std::ssize(experts.matrices) == count, "a layer has {} experts, but its router scores {}",
@@ -29,10 +25,19 @@ void check_experts(const ExpertWeights& experts, int count, int64_t rows, int64_
           experts.bias.size());
 }
 
+void check_norm(const Norm& norm, int columns) {
+  require(!norm.weight.empty() && columns % norm.weight.size() == 0, "a norm has {} weights, but its input has {}",
+          norm.weight.size(), columns);
+  require(norm.bias.empty() || norm.bias.size() == norm.weight.size(), "a norm has {} weights, but its bias has {}",
+          norm.weight.size(), norm.bias.size());
+  require(norm.groups > 0 && norm.weight.size() % norm.groups == 0, "a norm's {} weights do not make {} equal groups",
+          norm.weight.size(), norm.groups);
+}
+
 void check_rows(const Plan& plan) {
   for (const Op& each : plan.ops) {
     const OpProperties op = properties(each);
-    if (!op.result.value || std::holds_alternative<SelectRows>(each)) continue;
+    if (!op.result.value || std::holds_alternative<SelectRows>(each) || std::holds_alternative<Pool>(each)) continue;
     const ValueInfo::Rows rows = plan[*op.result.value].rows;
     require(std::ranges::all_of(op.reads, [&](Value read) { return plan[read].rows == rows; }),
             "a plan mixes the rows of tokens with those of outputs");
@@ -61,16 +66,6 @@ Value PlanBuilder::add_value(int64_t width, ValueInfo::Rows rows) {
   return {static_cast<int>(plan_.values.size()) - 1};
 }
 
-CacheView PlanBuilder::add_slot(const Heads& heads, Format format, Retention retention) {
-  require(heads.size % traits(format).block_weights == 0,
-          "a {} cache needs a head size that is a multiple of {}, and this model's is {}; use f16", traits(format).name,
-          traits(format).block_weights, heads.size);
-  const auto pool = std::ranges::find(plan_.pools, retention) - plan_.pools.begin();
-  if (pool == std::ssize(plan_.pools)) plan_.pools.push_back(retention);
-  plan_.slots.push_back({.heads = heads.kv, .width = heads.size, .format = format, .pool = static_cast<int>(pool)});
-  return {.slot = static_cast<int>(plan_.slots.size()) - 1, .offset = 0, .width = heads.size};
-}
-
 void PlanBuilder::check_columns(const Weight& weight, Value in) const {
   require(weight.columns == plan_[in].width, "weight {} has {} columns, but its input has {}", weight.name,
           weight.columns, plan_[in].width);
@@ -80,12 +75,6 @@ void PlanBuilder::check_residual(const Weight& weight, int64_t width, std::optio
   if (!residual) return;
   require(plan_[*residual].width == width, "weight {} has {} rows, but the residual stream has {}", weight.name, width,
           plan_[*residual].width);
-}
-
-KvViews PlanBuilder::kv_cache(const Heads& heads, Retention retention) {
-  require(heads.size > 0 && heads.kv > 0 && heads.queries > 0 && heads.queries % heads.kv == 0,
-          "{} query heads of size {} cannot share {} KV heads", heads.queries, heads.size, heads.kv);
-  return {.keys = add_slot(heads, key_format_, retention), .values = add_slot(heads, value_format_, retention)};
 }
 
 Weight PlanBuilder::own(Weight weight, std::vector<std::byte> bytes) {
@@ -99,9 +88,17 @@ Value PlanBuilder::embed(Weight table, float scale) {
   return out;
 }
 
-Input PlanBuilder::norm(Value in, RmsNorm norm) const {
+Value PlanBuilder::add_embedding(Value residual, Weight table, Embed::Index index) {
+  check_columns(table, residual);
+  const Value out = add_value(table.columns, ValueInfo::Rows::Tokens);
+  plan_.ops.emplace_back(Embed{.table = std::move(table), .out = out, .index = index, .residual = residual});
+  return out;
+}
+
+Input PlanBuilder::norm(Value in, Norm norm) {
   require(std::ssize(norm.weight) == plan_[in].width, "a norm has {} weights, but its input has {}", norm.weight.size(),
           plan_[in].width);
+  if (!norm.is_plain()) return {combine(in, {.norm = std::move(norm)})};
   return {in, std::move(norm)};
 }
 
@@ -115,8 +112,37 @@ Value PlanBuilder::linear(Input in, std::vector<Projection> parts, LinearOptions
   }
   const Value out = add_value(width, plan_[in.value].rows);
   check_residual(parts.front().weight, width, options.residual);
-  plan_.ops.emplace_back(Linear{std::move(in), std::move(parts), options.residual, out});
-  return out;
+  const bool activates = options.activation != Activation::Identity;
+  plan_.ops.emplace_back(Linear{std::move(in), std::move(parts), activates ? std::nullopt : options.residual, out});
+  return activates ? combine(out, {.activation = options.activation, .residual = options.residual}) : out;
+}
+
+// Where the cut would go through a block, the columns become F32.
+Weight PlanBuilder::columns_of(const Weight& weight, int64_t first, int64_t count) {
+  const int block = traits(weight.format).block_weights;
+  const bool whole_blocks = first % block == 0 && count % block == 0;
+  Weight part = weight;
+  part.columns = count;
+  if (!whole_blocks) part.format = Format::F32;
+  std::vector<std::byte> bytes;
+  std::vector<float> decoded(weight.columns);
+  for (int64_t row = 0; row < weight.rows; ++row) {
+    if (!whole_blocks) decode(weight.format, weight.row(row), decoded);
+    const std::byte* from = whole_blocks ? weight.row(row) : std::as_bytes(std::span(decoded)).data();
+    from += stored_bytes(part.format, first);
+    bytes.insert(bytes.end(), from, from + part.row_bytes());
+  }
+  return own(part, std::move(bytes));
+}
+
+// As two products, each of which applies its own norm.
+Value PlanBuilder::linear_of_joined(Input first, Input second, const Weight& weight) {
+  const int cut = width(first.value);
+  const int rest = width(second.value);
+  require(weight.columns == cut + rest, "weight {} has {} columns, but its inputs have {} and {}", weight.name,
+          weight.columns, cut, rest);
+  const Value half = linear(std::move(first), {{columns_of(weight, 0, cut)}});
+  return linear(std::move(second), {{columns_of(weight, cut, rest)}}, {.residual = half});
 }
 
 Value PlanBuilder::gated_linear(Input in, Weight gate, Weight up, Gating gating) {
@@ -140,13 +166,11 @@ Value PlanBuilder::head_linear(Value in, std::vector<Weight> matrices) {
 }
 
 Value PlanBuilder::combine(Value in, Combination combination, int columns) {
-  const auto& [first, norm, gate, gating, residual, scale, softcap] = combination;
+  const auto& [first, norm, activation, gate, gating, residual, scale, softcap] = combination;
   if (columns == 0) columns = width(in);
   require(first >= 0 && first <= width(in) - columns, "a layer takes {} columns from {} on, of {}", columns, first,
           width(in));
-  if (norm)
-    require(!norm->weight.empty() && columns % norm->weight.size() == 0, "a norm has {} weights, but its input has {}",
-            norm->weight.size(), columns);
+  if (norm) check_norm(*norm, columns);
   if (gate)
     require(width(*gate) == 1 || width(*gate) == columns, "a gate has {} columns, but its input has {}", width(*gate),
             columns);
@@ -181,13 +205,15 @@ Value PlanBuilder::experts(Input in, Value routes, ExpertWeights gate, ExpertWei
                            ExpertOptions options) {
   const auto router = std::ranges::find_if(
       plan_.ops, [&](const Op& op) { return std::holds_alternative<Route>(op) && std::get<Route>(op).out == routes; });
-  require(router != plan_.ops.end() && !gate.matrices.empty() && !down.matrices.empty(),
+  require(router != plan_.ops.end() && !up.matrices.empty() && !down.matrices.empty(),
           "a layer of experts needs a route and weights");
   const int count = plan_[std::get<Route>(*router).logits].width;
-  const int64_t hidden = gate.matrices.front().rows;
+  const int64_t hidden = up.matrices.front().rows;
   const int64_t width = down.matrices.front().rows;
   require(hidden <= kMaxWidth, "the model has experts of width {}; the limit is {}", hidden, kMaxWidth);
-  check_experts(gate, count, hidden, plan_[in.value].width);
+  if (!gate.matrices.empty()) check_experts(gate, count, hidden, plan_[in.value].width);
+  require(!gate.matrices.empty() || (gate.bias.empty() && !options.gating.clamped),
+          "experts without a gate cannot have its bias or its clamp");
   check_experts(up, count, hidden, plan_[in.value].width);
   check_experts(down, count, width, hidden);
   check_residual(down.matrices.front(), width, options.residual);
@@ -197,103 +223,10 @@ Value PlanBuilder::experts(Input in, Value routes, ExpertWeights gate, ExpertWei
   return out;
 }
 
-Queries PlanBuilder::add_rope(RopeAndStore op) {
-  const Heads& heads = op.heads;
-  const int kv = op.stores ? heads.kv : 0;
-  require(width(op.qkv) == (heads.queries + int64_t{2} * kv) * heads.size,
-          "the Q, K and V weights have {} rows in all, which is not {} query and {} KV heads of size {}", width(op.qkv),
-          heads.queries, kv, heads.size);
-  require(2 * std::ssize(op.rope.frequencies) <= heads.size, "RoPE turns {} elements of a head of size {}",
-          2 * op.rope.frequencies.size(), heads.size);
-  for (const auto* norm : {&op.query_norm, &op.key_norm, &op.value_norm}) {
-    require(!*norm || std::ssize((*norm)->weight) == heads.size, "a Q or K norm does not have the head size, {}",
-            heads.size);
-  }
-  const CacheSlot& slot = plan_.slots.at(op.keys.slot);
-  require(slot.heads == heads.kv && slot.width == heads.size,
-          "a layer with {} KV heads of size {} cannot use a cache of {} of size {}", heads.kv, heads.size, slot.heads,
-          slot.width);
-  op.out = add_value(int64_t{heads.queries} * heads.size, plan_[op.qkv].rows);
-  const Queries queries{op.out, heads, {op.keys, op.values}};
-  plan_.ops.emplace_back(std::move(op));
-  return queries;
-}
-
-Queries PlanBuilder::rope_and_store(Value qkv, const Heads& heads, Rope rope, KvViews cache, HeadNorms norms) {
-  return add_rope({.qkv = qkv,
-                   .heads = heads,
-                   .query_norm = std::move(norms.query),
-                   .key_norm = std::move(norms.key),
-                   .rope = std::move(rope),
-                   .keys = cache.keys,
-                   .values = cache.values,
-                   .value_norm = std::move(norms.value)});
-}
-
-Queries PlanBuilder::rope_queries(Value queries, const Heads& heads, Rope rope, KvViews cache,
-                                  std::optional<RmsNorm> norm) {
-  return add_rope({.qkv = queries,
-                   .heads = heads,
-                   .query_norm = std::move(norm),
-                   .rope = std::move(rope),
-                   .keys = cache.keys,
-                   .values = cache.values,
-                   .stores = false});
-}
-
-Queries PlanBuilder::rope_and_store_latent(Value queries, Value latent, RmsNorm norm, Rope rope) {
-  const Heads heads{.queries = width(queries) / width(latent), .kv = 1, .size = width(latent)};
-  const auto rank = static_cast<int>(norm.weight.size());
-  require(width(queries) % heads.size == 0 && rank + 2 * std::ssize(rope.frequencies) == heads.size,
-          "a latent of {} does not fit a norm of {}, a RoPE of {} and queries of {} in all", heads.size, rank,
-          2 * rope.frequencies.size(), width(queries));
-  require(key_format_ == value_format_,
-          "this model caches keys and values as one row, so they need the same cache type");
-  require(rank % traits(key_format_).block_weights == 0, "a {} cache cannot hold values of {}; use f16",
-          traits(key_format_).name, rank);
-  const CacheView keys = add_slot(heads, key_format_, {});
-  const Value out = add_value(width(queries), ValueInfo::Rows::Tokens);
-  plan_.ops.emplace_back(RopeAndStoreLatent{queries, latent, std::move(norm), std::move(rope), keys, out});
-  return {out, heads, {keys, {.slot = keys.slot, .width = rank}}};
-}
-
-Value PlanBuilder::attention(const Queries& queries, AttentionOptions options) {
-  const auto& [value, heads, cache] = queries;
-  require(options.sinks.empty() || std::ssize(options.sinks) == heads.queries, "a layer has {} sinks for {} heads",
-          options.sinks.size(), heads.queries);
-  const float scale = options.scale != 0 ? options.scale : 1 / std::sqrt(static_cast<float>(heads.size));
-  const int window = plan_.pools[plan_.slots[cache.keys.slot].pool].window;
-  const Value out = add_value(int64_t{heads.queries} * cache.values.width, plan_[value].rows);
-  plan_.ops.emplace_back(
-      Attention{value, heads, cache.keys, cache.values, scale, window, options.softcap, out, std::move(options.sinks)});
-  return out;
-}
-
-Value PlanBuilder::short_convolution(Value in, std::vector<std::vector<float>> taps) {
-  require(taps.size() >= 2, "a convolution has {} taps, and needs at least 2", taps.size());
-  for (const auto& tap : taps)
-    require(std::ssize(tap) == width(in), "a convolution has {} channels, but its input has {}", tap.size(), width(in));
-  const CacheView state =
-      add_slot({.kv = static_cast<int>(taps.size()) - 1, .size = width(in)}, Format::F32, {Retention::Rule::State});
-  const Value out = add_value(width(in), ValueInfo::Rows::Tokens);
-  plan_.ops.emplace_back(ShortConvolution{in, std::move(taps), state.slot, out});
-  return out;
-}
-
-Value PlanBuilder::gated_delta(Value qkv, Value gates, const DeltaHeads& heads, std::vector<float> decay_rates) {
-  const int64_t values = int64_t{heads.values} * heads.value_size;
-  require(heads.keys > 0 && heads.values % heads.keys == 0 &&
-              width(qkv) == int64_t{2} * heads.keys * heads.key_size + values &&
-              int64_t{heads.key_size} * heads.value_size <= kMaxWidth,
-          "{} columns are not {} query and key heads of {} and a multiple of that, {}, of value heads of {}",
-          width(qkv), heads.keys, heads.key_size, heads.values, heads.value_size);
-  require(width(gates) == 2 * heads.values && std::ssize(decay_rates) == heads.values,
-          "a recurrent layer has {} gates and {} decay rates for {} heads", width(gates), decay_rates.size(),
-          heads.values);
-  const CacheView state =
-      add_slot({.kv = heads.values, .size = heads.key_size * heads.value_size}, Format::F32, {Retention::Rule::State});
-  const Value out = add_value(values, ValueInfo::Rows::Tokens);
-  plan_.ops.emplace_back(GatedDelta{qkv, gates, heads, std::move(decay_rates), state.slot, out});
+Value PlanBuilder::pool(Value in, Pool::Kind kind) {
+  require(plan_[in].rows == ValueInfo::Rows::Tokens, "a plan pools rows that it has already selected");
+  const Value out = add_value(width(in), ValueInfo::Rows::Outputs);
+  plan_.ops.emplace_back(Pool{in, kind, out});
   return out;
 }
 

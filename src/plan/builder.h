@@ -22,6 +22,7 @@ struct Queries {
 
 struct LinearOptions {
   std::optional<Value> residual;
+  Activation activation = Activation::Identity;  // before the residual
 };
 
 struct ExpertOptions {
@@ -30,15 +31,21 @@ struct ExpertOptions {
 };
 
 struct HeadNorms {
-  std::optional<RmsNorm> query;
-  std::optional<RmsNorm> key;
-  std::optional<RmsNorm> value;
+  std::optional<Norm> query;
+  std::optional<Norm> key;
+  std::optional<Norm> value;
 };
 
 struct AttentionOptions {
   float scale = 0;  // 0: 1 / sqrt(head size)
   float softcap = 0;
   std::vector<float> sinks;
+  Visibility visibility = Visibility::Causal;
+};
+
+struct ConvolutionOptions {
+  std::vector<float> bias;
+  Activation activation = Activation::Silu;
 };
 
 // Appends ops to a plan. Shapes come from downloaded files, so a mismatch is an Error that names the weight.
@@ -55,27 +62,34 @@ class PlanBuilder {
   int width(Value value) const { return plan_[value].width; }
 
   Value embed(Weight table, float scale = 1);
-  // Adds no op: the product that takes the result applies the norm.
-  Input norm(Value in, RmsNorm norm) const;
+  Value add_embedding(Value residual, Weight table, Embed::Index index);
+  // The product that takes the result applies a plain norm. Any other becomes a Combine.
+  Input norm(Value in, Norm norm);
   Value linear(Input in, std::vector<Projection> parts, LinearOptions options = {});
+  // weight * the two inputs side by side
+  Value linear_of_joined(Input first, Input second, const Weight& weight);
   Value gated_linear(Input in, Weight gate, Weight up, Gating gating = {});
   Value head_linear(Value in, std::vector<Weight> matrices);
   // `columns` is the width of the result; 0: that of `in`.
   Value combine(Value in, Combination combination, int columns = 0);
   Value route(Value logits, Routing routing);
+  // `gate` may be empty.
   Value experts(Input in, Value routes, ExpertWeights gate, ExpertWeights up, ExpertWeights down,
                 ExpertOptions options = {});
   Queries rope_and_store(Value qkv, const Heads& heads, Rope rope, KvViews cache, HeadNorms norms = {});
   // For a layer that attends to an earlier one's cache.
-  Queries rope_queries(Value queries, const Heads& heads, Rope rope, KvViews cache, std::optional<RmsNorm> norm);
+  Queries rope_queries(Value queries, const Heads& heads, Rope rope, KvViews cache, std::optional<Norm> norm);
   // Declares its slot. The values are the normalised part of the latent.
-  Queries rope_and_store_latent(Value queries, Value latent, RmsNorm norm, Rope rope);
+  Queries rope_and_store_latent(Value queries, Value latent, Norm norm, Rope rope);
   // The window is that of the cache's retention.
   Value attention(const Queries& queries, AttentionOptions options = {});
-  // These two declare their slots.
-  Value short_convolution(Value in, std::vector<std::vector<float>> taps);
+  // These three declare their slots.
+  Value short_convolution(Value in, std::vector<std::vector<float>> taps, ConvolutionOptions options = {});
   Value gated_delta(Value qkv, Value gates, const DeltaHeads& heads, std::vector<float> decay_rates);
+  Value selective_scan(Value in, Value steps, const ScanHeads& heads, std::vector<float> decay_rates,
+                       std::vector<float> skips);
   Value select_rows(Value in);
+  Value pool(Value in, Pool::Kind kind);
 
   // The ops between these two calls are one of the model's layers.
   void begin_layer();
@@ -94,11 +108,15 @@ class PlanBuilder {
   Plan finish_with_vectors(Value vectors) &&;
 
  private:
+  // Far above any model's vocabulary, and low enough that sums of widths fit an int.
+  static constexpr int64_t kMaxWidth = 1 << 24;
+
   int next_op() const { return static_cast<int>(plan_.ops.size()); }
   void end_pass(Op ending, Value in);
   Plan checked_plan();
   Value add_value(int64_t width, ValueInfo::Rows rows);
   CacheView add_slot(const Heads& heads, Format format, Retention retention);
+  Weight columns_of(const Weight& weight, int64_t first, int64_t count);
   Queries add_rope(RopeAndStore op);
   void check_columns(const Weight& weight, Value in) const;
   void check_residual(const Weight& weight, int64_t width, std::optional<Value> residual) const;

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "checkpoint/weight.h"
-#include "plan/gating.h"
+#include "plan/activation.h"
 
 namespace sluice {
 
@@ -17,16 +17,25 @@ struct Value {
   bool operator==(const Value&) const = default;
 };
 
-// x * weight / sqrt(mean(x^2) + epsilon)
-struct RmsNorm {
+// x * weight / sqrt(mean(x^2) + epsilon) + bias. A layer norm first subtracts the mean of x.
+struct Norm {
+  enum class Kind { Rms, Layer };
   std::vector<float> weight;
   float epsilon = 0;
+  Kind kind = Kind::Rms;
+  std::vector<float> bias;  // empty, or as many as `weight`
+  int groups = 1;           // equal parts of x, each with a mean of its own
+
+  int group_size() const { return static_cast<int>(weight.size()) / groups; }
+  // A Combine takes any norm. Other ops take only a plain one.
+  bool is_plain() const { return kind == Kind::Rms && bias.empty() && groups == 1; }
 };
+using RmsNorm = Norm;
 
 // What a product multiplies: a value, normalised first if there is a norm.
 struct Input {
   Value value;
-  std::optional<RmsNorm> norm;
+  std::optional<Norm> norm;
 };
 
 struct Projection {
@@ -41,12 +50,15 @@ struct Heads {
 };
 
 // Pair i of a head turns by position * frequencies[i] and is multiplied by `magnitude`. The pairs cover the first
-// 2 * frequencies.size() elements, and the rest pass through.
+// 2 * frequencies.size() elements, and the rest pass through. With no frequencies, nothing turns.
 struct Rope {
   enum class Pairing { Adjacent, HalfSplit };
   std::vector<float> frequencies;
   Pairing pairing = Pairing::HalfSplit;
   float magnitude = 1;
+  // With a period, the whole of each query is multiplied by 1 + query_gain * ln(1 + floor(position / query_period)).
+  float query_gain = 0;
+  int query_period = 0;
 };
 
 // Elements [offset, offset + width) of each head's row in a cache slot.
@@ -54,13 +66,20 @@ struct CacheView {
   int slot = 0;
   int offset = 0;
   int width = 0;
+  // Unless 0, rows pass through a Hadamard op of this order before they are stored, and so do the queries for such
+  // keys. That changes no score, and spreads a row's outliers, which would take up all of a 4-bit code's range.
+  int hadamard = 0;
 };
 
-// out = the token's row of the table, times `scale`
+// out = the table's row for the token's id, position or segment, times `scale`, + residual. With a residual, `out`
+// takes over its buffer.
 struct Embed {
+  enum class Index { Token, Position, Segment };
   Weight table;
   Value out;
   float scale = 1;
+  Index index = Index::Token;
+  std::optional<Value> residual;
 };
 
 // out = the parts' weight * in + bias, side by side, + residual. With a residual, `out` takes over its buffer.
@@ -90,9 +109,10 @@ struct HeadLinear {
 
 // Arithmetic within a row. Each step but the first and `scale` may be absent.
 struct Combination {
-  int first_column = 0;         // x = the columns of `in` from here, as many as `out` has
-  std::optional<RmsNorm> norm;  // of each run of x that is as long as the norm's weight
-  std::optional<Value> gate;    // x = gated(gate, x); a gate of width 1 serves the whole row
+  int first_column = 0;                          // x = the columns of `in` from here, as many as `out` has
+  std::optional<Norm> norm;                      // of each run of x that is as long as the norm's weight
+  Activation activation = Activation::Identity;  // x = activation(x)
+  std::optional<Value> gate;                     // x = gated(gate, x); a gate of width 1 serves the whole row
   Gating gating;
   std::optional<Value> residual;  // x += residual, and `out` takes over its buffer
   float scale = 1;                // x *= scale
@@ -139,8 +159,8 @@ struct ExpertWeights {
 };
 
 // out = residual + the sum, in the order of `routes`, of weight * down(gated(gate(in), up(in))), where each of the
-// three is the expert's matrix and bias. With a residual, `out` takes over its buffer. That may be the input's too, so
-// a back end reads all of a row before it writes any.
+// three is the expert's matrix and bias. Without gate matrices it is down(activation(up(in))). With a residual, `out`
+// takes over its buffer. That may be the input's too, so a back end reads all of a row before it writes any.
 struct Experts {
   Input in;
   Value routes;  // a Route's output
@@ -151,7 +171,13 @@ struct Experts {
   Value out;
   Gating gating;
 
-  int count() const { return static_cast<int>(gate.matrices.size()); }
+  int count() const { return static_cast<int>(up.matrices.size()); }
+  bool has_gate() const { return !gate.matrices.empty(); }
+  // The first expert's two or three matrices, in the order of their use.
+  std::vector<Weight> one_expert() const {
+    if (!has_gate()) return {up.matrices.front(), down.matrices.front()};
+    return {gate.matrices.front(), up.matrices.front(), down.matrices.front()};
+  }
 };
 
 // Splits `qkv` into query, key and value heads, normalises each head where there is a norm, rotates
@@ -159,28 +185,35 @@ struct Experts {
 struct RopeAndStore {
   Value qkv;
   Heads heads;
-  std::optional<RmsNorm> query_norm;
-  std::optional<RmsNorm> key_norm;
+  std::optional<Norm> query_norm;
+  std::optional<Norm> key_norm;
   Rope rope;
   CacheView keys;
   CacheView values;
   Value out;
-  std::optional<RmsNorm> value_norm;
+  std::optional<Norm> value_norm;
   bool stores = true;  // if not, `qkv` has only queries, for the keys and values of an earlier op
 };
 
+// Multi-head latent attention (MLA), in its absorbed form.
 // Stores `latent` at the token's position, as the one key head that all queries share: its first elements normalised,
 // and the rest rotated. out = the queries, with the same elements of each head rotated.
 struct RopeAndStoreLatent {
   Value queries;
   Value latent;
-  RmsNorm norm;
+  Norm norm;
   Rope rope;
   CacheView keys;
   Value out;
 };
 
-// For each head, out = softmax(cap(scale * query . keys)) . values, over the positions up to the token's own.
+// The last position that a token sees. Here and in Pool, each generated token is a run of its own.
+enum class Visibility {
+  Causal,  // its own
+  Run,     // the last of its run, which makes attention bidirectional
+};
+
+// For each head, out = softmax(cap(scale * query . keys)) . values, over the positions that the token sees.
 // The values have a slot of their own, or are the first elements of the keys.
 struct Attention {
   Value queries;
@@ -192,15 +225,27 @@ struct Attention {
   float softcap = 0;  // cap(s) = softcap * tanh(s / softcap); 0: none
   Value out;
   std::vector<float> sinks;  // empty, or for each head one more score in its softmax, whose value is 0
+  Visibility visibility = Visibility::Causal;
 };
 
-// For each column, out = silu(the sum over i of taps[i] * `in` at position - (taps.size() - 1) + i), where `in` is 0
-// before the first position. The slot's state is the latest rows of `in`.
+// Each `order` consecutive columns are multiplied by the matrix H[i][j] = (-1)^popcount(i & j) / sqrt(order), which is
+// its own inverse.
+struct Hadamard {
+  static constexpr int kMaxOrder = 256;
+  Value in;
+  int order = 0;  // a power of two from 32 on
+  Value out;
+};
+
+// For each column, out = activation(bias + the sum over i of taps[i] * `in` at position - (taps.size() - 1) + i), where
+// `in` is 0 before the first position. The slot's state is the latest rows of `in`.
 struct ShortConvolution {
   Value in;
   std::vector<std::vector<float>> taps;  // each has a weight a column
   int slot = 0;
   Value out;
+  std::vector<float> bias;  // empty, or one a column
+  Activation activation = Activation::Silu;
 };
 
 struct DeltaHeads {
@@ -226,9 +271,39 @@ struct GatedDelta {
   Value out;
 };
 
+struct ScanHeads {
+  int heads = 0;
+  int size = 0;
+  int groups = 0;  // head h has the B and C of group h / (heads / groups)
+  int state_size = 0;
+};
+
+// Mamba-2's selective scan (arXiv 2405.21060). `in` has each head's x, then each group's B, and then each one's C;
+// `steps` has a number for each head, whose softplus is dt. The slot's state is a matrix S for each head, 0 at first,
+// and each token does
+//   S = exp(decay_rate * dt) * S + B (dt * x);  out = C . S + skip * x
+struct SelectiveScan {
+  Value in;     // [heads * size + 2 * groups * state_size]
+  Value steps;  // [heads]
+  ScanHeads heads;
+  std::vector<float> decay_rates;  // one a head
+  std::vector<float> skips;        // one a head
+  int slot = 0;
+  Value out;  // [heads * size]
+};
+
 // out = the rows of `in` that the step lists as outputs. Any op that fills no cache may run on those alone.
 struct SelectRows {
   Value in;
+  Value out;
+};
+
+// out = for each of the step's outputs, the first or the last row that its run has in `in`, or the mean of those rows,
+// added in order.
+struct Pool {
+  enum class Kind { Mean, First, Last };
+  Value in;
+  Kind kind = Kind::Mean;
   Value out;
 };
 
@@ -250,6 +325,7 @@ struct Sample {
 };
 
 using Op = std::variant<Embed, Feed, Linear, GatedLinear, HeadLinear, Combine, Route, Experts, RopeAndStore,
-                        RopeAndStoreLatent, Attention, ShortConvolution, GatedDelta, SelectRows, Emit, Sample>;
+                        RopeAndStoreLatent, Attention, Hadamard, ShortConvolution, GatedDelta, SelectiveScan,
+                        SelectRows, Pool, Emit, Sample>;
 
 }  // namespace sluice

@@ -12,7 +12,9 @@ void append(OpProperties::Weights& list, const std::vector<Weight>& weights) {
   for (const Weight& weight : weights) list.push_back(&weight);
 }
 
-OpProperties of(const Embed& op) { return {{}, Result::fresh(op.out), Cache::Untouched, {Use::LookedUp, {&op.table}}}; }
+OpProperties of(const Embed& op) {
+  return {{}, Result::over(op.residual, op.out), Cache::Untouched, {Use::LookedUp, {&op.table}}};
+}
 
 OpProperties of(const Feed& op) { return {{}, Result::fresh(op.out), Cache::Untouched, Matrices::none()}; }
 
@@ -57,6 +59,8 @@ OpProperties of(const RopeAndStoreLatent& op) {
 
 OpProperties of(const Attention& op) { return {{op.queries}, Result::fresh(op.out), Cache::Read, Matrices::none()}; }
 
+OpProperties of(const Hadamard& op) { return {{op.in}, Result::fresh(op.out), Cache::Untouched, Matrices::none()}; }
+
 OpProperties of(const ShortConvolution& op) {
   return {{op.in}, Result::fresh(op.out), Cache::Filled, Matrices::none()};
 }
@@ -64,6 +68,12 @@ OpProperties of(const ShortConvolution& op) {
 OpProperties of(const GatedDelta& op) {
   return {{op.qkv, op.gates}, Result::fresh(op.out), Cache::Filled, Matrices::none()};
 }
+
+OpProperties of(const SelectiveScan& op) {
+  return {{op.in, op.steps}, Result::fresh(op.out), Cache::Filled, Matrices::none()};
+}
+
+OpProperties of(const Pool& op) { return {{op.in}, Result::fresh(op.out), Cache::Untouched, Matrices::none()}; }
 
 OpProperties of(const SelectRows& op) { return {{op.in}, Result::fresh(op.out), Cache::Untouched, Matrices::none()}; }
 

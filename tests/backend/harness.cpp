@@ -117,8 +117,14 @@ Driver::Driver(Backend& backend, reference::Rounding rounding, const Plan& plan,
   program_ = backend.compile(plan, limits);
 }
 
+void Driver::set_second_segment(int sequence, int position) {
+  second_segments_[sequence] = position;
+  reference_.set_second_segment(sequence, position);
+}
+
 Run Driver::next_run(int sequence, std::span<const Token> tokens) {
   Run run{.sequence = sequence, .position = positions_[sequence], .tokens = tokens};
+  if (second_segments_.contains(sequence)) run.second_segment = second_segments_[sequence];
   positions_[sequence] += static_cast<int>(tokens.size());
   for (size_t pool = 0; pool < plan_.pools.size(); ++pool) {
     std::vector<PageId>& table = shown_pages_[sequence][pool] = pages_[sequence][pool];

@@ -6,6 +6,7 @@
 
 #include <gtest/gtest.h>
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -60,6 +61,8 @@ class Driver {
   // Feeds a sequence as a prompt, in chunks, until it has `length` tokens.
   std::vector<Logits> prompt(int sequence, int length, Keep keep = Keep::None, int chunk = 0);
   void seek(int sequence, int position) { positions_[sequence] = position; }
+  // Makes the text a pair. Before it is fed.
+  void set_second_segment(int sequence, int position);
   // Overwrites every page with the keys and values of `token`.
   void fill_pages(Token token);
 
@@ -79,6 +82,7 @@ class Driver {
   Room room_;
   reference::Interpreter reference_;
   std::vector<int> positions_;
+  std::map<int, int> second_segments_;  // by sequence
   std::vector<PageTables> pages_;
   std::vector<PageTables> shown_pages_;  // without those that have left the window
   std::unique_ptr<Program> program_;

@@ -30,7 +30,7 @@ Plan show(PlanBuilder& plan, Value value) {
   return std::move(plan).finish(logits);
 }
 
-Plan product_plan(const Weight& table, const std::vector<Projection>& parts, const std::optional<RmsNorm>& norm = {}) {
+Plan product_plan(const Weight& table, const std::vector<Projection>& parts, const std::optional<Norm>& norm = {}) {
   PlanBuilder plan;
   return show(plan, plan.linear({plan.embed(table), norm}, parts));
 }
@@ -184,7 +184,7 @@ TEST_P(Ops, JoinsMixedFormatsWithBiases) {
 
 TEST_P(Ops, NormalisesWithItsEpsilon) {
   const Plan plan =
-      product_plan(random.table(70, 160, 0.01F), {{random.matrix(F16, 48, 160)}}, RmsNorm{random.values(160), 1e-3F});
+      product_plan(random.table(70, 160, 0.01F), {{random.matrix(F16, 48, 160)}}, Norm{random.values(160), 1e-3F});
   check_few_rows(drive(plan, distinct_texts({70})));
 }
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backend/small_plans.h"
+
 namespace sluice::test {
 namespace {
 
@@ -29,11 +31,6 @@ Value add_experts(PlanBuilder& plan, RandomWeights& random, const Mixture& mixtu
   ExpertWeights down = weights(mixture.down, mixture.width, mixture.hidden, 1);
   return plan.experts(in, plan.route(logits, mixture.routing), std::move(gate), std::move(up), std::move(down),
                       {.residual = mixture.residual ? std::optional(in.value) : std::nullopt});
-}
-
-Plan show(PlanBuilder& plan, Value value) {
-  const Value rows = plan.select_rows(value);
-  return std::move(plan).finish(rows);
 }
 
 }  // namespace
@@ -68,7 +65,7 @@ Plan layer_plan(RandomWeights& random, const Mixture& mixture, int rows) {
   for (size_t i = 0; i < logits.size(); ++i) stream[i / count * width + i % count] = logits[i];
   std::vector<float> router(count * width);
   for (size_t expert = 0; expert < count; ++expert) router[expert * width + expert] = 1;
-  RmsNorm norm = random.norm(mixture.width);
+  Norm norm = random.norm(mixture.width);
   std::fill_n(norm.weight.begin(), count, 1.0F);
 
   PlanBuilder plan;

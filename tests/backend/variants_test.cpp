@@ -4,65 +4,27 @@
 
 #include <algorithm>
 
-#include "backend/harness.h"
+#include "backend/small_plans.h"
 
 namespace sluice::test {
 namespace {
 
 using enum Format;
-using Kind = Gating::Kind;
 
-constexpr int kTokens = 100;  // in the vocabulary
-constexpr std::array kGatings{Gating{Kind::Gelu}, Gating{Kind::Sigmoid}, Gating{Kind::ClampedSilu, 1.702F, 1.5F}};
-
-Plan show(PlanBuilder& plan, Value value) {
-  const Value rows = plan.select_rows(value);
-  return std::move(plan).finish(rows);
-}
-
-Value input(PlanBuilder& plan, reference::RandomWeights& random, int width, float deviation = 1) {
-  return plan.embed(random.table(kTokens, width, deviation));
-}
-
-// Attention's result may only go to a product.
-Value passed_on(PlanBuilder& plan, reference::RandomWeights& random, Value value) {
-  return plan.linear({value}, {{random.identity(F16, plan.width(value))}});
-}
-
-Texts two_texts(reference::RandomWeights& random, int length = 70) {
-  return {random.tokens(length + 3, kTokens), random.tokens(12, kTokens)};
-}
-
-// A prompt of `length` and generated tokens after it, beside a second sequence; then the same in other steps.
-void check_texts(Driver&& driver, int length = 70, int chunk = 29) {
-  const std::vector<Logits> whole = driver.prompt(0, length, Keep::All);
-  std::vector<Logits> some;
-  std::ranges::copy_if(whole, std::back_inserter(some), [&](const Logits& row) {
-    return row.position < 5 || row.position % 16 == 0 || row.position == length - 1;
-  });
-  EXPECT_TRUE(driver.right(some));
-  std::vector<Logits> alone;
-  for (int step = 0; step < 3; ++step) alone.push_back(driver.run(Role::Generated, {{0, 1}}).at(0));
-  for (int step = 0; step < 12; ++step) alone.push_back(driver.run(Role::Generated, {{1, 1}}).at(0));
-  EXPECT_TRUE(driver.right(alone));
-
-  driver.seek(0, 0);
-  driver.seek(1, 0);
-  driver.prompt(0, chunk == kPageTokens ? chunk : 2, Keep::None);
-  EXPECT_TRUE(same_bits(driver.prompt(0, length, Keep::All, chunk), whole));
-  EXPECT_TRUE(same_bits(driver.run(Role::Generated, {{1, 2}, {0, 1}}), alone));
-  EXPECT_TRUE(same_bits(driver.run(Role::Generated, {{0, 2}, {1, 10}}), alone));
-}
+constexpr std::array kGatings{Gating{Activation::Gelu},           Gating{Activation::Sigmoid},
+                              Gating::clamped_silu(1.702F, 1.5F), Gating{Activation::Identity},
+                              Gating{Activation::GeluErf},        Gating{Activation::Tanh},
+                              Gating{Activation::ReluSquared}};
 
 TEST_P(Ops, ScalesEmbeddings) {
   PlanBuilder builder;
-  const Plan plan = show(builder, builder.embed(random.matrix(Q8_0, kTokens, 96), 11.5F));
+  const Plan plan = show(builder, builder.embed(random.matrix(Q8_0, kVocabulary, 96), 11.5F));
   check_texts(drive(plan, two_texts(random)));
 }
 
 TEST_P(Ops, GatesInEveryWay) {
   for (const Gating& gating : kGatings) {
-    SCOPED_TRACE(static_cast<int>(gating.kind));
+    SCOPED_TRACE(static_cast<int>(gating.activation));
     PlanBuilder builder;
     const Value hidden = builder.gated_linear({input(builder, random, 96)}, random.matrix(F16, 72, 96, 3),
                                               random.matrix(F16, 72, 96, 2), gating);
@@ -73,7 +35,7 @@ TEST_P(Ops, GatesInEveryWay) {
 
 TEST_P(Ops, GatesAndScalesExpertsInEveryWay) {
   for (const Gating& gating : kGatings) {
-    SCOPED_TRACE(static_cast<int>(gating.kind));
+    SCOPED_TRACE(static_cast<int>(gating.activation));
     const auto weights = [&](int rows, int columns) {
       ExpertWeights all{.bias = random.values(int64_t{8} * rows)};
       for (int expert = 0; expert < 8; ++expert) all.matrices.push_back(random.matrix(F16, rows, columns, 2));
@@ -100,8 +62,8 @@ TEST_P(Ops, Combines) {
   for (const auto& [width, columns, norm, gate, residual, rest] : std::vector<Case>{
            {.width = 600, .norm = 600, .residual = true, .rest = {.scale = 0.7F}},
            {.width = 120, .norm = 40, .gate = 120},
-           {.width = 300, .gate = 1, .rest = {.gating = {Kind::Sigmoid}}},
-           {.width = 200, .columns = 50, .gate = 50, .rest = {.first_column = 150, .gating = {Kind::Gelu}}},
+           {.width = 300, .gate = 1, .rest = {.gating = {Activation::Sigmoid}}},
+           {.width = 200, .columns = 50, .gate = 50, .rest = {.first_column = 150, .gating = {Activation::Gelu}}},
            {.width = 8201, .rest = {.softcap = 2}}}) {
     SCOPED_TRACE(fmt::format("{} of {} columns", columns, width));
     PlanBuilder builder;
@@ -172,8 +134,32 @@ TEST_P(Ops, MultipliesOneInputForSeveralOps) {
   const Value third = builder.linear(in, {{random.matrix(F32, 1, 256)}});
   const Value fourth = builder.linear(in, {{random.matrix(F16, 40, 256)}});
   const Value gated = builder.combine(first, {.gate = second, .residual = fourth});
-  const Plan plan = show(builder, builder.combine(gated, {.gate = third, .gating = {Kind::Sigmoid}}));
+  const Plan plan = show(builder, builder.combine(gated, {.gate = third, .gating = {Activation::Sigmoid}}));
   check_texts(drive(plan, two_texts(random)));
+}
+
+// A GPU computes these results in 16 bits, for a product or for attention. Any other op may read them too.
+TEST_P(Ops, RunsOpsInAnyOrder) {
+  constexpr Heads kHeads{.queries = 3, .kv = 1, .size = 24};
+  constexpr int kWidth = 72;
+  for (const Format cache : {F16, BF16}) {
+    SCOPED_TRACE(traits(cache).name);
+    PlanBuilder builder(cache, cache);
+    const auto square = [&] { return random.matrix(F16, kWidth, kWidth); };
+    const auto normed = [&](Value value) { return builder.norm(value, random.norm(kWidth)); };
+    Queries queries =
+        builder.rope_and_store(input(builder, random, 120), kHeads, make_rope(8), builder.kv_cache(kHeads));
+    const Value rotated = queries.value;
+    queries.value = builder.combine(rotated, {.scale = 0.5F});
+    const Value mixed = builder.attention(queries);
+    const Value fused_gate = builder.gated_linear(normed(mixed), square(), square());
+    const Value plain_gate = builder.gated_linear({rotated}, square(), square());
+    const Value sum = builder.linear(normed(fused_gate), {{square()}}, {.residual = plain_gate});
+    const Value all = builder.combine(sum, {.residual = mixed});
+    const Value logits = builder.gated_linear({builder.select_rows(all)}, square(), square());
+    const Plan plan = std::move(builder).finish(logits);
+    check_texts(drive(plan, two_texts(random)));
+  }
 }
 
 // The logits of some rows of one prompt step, in which each sequence feeds the rest of its text.
@@ -212,7 +198,7 @@ TEST_P(Ops, RunsLayersThatCacheNothingOnOutputsAlone) {
     const Plan plan = show(builder, builder.combine(mixed, {.gate = gate, .residual = x}));
     check_texts(drive(plan, two_texts(random)));
 
-    const Texts texts{random.tokens(290, kTokens), random.tokens(9, kTokens), random.tokens(21, kTokens)};
+    const Texts texts{random.tokens(290, kVocabulary), random.tokens(9, kVocabulary), random.tokens(21, kVocabulary)};
     Driver driver = drive(plan, texts);
     const std::vector<Logits> all = driver.run(Role::Prompt, {{0, 290}, {1, 9}, {2, 21}});
     for (const std::vector<Logits>& wanted :
@@ -237,42 +223,6 @@ TEST_P(Ops, AttendsToALatentThatIsStoredOnce) {
     EXPECT_EQ(plan.slots.size(), 1);
     check_texts(drive(plan, two_texts(random, 270)), 270);
   }
-}
-
-TEST_P(Ops, ConvolvesAcrossSteps) {
-  for (const auto& [width, count] : {std::pair{1030, 4}, {24, 2}}) {
-    PlanBuilder builder;
-    std::vector<std::vector<float>> taps(count);
-    for (auto& tap : taps) tap = random.values(width);
-    const Plan plan = show(builder, builder.short_convolution(input(builder, random, width), taps));
-    check_texts(drive(plan, two_texts(random)));
-  }
-}
-
-TEST_P(Ops, FollowsTheDeltaRuleAcrossSteps) {
-  for (const DeltaHeads& heads : {DeltaHeads{2, 4, 128, 128, true}, DeltaHeads{2, 4, 24, 80, false}}) {
-    PlanBuilder builder;
-    const Value qkv = input(builder, random, 4 * heads.key_size + 4 * heads.value_size);
-    const Plan plan =
-        show(builder, builder.gated_delta(qkv, input(builder, random, 8, 2), heads, {-0.01F, -0.1F, -1, -16}));
-    check_texts(drive(plan, two_texts(random, 200)), 200, kPageTokens);
-  }
-}
-
-TEST_P(Ops, GoesOnFromAStateSavedOnTheHost) {
-  PlanBuilder builder;
-  const Value qkv = builder.short_convolution(input(builder, random, 192), {random.values(192), random.values(192)});
-  const Plan plan =
-      show(builder, builder.gated_delta(qkv, input(builder, random, 4, 2), {1, 2, 32, 64}, {-0.01F, -0.1F}));
-  Driver driver = drive(plan, two_texts(random));
-  driver.prompt(0, 64);
-  const std::unique_ptr<HostPage> saved = driver.program().make_host_page(0);
-  saved->save(driver.pages(0, 0).front());
-  const std::vector<Logits> expected = driver.prompt(0, 70, Keep::All);
-  driver.prompt(0, 73);  // overwrites the page that was saved
-  saved->load(driver.pages(0, 0).front());
-  driver.seek(0, 64);
-  EXPECT_TRUE(same_bits(driver.prompt(0, 70, Keep::All), expected));
 }
 
 }  // namespace

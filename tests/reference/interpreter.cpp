@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numbers>
 #include <numeric>
 
 #include "base/error.h"
@@ -10,112 +9,6 @@
 
 namespace sluice::reference {
 namespace {
-
-// The most that rounding to each type changes a number, relative to it. F32's allows for a few operations.
-constexpr double kF32 = 0x1p-22;
-constexpr double kF16 = 0x1p-11;
-constexpr double kBF16 = 0x1p-8;
-constexpr double kF16Subnormal = 0x1p-25;  // absolute
-constexpr size_t kInt8Block = 32;
-
-double square(double x) { return x * x; }
-
-Estimate rounded(Estimate x, double precision) { return {x.value, x.spread + square(precision * x.value)}; }
-Estimate operator+(Estimate a, Estimate b) { return rounded({a.value + b.value, a.spread + b.spread}, kF32); }
-Estimate operator*(Estimate a, Estimate b) {
-  const double spread = square(a.value) * b.spread + square(b.value) * a.spread + a.spread * b.spread;
-  return rounded({a.value * b.value, spread}, kF32);
-}
-
-double largest_magnitude(std::span<const Estimate> row) {
-  double largest = 0;
-  for (const Estimate& x : row) largest = std::max(largest, std::abs(x.value));
-  return largest;
-}
-
-void round_to_int8(std::span<Estimate> row) {
-  for (size_t first = 0; first < row.size(); first += kInt8Block) {
-    const std::span block = row.subspan(first, kInt8Block);
-    const double half_step = largest_magnitude(block) / 254;
-    for (Estimate& x : block) x.spread += square(std::min(half_step, std::abs(x.value)));
-  }
-}
-
-void round_for_cache(Row& row, Format format) {
-  if (format == Format::Q8_0) round_to_int8(row);
-  for (Estimate& x : row) {
-    x = rounded(x, format == Format::BF16 ? kBF16 : kF16);
-    x.spread += square(kF16Subnormal);
-  }
-}
-
-void normalise(std::span<Estimate> row, const RmsNorm& norm) {
-  const auto count = static_cast<double>(row.size());
-  double mean = norm.epsilon;
-  double mean_spread = 0;
-  for (const Estimate& x : row) {
-    mean += square(x.value) / count;
-    mean_spread += square(2 * x.value / count) * x.spread;
-  }
-  const Estimate scale =
-      rounded({1 / std::sqrt(mean), mean_spread / (4 * mean * mean * mean)}, kF32 * std::sqrt(count) / 4);
-  for (size_t i = 0; i < row.size(); ++i) row[i] = row[i] * scale * Estimate{norm.weight[i]};
-}
-
-// A sum of products that a device adds up in F32, in any order.
-class Sum {
- public:
-  void add(Estimate a, Estimate b) {
-    total_.value += a.value * b.value;
-    total_.spread += square(a.value) * b.spread + square(b.value) * a.spread;
-    squares_ += square(a.value * b.value);
-    ++terms_;
-  }
-  Estimate total() const {
-    return {total_.value, total_.spread + square(kF32 / 4) * terms_ * (squares_ + square(total_.value))};
-  }
-
- private:
-  Estimate total_;
-  double squares_ = 0;
-  double terms_ = 0;
-};
-
-Estimate silu(Estimate x) {
-  const double sigmoid = 1 / (1 + std::exp(-x.value));
-  // The slope, and a margin for how it changes within the spread.
-  const double slope = std::min(1.1, std::abs(sigmoid * (1 + x.value * (1 - sigmoid))) + std::sqrt(x.spread));
-  return rounded({x.value * sigmoid, square(slope) * x.spread + square(kF32)}, 4 * kF32);
-}
-
-// f(x), for an f whose slope is at most `slope`.
-Estimate mapped(double value, double slope, Estimate x) {
-  return rounded({value, square(slope) * x.spread + square(kF32)}, 4 * kF32);
-}
-
-Estimate sigmoid(Estimate x) { return mapped(1 / (1 + std::exp(-x.value)), 0.25, x); }
-
-Estimate gated(const Gating& gating, Estimate gate, Estimate x) {
-  switch (gating.kind) {
-    case Gating::Kind::Silu: break;
-    case Gating::Kind::Sigmoid: return sigmoid(gate) * x;
-    case Gating::Kind::Gelu: {
-      const double g = gate.value;
-      return mapped(g / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (g + 0.044715 * g * g * g))), 1.13, gate) *
-             x;
-    }
-    case Gating::Kind::ClampedSilu: {
-      const double g = std::min<double>(gate.value, gating.limit);
-      x.value = std::clamp<double>(x.value, -gating.limit, gating.limit);
-      return mapped(g / (1 + std::exp(-gating.slope * g)), 1.1, gate) * (x + Estimate{1});
-    }
-  }
-  return silu(gate) * x;
-}
-
-Row columns(const Row& row, ptrdiff_t first, ptrdiff_t count) {
-  return {row.begin() + first, row.begin() + first + count};
-}
 
 // The indices of the `count` largest, largest first, with ties going to the lower index.
 std::vector<size_t> best_of(std::span<const double> scores, int count) {
@@ -148,15 +41,6 @@ Row expert_scores(Row logits, Routing::Scoring scoring) {
 
 }  // namespace
 
-double Estimate::tolerance() const { return 4 * std::sqrt(spread); }
-
-int first_outlier(std::span<const float> got, const Row& expected) {
-  for (size_t i = 0; i < expected.size(); ++i) {
-    if (!(std::abs(got[i] - expected[i].value) <= expected[i].tolerance())) return static_cast<int>(i);
-  }
-  return -1;
-}
-
 Interpreter::Interpreter(const Plan& plan, Rounding rounding, std::vector<std::vector<Token>> sequences)
     : plan_(plan), rounding_(rounding), sequences_(std::move(sequences)) {
   for (const Op& op : plan[plan.text().ops]) {
@@ -181,14 +65,39 @@ const Row& Interpreter::value(Value value, Place place) {
   return row;
 }
 
+Row Interpreter::plus(Row row, std::optional<Value> residual, Place place) {
+  for (size_t i = 0; residual && i < row.size(); ++i) row[i] = row[i] + value(*residual, place)[i];
+  return row;
+}
+
+int Interpreter::index_of(Embed::Index index, Place place) const {
+  if (index == Embed::Index::Token) return sequences_.at(place.sequence).at(place.position);
+  if (index == Embed::Index::Position) return place.position;
+  return second_segments_.contains(place.sequence) && place.position >= second_segments_.at(place.sequence) ? 1 : 0;
+}
+
 Row Interpreter::evaluate(const Embed& op, Place place) {
   std::vector<float> weights(op.table.columns);
-  decode(op.table.format, op.table.row(sequences_.at(place.sequence).at(place.position)), weights);
+  decode(op.table.format, op.table.row(index_of(op.index, place)), weights);
+  const double scale = static_cast<double>(op.scale) * op.table.scale;
   Row row(weights.size());
   std::ranges::transform(weights, row.begin(), [&](float weight) {
-    return op.scale == 1 ? Estimate{weight} : Estimate{weight} * Estimate{op.scale};
+    return scale == 1 ? Estimate{weight} : Estimate{weight} * Estimate{scale};
   });
-  return row;
+  return plus(row, op.residual, place);
+}
+
+Row Interpreter::evaluate(const Pool& op, Place place) {
+  const int rows = length(place.sequence);
+  if (op.kind != Pool::Kind::Mean) return value(op.in, {place.sequence, op.kind == Pool::Kind::First ? 0 : rows - 1});
+  std::vector<Sum> sums(plan_[op.in].width);
+  for (int position = 0; position < rows; ++position) {
+    const Row& row = value(op.in, {place.sequence, position});
+    for (size_t i = 0; i < sums.size(); ++i) sums[i].add(row[i], {1});
+  }
+  Row out;
+  for (const Sum& sum : sums) out.push_back(sum.total() * Estimate{1.0 / rows});
+  return out;
 }
 
 Row Interpreter::input(const Input& input, Place place) {
@@ -232,7 +141,7 @@ Row Interpreter::product(const Weight& weight, Row in) {
       }
       total.spread += square(kF16) * (square(terms * inputs) + square(products));
     }
-    out.push_back(total);
+    out.push_back(weight.scale == 1 ? total : total * Estimate{weight.scale});
   }
   return out;
 }
@@ -244,11 +153,7 @@ Row Interpreter::evaluate(const Linear& op, Place place) {
     for (size_t i = 0; i < sums.size(); ++i)
       out.push_back(part.bias.empty() ? sums[i] : sums[i] + Estimate{part.bias[i]});
   }
-  if (op.residual) {
-    const Row& residual = value(*op.residual, place);
-    for (size_t i = 0; i < out.size(); ++i) out[i] = out[i] + residual[i];
-  }
-  return out;
+  return plus(out, op.residual, place);
 }
 
 Row Interpreter::evaluate(const GatedLinear& op, Place place) {
@@ -301,17 +206,14 @@ Row Interpreter::evaluate(const Experts& op, Place place) {
         sums[i] = sums[i] + Estimate{weights.bias[expert * sums.size() + i]};
       return sums;
     };
-    const Row gate = project(op.gate, in);
+    const Row gate = op.has_gate() ? project(op.gate, in) : Row{};
     Row hidden = project(op.up, in);
-    for (size_t i = 0; i < hidden.size(); ++i) hidden[i] = gated(op.gating, gate[i], hidden[i]);
+    for (size_t i = 0; i < hidden.size(); ++i)
+      hidden[i] = op.has_gate() ? gated(op.gating, gate[i], hidden[i]) : activated(op.gating.activation, hidden[i]);
     const Row result = project(op.down, hidden);
     for (size_t i = 0; i < out.size(); ++i) out[i] = out[i] + result[i] * routes[used + rank];
   }
-  if (op.residual) {
-    const Row& residual = value(*op.residual, place);
-    for (size_t i = 0; i < out.size(); ++i) out[i] = out[i] + residual[i];
-  }
-  return out;
+  return plus(out, op.residual, place);
 }
 
 Row Interpreter::evaluate(const HeadLinear& op, Place place) {
@@ -332,176 +234,11 @@ Row Interpreter::evaluate(const Combine& op, Place place) {
     normalise(std::span(out).subspan(first, op.norm->weight.size()), *op.norm);
   for (size_t i = 0; i < out.size(); ++i) {
     Estimate& x = out[i];
+    x = activated(op.activation, x);
     if (op.gate) x = gated(op.gating, value(*op.gate, place)[i % plan_[*op.gate].width], x);
     if (op.residual) x = x + value(*op.residual, place)[i];
     x = x * Estimate{op.scale};
     if (op.softcap != 0) x = mapped(op.softcap * std::tanh(x.value / op.softcap), 1, x);
-  }
-  return out;
-}
-
-Row Interpreter::evaluate(const ShortConvolution& op, Place place) {
-  std::vector<Sum> sums(plan_[op.out].width);
-  const auto taps = static_cast<int>(op.taps.size());
-  for (int back = 0; back < taps && back <= place.position; ++back) {
-    const Row& in = value(op.in, {place.sequence, place.position - back});
-    for (size_t i = 0; i < sums.size(); ++i) sums[i].add({op.taps[taps - 1 - back][i]}, in[i]);
-  }
-  Row out(sums.size());
-  std::ranges::transform(sums, out.begin(), [](const Sum& sum) { return silu(sum.total()); });
-  return out;
-}
-
-Row Interpreter::evaluate(const GatedDelta& op, Place place) {
-  for (int position = 0; position < place.position; ++position) value(op.out, {place.sequence, position});
-  const ptrdiff_t key_size = op.heads.key_size;
-  const ptrdiff_t value_size = op.heads.value_size;
-  const Row& qkv = value(op.qkv, place);
-  const Row& gates = value(op.gates, place);
-  Row& states = states_[{op.slot, place.sequence}];
-  states.resize(op.heads.values * key_size * value_size);
-  const auto factor = [&](Estimate x) { return rounded(x, rounding_.half_products ? kF16 : 0); };
-  const auto of_length = [&](double length, int head) {
-    const auto size = static_cast<double>(key_size);
-    Row row = columns(qkv, head * key_size, key_size);
-    normalise(row,
-              {std::vector(key_size, static_cast<float>(length / std::sqrt(size))), static_cast<float>(1e-6 / size)});
-    for (Estimate& x : row) x = factor(x);
-    return row;
-  };
-
-  Row out;
-  for (int head = 0; head < op.heads.values; ++head) {
-    const int key_head = op.heads.tiled ? head % op.heads.keys : head * op.heads.keys / op.heads.values;
-    const Row query = of_length(1 / std::sqrt(key_size), key_head);
-    const Row key = of_length(1, op.heads.keys + key_head);
-    const Estimate decay =
-        mapped(std::pow(1 + std::exp(gates[head].value), op.decay_rates[head]), op.decay_rates[head], gates[head]);
-    for (ptrdiff_t column = 0; column < value_size; ++column) {
-      const std::span state(&states[(head * value_size + column) * key_size], key_size);
-      Sum error;
-      error.add({1}, qkv[2 * key_size * op.heads.keys + head * value_size + column]);
-      for (ptrdiff_t k = 0; k < key_size; ++k)
-        error.add({-key[k].value, key[k].spread}, factor(state[k] = state[k] * decay));
-      const Estimate change = factor(factor(error.total()) * factor(sigmoid(gates[op.heads.values + head])));
-      Sum result;
-      for (ptrdiff_t k = 0; k < key_size; ++k) result.add(query[k], factor(state[k] = state[k] + key[k] * change));
-      out.push_back(result.total());
-    }
-  }
-  return out;
-}
-
-void Interpreter::rotate(const Rope& rope, int position, std::span<Estimate> head) const {
-  const size_t pairs = rope.frequencies.size();
-  const bool adjacent = rope.pairing == Rope::Pairing::Adjacent;
-  for (size_t pair = 0; pair < pairs; ++pair) {
-    const double angle = position * static_cast<double>(rope.frequencies[pair]);
-    const double spread = rounding_.float_angles ? square(kF32 * (angle / 2 + 4)) : square(kF32);
-    const Estimate cosine{rope.magnitude * std::cos(angle), spread};
-    const Estimate sine{rope.magnitude * std::sin(angle), spread};
-    Estimate& x = head[adjacent ? 2 * pair : pair];
-    Estimate& y = head[adjacent ? 2 * pair + 1 : pairs + pair];
-    std::tie(x, y) = std::pair(x * cosine + y * Estimate{-sine.value, spread}, x * sine + y * cosine);
-  }
-}
-
-Row Interpreter::rotated_heads(const RopeAndStore& op, const std::optional<RmsNorm>& norm, int first, int count,
-                               Place place) {
-  const ptrdiff_t size = op.heads.size;
-  Row out = columns(value(op.qkv, place), first * size, count * size);
-  for (int index = 0; index < count; ++index) {
-    const std::span head(out.begin() + index * size, size);
-    if (norm) normalise(head, *norm);
-    rotate(op.rope, place.position, head);
-  }
-  return out;
-}
-
-// A 16-bit product takes queries and weights in the type of the keys and values that they meet.
-double Interpreter::attention_precision(const CacheView& view) const {
-  if (!rounding_.half_products) return kF32;
-  return plan_.slots[view.slot].format == Format::BF16 ? kBF16 : kF16;
-}
-
-Row Interpreter::evaluate(const RopeAndStore& op, Place place) {
-  Row queries = rotated_heads(op, op.query_norm, 0, op.heads.queries, place);
-  for (Estimate& x : queries) x = rounded(x, attention_precision(op.keys));
-  return queries;
-}
-
-Row Interpreter::evaluate(const RopeAndStoreLatent& op, Place place) {
-  Row queries = value(op.queries, place);
-  for (size_t first = op.norm.weight.size(); first < queries.size(); first += op.keys.width)
-    rotate(op.rope, place.position, std::span(queries).subspan(first));
-  for (Estimate& x : queries) x = rounded(x, attention_precision(op.keys));
-  return queries;
-}
-
-const Interpreter::Stored& Interpreter::stored(int key_slot, Place place) {
-  Stored& entry = stored_[{key_slot, place}];
-  if (!entry.keys.empty()) return entry;
-  if (const auto* latent = std::get_if<RopeAndStoreLatent>(storers_.at(key_slot))) {
-    const ptrdiff_t rank = std::ssize(latent->norm.weight);
-    entry.keys = value(latent->latent, place);
-    normalise(std::span(entry.keys).first(rank), latent->norm);
-    rotate(latent->rope, place.position, std::span(entry.keys).subspan(rank));
-    round_for_cache(entry.keys, plan_.slots[key_slot].format);
-    entry.values = columns(entry.keys, 0, rank);
-    return entry;
-  }
-  const auto& op = std::get<RopeAndStore>(*storers_.at(key_slot));
-  const Row& qkv = value(op.qkv, place);
-  entry.keys = rotated_heads(op, op.key_norm, op.heads.queries, op.heads.kv, place);
-  entry.values.assign(qkv.end() - std::ssize(entry.keys), qkv.end());
-  for (size_t first = 0; op.value_norm && first < entry.values.size(); first += op.heads.size)
-    normalise(std::span(entry.values).subspan(first, op.heads.size), *op.value_norm);
-  round_for_cache(entry.keys, plan_.slots[op.keys.slot].format);
-  round_for_cache(entry.values, plan_.slots[op.values.slot].format);
-  return entry;
-}
-
-Row Interpreter::evaluate(const Attention& op, Place place) {
-  const double value_precision = attention_precision(op.values);
-  std::vector<const Stored*> seen;
-  for (int key = op.window > 0 ? std::max(0, place.position - op.window + 1) : 0; key <= place.position; ++key) {
-    seen.push_back(&stored(op.keys.slot, {place.sequence, key}));
-  }
-  const Row& queries = value(op.queries, place);
-  const size_t size = op.heads.size;
-  const size_t value_size = op.values.width;
-
-  Row out;
-  for (int head = 0; head < op.heads.queries; ++head) {
-    const size_t shared = head / (op.heads.queries / op.heads.kv) * size;
-    Row scores;
-    for (const Stored* past : seen) {
-      Sum dot;
-      for (size_t i = 0; i < size; ++i) dot.add(queries[head * size + i], past->keys[shared + i]);
-      Estimate score = dot.total() * Estimate{op.scale};
-      if (op.softcap != 0) {
-        score = {op.softcap * std::tanh(score.value / op.softcap), score.spread + square(kF32 * op.softcap)};
-      }
-      scores.push_back(score);
-    }
-    const double largest = std::ranges::max(scores, {}, &Estimate::value).value;
-    double total = op.sinks.empty() ? 0 : std::exp(op.sinks[head] - largest);
-    for (Estimate& score : scores) total += score.value = std::exp(score.value - largest);
-
-    std::vector<Sum> sums(value_size);
-    for (size_t key = 0; key < seen.size(); ++key) {
-      const Estimate weight = rounded({scores[key].value / total}, value_precision);
-      for (size_t i = 0; i < value_size; ++i) sums[i].add(weight, seen[key]->values[shared + i]);
-    }
-    Row mixed(value_size);
-    std::ranges::transform(sums, mixed.begin(), &Sum::total);
-    // An error in a score pulls the result towards that key's value.
-    for (size_t key = 0; key < seen.size(); ++key) {
-      const double pull = square(scores[key].value / total) * scores[key].spread;
-      for (size_t i = 0; i < value_size; ++i)
-        mixed[i].spread += pull * square(seen[key]->values[shared + i].value - mixed[i].value);
-    }
-    for (const Estimate& x : mixed) out.push_back(rounded(x, value_precision));
   }
   return out;
 }

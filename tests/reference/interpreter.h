@@ -1,7 +1,8 @@
 #pragma once
 
 // The ops of plan/ops.h in scalar F64, for one sequence and with no pages, batches or rounding. Beside each number it
-// carries how far a device's stated rounding may move it, so tests need no tolerances of their own.
+// carries how far a device's stated rounding may move it, so tests need no tolerances of their own. An op that
+// looks at a whole run takes all of the sequence as that run.
 
 #include <map>
 #include <span>
@@ -9,6 +10,7 @@
 
 #include "base/token.h"
 #include "plan/plan.h"
+#include "reference/estimate.h"
 
 namespace sluice::reference {
 
@@ -20,19 +22,12 @@ struct Rounding {
   bool float_angles = false;      // RoPE's angles are F32
 };
 
-struct Estimate {
-  double value = 0;
-  // The sum of the squares of the most that each rounding on the way can add.
-  double spread = 0;
-
-  // Roundings are as good as independent, which puts this about seven standard deviations out.
-  double tolerance() const;
-};
-using Row = std::vector<Estimate>;
-
 class Interpreter {
  public:
   Interpreter(const Plan& plan, Rounding rounding, std::vector<std::vector<Token>> sequences);
+
+  // Before any logits are asked for.
+  void set_second_segment(int sequence, int position) { second_segments_[sequence] = position; }
 
   // What the text pass ends in. Computes only what this needs, and remembers it.
   const Row& logits(int sequence, int position);
@@ -61,30 +56,35 @@ class Interpreter {
   Row evaluate(const RopeAndStoreLatent& op, Place place);
   Row evaluate(const ShortConvolution& op, Place place);
   Row evaluate(const GatedDelta& op, Place place);
+  Row evaluate(const SelectiveScan& op, Place place);
+  Row evaluate(const Hadamard& op, Place place);
+  Row evaluate(const Pool& op, Place place);
   Row evaluate(const SelectRows& op, Place place) { return value(op.in, place); }
   Row evaluate(const Feed& op, Place place);
   Row evaluate(const Emit& op, Place place) { return value(op.in, place); }
   Row evaluate(const Sample& op, Place place) { return value(op.logits, place); }
 
+  int length(int sequence) const { return static_cast<int>(sequences_.at(sequence).size()); }
+  int index_of(Embed::Index index, Place place) const;
+  Row plus(Row row, std::optional<Value> residual, Place place);
+  Row finished_queries(Row queries, const Rope& rope, const CacheView& keys, int position) const;
   double attention_precision(const CacheView& view) const;
   Row product(const Weight& weight, Row in);
   Row input(const Input& input, Place place);
-  Row rotated_heads(const RopeAndStore& op, const std::optional<RmsNorm>& norm, int first, int count, Place place);
+  Row rotated_heads(const RopeAndStore& op, const std::optional<Norm>& norm, int first, int count, Place place);
   void rotate(const Rope& rope, int position, std::span<Estimate> head) const;
   const Stored& stored(int key_slot, Place place);
 
   const Plan& plan_;
   Rounding rounding_;
   std::vector<std::vector<Token>> sequences_;
-  std::map<int, const Op*> writers_;  // by value
-  std::map<int, const Op*> storers_;  // by the slot of the keys
+  std::map<int, int> second_segments_;  // by sequence
+  std::map<int, const Op*> writers_;    // by value
+  std::map<int, const Op*> storers_;    // by the slot of the keys
   std::map<std::pair<int, Place>, Row> values_;
   std::map<std::pair<int, Place>, Stored> stored_;
   std::map<std::pair<int, int>, Row> states_;  // by slot and sequence, as of the last position evaluated
   std::map<const Weight*, std::vector<float>> decoded_;
 };
-
-// The index of the first number that is further from its estimate than the tolerance, or -1.
-int first_outlier(std::span<const float> got, const Row& expected);
 
 }  // namespace sluice::reference

@@ -19,7 +19,7 @@ class RandomWeights {
   // Roughly normal.
   std::vector<float> values(int64_t count, float deviation = 1, float mean = 0);
   std::vector<Token> tokens(int count, int vocabulary);
-  RmsNorm norm(int width) { return {values(width, 0.3F, 1), 1e-5F}; }
+  Norm norm(int width) { return {values(width, 0.3F, 1), 1e-5F}; }
 
   // Any valid blocks, scaled so that an input of deviation 1 gives an output of about `gain`.
   Weight matrix(Format format, int64_t rows, int64_t columns, float gain = 1);

@@ -1,18 +1,31 @@
 #include "backend/common/step_checker.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
 
 namespace sluice {
+namespace {
 
-StepChecker::StepChecker(const Plan& plan, Limits limits) : plan_(plan), limits_(std::move(limits)) {
+int64_t fewest_rows(const Plan& plan, Embed::Index index) {
+  int64_t rows = std::numeric_limits<int64_t>::max();
   for (const Op& op : plan.ops) {
-    if (const auto* embed = std::get_if<Embed>(&op))
-      known_tokens_ = known_tokens_ == 0 ? embed->table.rows : std::min(known_tokens_, embed->table.rows);
+    const auto* embed = std::get_if<Embed>(&op);
+    if (embed != nullptr && embed->index == index) rows = std::min(rows, embed->table.rows);
   }
+  return rows;
 }
+
+}  // namespace
+
+StepChecker::StepChecker(const Plan& plan, Limits limits)
+    : plan_(plan),
+      limits_(std::move(limits)),
+      known_tokens_(fewest_rows(plan, Embed::Index::Token)),
+      known_positions_(fewest_rows(plan, Embed::Index::Position)),
+      known_segments_(fewest_rows(plan, Embed::Index::Segment)) {}
 
 void StepChecker::check(const Step& step) const {
   const int limit = step.role == Role::Prompt ? limits_.prompt_rows : limits_.generated_rows;
@@ -56,6 +69,9 @@ void StepChecker::check_run(const Step& step, const Run& run) const {
   require(run.sequence >= 0 && run.sequence < limits_.sequences, "there is no sequence {}", run.sequence);
   require(run.position >= 0 && end <= limits_.positions, "a run ends at position {}, past the limit of {}", end,
           limits_.positions);
+  require(end <= known_positions_, "a run ends at position {}, and the model has embeddings for {}", end,
+          known_positions_);
+  require(end <= run.second_segment || known_segments_ > 1, "the model has no embedding for the second text of a pair");
   for (const Token token : run.tokens) {
     require(token == kLastDrawn || (token >= 0 && token < known_tokens_), "token {} is outside the vocabulary of {}",
             token, known_tokens_);

@@ -19,7 +19,10 @@ class StepChecker {
 
   const Plan& plan_;
   Limits limits_;
-  int64_t known_tokens_ = 0;
+  // The fewest rows of any table that is looked up by each.
+  int64_t known_tokens_;
+  int64_t known_positions_;
+  int64_t known_segments_;
 };
 
 }  // namespace sluice

@@ -61,6 +61,10 @@ int first_visible(const Attention& op, int position) {
   return op.window > 0 ? std::max(0, position - op.window + 1) : 0;
 }
 
+int last_visible(const Context& context, const Attention& op, const FlatRow& token) {
+  return op.visibility == Visibility::Run ? token.position + context.run_around(token).after : token.position;
+}
+
 }  // namespace
 
 // Queries of one run. For any one KV head, query q is head q % ratio of those that share it, in row q / ratio.
@@ -80,7 +84,7 @@ class FlashAttention::Worker {
  public:
   static int64_t scratch_floats(int width) {
     const int64_t page = HeadPage::bytes(Format::F16, width) / int64_t{sizeof(float)};
-    return kBlockQueries * (2 * kPageTokens + 3 * Partials::stride(width)) + page;
+    return kBlockQueries * (2 * kPageTokens + 3 * Partials::stride(width)) + 2 * page;
   }
 
   Worker(const Context& context, const Attention& op, const Block& block, int head, float* scratch)
@@ -145,23 +149,31 @@ class FlashAttention::Worker {
     const Run& run = *token(0).run;
     const int start = (block_.first_segment() + segment) * kSegmentTokens;
     const int stop = std::min(start + kSegmentTokens, block_.end);
-    std::array<int, kBlockQueries> positions;
-    for (int query = 0; query < block_.queries; ++query) positions[query] = token(query).position;
+    std::array<int, kBlockQueries> begins;
+    std::array<int, kBlockQueries> ends;
+    for (int query = 0; query < block_.queries; ++query) {
+      begins[query] = first_visible(op_, token(query).position);
+      ends[query] = last_visible(context_, op_, token(query)) + 1;
+    }
+    // Room for a page of keys and one of values, in forms that the cache does not hold.
+    auto* key_room = reinterpret_cast<std::byte*>(spare_[kBlockQueries]);
+    std::byte* value_room = key_room + HeadPage::bytes(Format::F16, op_.heads.size);
 
     partials.clear(block_.queries);
     for (int page = std::max(start, round_down(block_.begin, kPageTokens)); page < stop; page += kPageTokens) {
       const HeadPage::Visit visit{kernels, block_.queries, std::max(block_.begin - page, 0),
                                   std::min(stop - page, kPageTokens), spare_};
       HeadPage values = context_.page(op_.values, run, page, head_);
-      context_.page(op_.keys, run, page, head_).score(visit, queries_, scores_, values);
+      const HeadPage keys =
+          context_.page(op_.keys, run, page, head_).unpacked(kernels, key_room, HeadPage::Holds::Keys);
+      keys.score(visit, queries_, scores_, values);
       for (int query = 0; query < block_.queries; ++query) {
-        const float shrink = kernels.weigh_page(scores_[query], first_visible(op_, positions[query]) - page,
-                                                positions[query] + 1 - page, op_.softcap, partials.softmax(query));
+        const float shrink = kernels.weigh_page(scores_[query], begins[query] - page, ends[query] - page, op_.softcap,
+                                                partials.softmax(query));
         if (shrink != 1) partials.shrink(query, shrink);
       }
-      if (op_.values.slot == op_.keys.slot)
-        values =
-            values.keys_as_values(op_.values.width, visit.end, reinterpret_cast<std::byte*>(spare_[kBlockQueries]));
+      values = op_.values.slot == op_.keys.slot ? keys.keys_as_values(op_.values.width, visit.end, value_room)
+                                                : values.unpacked(kernels, value_room, HeadPage::Holds::Values);
       const int next = std::min(page + kPageTokens, block_.end - 1);
       values.mix(visit, scores_, partials.values(), context_.page(op_.keys, run, next, head_));
     }
@@ -219,7 +231,7 @@ void FlashAttention::run(const Context& context, const Attention& op) const {
     for (const int64_t last = rows * ratio; first < last;) {
       const auto queries = static_cast<int>(std::min<int64_t>(kBlockQueries, last - first));
       const Block block{first, queries, first_visible(op, token(first / ratio).position),
-                        token((first + queries - 1) / ratio).position + 1, partials};
+                        last_visible(context, op, token((first + queries - 1) / ratio)) + 1, partials};
       blocks_[blocks++] = block;
       segments = std::max(segments, block.segments());
       partials += int64_t{block.segments()} * queries;

@@ -28,6 +28,21 @@ void transpose_tiles(const T* keys, int key_width, int width, int end, T* __rest
   }
 }
 
+// Rounds a block to codes from 0 to 15, and returns its scale. The element of the largest magnitude gets code 0, which
+// stands for -8, so that no code is wasted.
+float round_to_nibbles(const float* block, uint8_t* codes) {
+  float extreme = 0;
+  float poison = 0;  // so that what is not finite stays so
+  for (const float x : std::span(block, kQ8Block)) {
+    if (std::abs(x) > std::abs(extreme)) extreme = x;
+    poison += 0 * x;
+  }
+  const float scale = extreme / -8 + poison;
+  for (int i = 0; i < kQ8Block; ++i)
+    codes[i] = std::isnormal(scale) ? static_cast<uint8_t>(std::min(std::floor(block[i] / scale + 8.5F), 15.0F)) : 8;
+  return scale;
+}
+
 }  // namespace
 
 int64_t HeadPage::bytes(Format format, int width) {
@@ -35,7 +50,8 @@ int64_t HeadPage::bytes(Format format, int width) {
 }
 
 uint16_t* HeadPage::scales(int element) const {
-  return reinterpret_cast<uint16_t*>(data_ + int64_t{kPageTokens} * width_) + int64_t{element / kQ8Block} * kPageTokens;
+  return reinterpret_cast<uint16_t*>(data_ + int64_t{kPageTokens} * tiled_width()) +
+         int64_t{element / kQ8Block} * kPageTokens;
 }
 
 // place(tiles, elements, first, count) puts elements [first, first + count) of the row where they belong.
@@ -51,6 +67,13 @@ void HeadPage::store(const Kernels& kernels, int position, const float* row, con
     }
     return;
   }
+  if (format_ == Format::Q4_0) {
+    std::array<uint8_t, kMaxHeadSize> nibbles;
+    for (int first = 0; first < width_; first += kQ8Block)
+      scales(first)[position] = float_to_f16(round_to_nibbles(row + first, &nibbles[first]));
+    for (int i = 0; i < tiled_width(); ++i) nibbles[i] |= nibbles[tiled_width() + i] << 4;
+    return place(reinterpret_cast<uint8_t*>(data_), nibbles.data(), 0, tiled_width());
+  }
   std::array<uint16_t, kMaxHeadSize> halves;
   if (format_ == Format::F16) {
     kernels.narrow_to_f16(row, padded_width(), halves.data());
@@ -62,7 +85,7 @@ void HeadPage::store(const Kernels& kernels, int position, const float* row, con
 
 void HeadPage::store_key(const Kernels& kernels, int position, const float* row) const {
   const int lane = position % kPanelRows;
-  const int start = (position - lane) * padded_width() + lane;
+  const int start = (position - lane) * tiled_width() + lane;
   store(kernels, position, row, [&](auto* tiles, const auto* elements, int first, int count) {
     for (int i = 0; i < count; ++i) tiles[start + (first + i) * kPanelRows] = elements[i];
   });
@@ -74,6 +97,17 @@ void HeadPage::store_value(const Kernels& kernels, int position, const float* ro
       std::memcpy(&tiles[(first + i) * kPageTokens + position * kPanelRows], elements + i, kPanelRows * sizeof *tiles);
     }
   });
+}
+
+HeadPage HeadPage::unpacked(const Kernels& kernels, std::byte* room, Holds holds) const {
+  if (format_ != Format::Q4_0) return *this;
+  const HeadPage page(room, Format::Q8_0, width_);
+  // The second half of the elements follows the first within each panel of keys, and within the whole page of values.
+  const int stretch = (holds == Holds::Keys ? kPanelRows : kPageTokens) * tiled_width();
+  for (int64_t first = 0; first < int64_t{kPageTokens} * tiled_width(); first += stretch)
+    kernels.unpack_nibbles(data_ + first, stretch, page.codes() + 2 * first);
+  std::copy(scales(0), scales(width_), page.scales(0));
+  return page;
 }
 
 HeadPage HeadPage::keys_as_values(int width, int end, std::byte* room) const {
@@ -130,7 +164,7 @@ void HeadPage::mix(const Visit& visit, ConstRows weights, Rows sums, const HeadP
 }
 
 bool Cache::supports(Format format) {
-  return format == Format::F16 || format == Format::BF16 || format == Format::Q8_0;
+  return format == Format::F16 || format == Format::BF16 || format == Format::Q8_0 || format == Format::Q4_0;
 }
 
 int64_t Cache::bytes(const Plan& plan, std::span<const int> pages) {

@@ -4,6 +4,8 @@
 //   keys    4 panels of 16 positions, with a tile for each element
 //   values  a panel for every 16 elements, with a tile for each position
 // In Q8_0 the tiles hold the codes, and the F16 scales follow them as [element / 32][position].
+// Q4_0 is the same for half the width: a byte has the code of an element in the row's first half, and in its high
+// nibble that of the same element in the second half.
 
 #include <span>
 #include <vector>
@@ -27,6 +29,10 @@ class HeadPage {
   void store_key(const Kernels& kernels, int position, const float* row) const;
   void store_value(const Kernels& kernels, int position, const float* row) const;
 
+  // A Q4_0 page as a Q8_0 one in `room`. Any other stays where it is.
+  enum class Holds { Keys, Values };
+  HeadPage unpacked(const Kernels& kernels, std::byte* room, Holds holds) const;
+
   // The first `width` elements of these keys as values, in `room` of bytes(format, width), for positions below `end`.
   HeadPage keys_as_values(int width, int end, std::byte* room) const;
 
@@ -39,7 +45,7 @@ class HeadPage {
     Rows scratch;  // of kPageTokens for each row
   };
 
-  // Both fetch `next` from memory as they go.
+  // Neither takes Q4_0. Both fetch `next` from memory as they go.
   // Sets scores[r][p] to queries[r] . key p, at least for the positions asked.
   void score(const Visit& visit, ConstRows queries, Rows scores, const HeadPage& next) const;
   // Adds weights[r][p] * value p to sums[r], for exactly the positions asked.
@@ -49,6 +55,8 @@ class HeadPage {
   template <class Place>
   void store(const Kernels& kernels, int position, const float* row, const Place& place) const;
   int padded_width() const { return round_up(width_, kPanelRows); }
+  // The elements of a row in the tiles.
+  int tiled_width() const { return format_ == Format::Q4_0 ? width_ / 2 : padded_width(); }
   int8_t* codes() const { return reinterpret_cast<int8_t*>(data_); }
   uint16_t* scales(int element) const;
 

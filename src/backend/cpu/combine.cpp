@@ -10,30 +10,51 @@ namespace {
 constexpr int kPiece = 256;
 using Piece = std::array<float, kPiece>;
 
-float inverse_rms(std::span<const float> row, float epsilon) {
-  std::array<float, kPanelRows> squares{};
+// The mean of term(x) over the row, in partial sums that the compiler keeps in vectors.
+float mean_of(std::span<const float> row, const auto& term) {
+  std::array<float, kPanelRows> sums{};
   size_t i = 0;
   for (; i + kPanelRows <= row.size(); i += kPanelRows) {
-    for (size_t lane = 0; lane < kPanelRows; ++lane) squares[lane] += row[i + lane] * row[i + lane];
+    for (size_t lane = 0; lane < kPanelRows; ++lane) sums[lane] += term(row[i + lane]);
   }
   float total = 0;
-  for (const float x : row.subspan(i)) total += x * x;
-  for (const float part : squares) total += part;
-  return 1 / std::sqrt(total / static_cast<float>(row.size()) + epsilon);
+  for (const float x : row.subspan(i)) total += term(x);
+  for (const float part : sums) total += part;
+  return total / static_cast<float>(row.size());
 }
 
-// Columns [first, first + width) of a row, which share a norm.
-void combine_run(const Context& context, const Combine& op, int64_t row, int first, int width) {
+// What a norm does to a group before its weights: (x - mean) * factor.
+struct Standardization {
+  float mean = 0;
+  float factor = 1;
+
+  static Standardization of(const Norm& norm, std::span<const float> group) {
+    const float mean = norm.kind == Norm::Kind::Layer ? mean_of(group, [](float x) { return x; }) : 0;
+    const float variance = mean_of(group, [mean](float x) { return (x - mean) * (x - mean); });
+    return {mean, 1 / std::sqrt(variance + norm.epsilon)};
+  }
+};
+
+// Columns [first, first + width) of a row, which are one group of the norm if there is one.
+void combine_group(const Context& context, const Combine& op, int64_t row, int first, int width) {
   const std::span<const float> in(context[op.in][row] + op.first_column + first, width);
-  const float factor = op.norm ? inverse_rms(in, op.norm->epsilon) : 1;
+  const auto [mean, factor] = op.norm ? Standardization::of(*op.norm, in) : Standardization{};
   Piece x{};
   Piece gate{};
   for (int start = 0; start < width; start += kPiece) {
     const int count = std::min(kPiece, width - start);
     std::copy_n(&in[start], count, x.begin());
     if (op.norm) {
-      for (int i = 0; i < count; ++i) x[i] = x[i] * factor * op.norm->weight[start + i];
+      const size_t at = first % op.norm->weight.size() + start;
+      const float* weight = &op.norm->weight[at];
+      for (int i = 0; i < count; ++i) x[i] = (x[i] - mean) * factor * weight[i];
+      if (!op.norm->bias.empty()) {
+        const float* bias = &op.norm->bias[at];
+        for (int i = 0; i < count; ++i) x[i] += bias[i];
+      }
     }
+    if (op.activation != Activation::Identity)
+      context.kernels.activate(op.activation, x.data(), round_up(count, kPanelRows));
     if (op.gate) {
       const Rows gates = context[*op.gate];
       for (int i = 0; i < count; ++i) gate[i] = gates[row][gates.stride == 1 ? 0 : first + start + i];
@@ -56,13 +77,13 @@ void combine_run(const Context& context, const Combine& op, int64_t row, int fir
 void run(const Context& context, const Combine& op) {
   constexpr int kTaskColumns = 8192;
   const int width = context.plan[op.out].width;
-  const int length = op.norm ? static_cast<int>(op.norm->weight.size()) : std::min(width, kTaskColumns);
-  const int runs = ceil_div(width, length);
-  context.pool.for_ranges(int64_t{context.rows(op.out)} * runs, ceil_div(kTaskColumns, length),
+  const int length = op.norm ? op.norm->group_size() : std::min(width, kTaskColumns);
+  const int groups = ceil_div(width, length);
+  context.pool.for_ranges(int64_t{context.rows(op.out)} * groups, ceil_div(kTaskColumns, length),
                           [&](int64_t begin, int64_t end, int /*thread*/) {
                             for (int64_t index = begin; index < end; ++index) {
-                              const int first = static_cast<int>(index % runs) * length;
-                              combine_run(context, op, index / runs, first, std::min(length, width - first));
+                              const int first = static_cast<int>(index % groups) * length;
+                              combine_group(context, op, index / groups, first, std::min(length, width - first));
                             }
                           });
 }

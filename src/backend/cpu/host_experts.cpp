@@ -13,6 +13,7 @@ enum Buffer { kIn, kRoutes, kOut, kBuffers };
 
 ExpertWeights subset(const ExpertWeights& all, const std::vector<int>& experts) {
   ExpertWeights some;
+  if (all.matrices.empty()) return some;
   const int64_t rows = all.matrices.front().rows;
   for (const int expert : experts) {
     some.matrices.push_back(all.matrices[expert]);

@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "backend/cpu/layout.h"
-#include "plan/gating.h"
+#include "plan/activation.h"
 #include "plan/retention.h"
 
 namespace sluice::cpu {
@@ -69,7 +69,8 @@ struct RunningSoftmax {
   float sum;
 };
 
-struct DeltaStep {
+// One token's inputs to one head of a recurrence. For SelectiveScan the query is C, the key B, and the strength dt.
+struct RecurrentStep {
   const float* query;
   const float* key;
   const float* value;
@@ -87,13 +88,19 @@ struct Kernels {
   void (*rms_norm)(const float* in, const float* weight, float epsilon, int count, float* out);
   // Writes span s to out[s * stride].
   void (*quantize)(const float* in, int spans, QuantizedSpan* out, int stride);
+  // x = activation(x), for a multiple of 16 elements.
+  void (*activate)(Activation activation, float* x, int count);
   // gate = gated(gate, up), for a multiple of 16 elements.
   void (*apply_gate)(const Gating& gating, float* gate, const float* up, int count);
   // One token of GatedDelta for one head, whose state has a row for each key element. The value size is a multiple
   // of 16.
-  void (*delta_rule)(const DeltaStep& step, float* state, float* out);
+  void (*delta_rule)(const RecurrentStep& step, float* state, float* out);
+  // The same for SelectiveScan, without its skip.
+  void (*scan)(const RecurrentStep& step, float* state, float* out);
   // For a multiple of 16 elements.
   void (*narrow_to_f16)(const float* in, int count, uint16_t* out);
+  // Sets out[i] to the low nibble of in[i] and out[count + i] to the high one, each less 8, for a multiple of 64 bytes.
+  void (*unpack_nibbles)(const std::byte* in, int count, int8_t* out);
   // The product with tiles of plain bytes, which a Q8_0 cache has.
   void (*byte_product)(const FloatProduct&);
   // out[r][p] (+)= in[r][p] * scales[p], for each position of a page.

@@ -48,14 +48,37 @@ struct Context {
     return plan[value].rows == ValueInfo::Rows::Tokens ? row : step.outputs[row].row;
   }
   const FlatRow& token(Value value, int64_t row) const { return tokens[token_index(value, row)]; }
+  // How many tokens of its run come before a token, and after it. A generated token is a run of its own.
+  struct Neighbours {
+    int before = 0;
+    int after = 0;
+  };
+  Neighbours run_around(const FlatRow& token) const {
+    if (step.role == Role::Generated) return {};
+    const int before = token.position - token.run->position;
+    return {before, static_cast<int>(token.run->tokens.size()) - before - 1};
+  }
   HeadPage page(const CacheView& view, const Run& run, int position, int head) const {
     return cache.at(view.slot, run.page_tables[plan.slots[view.slot].pool][position / kPageTokens], head);
   }
 };
 
-void run(const Context& context, const Embed& embed);
 void run(const Context& context, const SelectRows& select);
+void run(const Context& context, const Pool& op);
 void run(const Context& context, const Combine& op);
+void run(const Context& context, const Hadamard& op);
+
+// The Hadamard op on one row, in place. Order 0 does nothing.
+void transform_hadamard(std::span<float> row, int order);
+
+class Lookups {
+ public:
+  Lookups(const Capacity& capacity, Carver& carver);
+  void run(const Context& context, const Embed& embed) const;
+
+ private:
+  Rows scratch_;  // a row a thread, for what is added to a residual
+};
 
 class Ports {
  public:
@@ -74,9 +97,11 @@ class Recurrences {
   Recurrences(const Capacity& capacity, Carver& carver);
   void run(const Context& context, const ShortConvolution& op) const;
   void run(const Context& context, const GatedDelta& op) const;
+  void run(const Context& context, const SelectiveScan& op) const;
 
  private:
   class Inputs;
+  void follow_head(const Context& context, const FlatRun& run, int slot, int head, int thread, const auto& step) const;
 
   std::vector<Rows> journals_;  // by value; only the inputs of these ops have one
   Rows scratch_;                // one head's state for each thread
@@ -113,14 +138,14 @@ class Mixture {
   void run(const Context& context, const Experts& op) const;
 
  private:
-  // A token's visit to one of its experts takes a slot, and an expert's slots are consecutive.
+  // A token's visit to one of its experts takes a line, and an expert's lines are consecutive.
   struct Group {
     int expert;
-    int first_slot;
-    int slots;
+    int first_line;
+    int lines;
   };
   struct Visit {
-    int slot;
+    int line;
     int group;
   };
   std::span<const Group> group_by_expert(const Context& context, const Experts& op) const;
@@ -128,7 +153,7 @@ class Mixture {
   int* group_of_;  // by expert
   Group* groups_;
   Visit* visits_;  // by token, then by rank
-  float* outer_;   // each slot's input, and later its result
+  float* outer_;   // each line's input, and later its result
   float* hidden_;
   QuantizedSpan* quantized_;
 };

@@ -57,7 +57,7 @@ void for_patches(const Weight& weight, int64_t begin, int64_t end, int tokens, c
   }
 }
 
-// Sets the patch's sums to its products and their bias.
+// Sets the patch's sums to its products, times the weight's scale, and their bias.
 void multiply_patch(const Kernels& all, const Operand& in, const Factor& factor, const Patch& patch, Rows sums) {
   const FormatKernels kernels = all.for_format(factor.weight.format);
   const Panels& panels = factor.panels;
@@ -68,12 +68,23 @@ void multiply_patch(const Kernels& all, const Operand& in, const Factor& factor,
   } else {
     kernels.int_product({block.quantized, patch.tokens, set, in.width, sums});
   }
+  if (const float scale = factor.weight.scale; scale != 1) {
+    for (int token = 0; token < patch.tokens; ++token) {
+      for (int i = 0; i < patch.panels * kPanelRows; ++i) sums[token][i] *= scale;
+    }
+  }
   for (int token = 0; token < patch.tokens && factor.bias != nullptr; ++token) {
     patch.for_panels([&](int first, int64_t row, auto rows) {
       float* __restrict to = sums[token] + first;
       for (int i = 0; i < rows; ++i) to[i] += factor.bias[row + i];
     });
   }
+}
+
+// Copies one token's sums to their places in its row.
+void deliver(const Patch& patch, const float* sums, float* out) {
+  patch.for_panels(
+      [&](int first, int64_t row, auto rows) { std::memcpy(out + row, sums + first, rows * sizeof(float)); });
 }
 
 }  // namespace
@@ -99,6 +110,18 @@ void multiply(const Kernels& kernels, const Operand& in, const Factor& factor, P
   });
 }
 
+void multiply_activated(const Kernels& kernels, const Operand& in, const Factor& factor, Activation activation,
+                        PanelRange range, Rows out) {
+  Sums sums;
+  for_patches(factor.weight, range.begin, range.end, in.tokens, [&](const Patch& patch) {
+    multiply_patch(kernels, in, factor, patch, sums.rows());
+    for (int token = 0; token < patch.tokens; ++token) {
+      kernels.activate(activation, sums.rows()[token], patch.panels * kPanelRows);
+      deliver(patch, sums.rows()[token], out[patch.token + token]);
+    }
+  });
+}
+
 void multiply_gated(const Kernels& kernels, const Operand& in, const Factor& gate, const Factor& up,
                     const Gating& gating, PanelRange range, Rows out) {
   Sums gates;
@@ -108,9 +131,7 @@ void multiply_gated(const Kernels& kernels, const Operand& in, const Factor& gat
     multiply_patch(kernels, in, up, patch, ups.rows());
     for (int token = 0; token < patch.tokens; ++token) {
       kernels.apply_gate(gating, gates.rows()[token], ups.rows()[token], patch.panels * kPanelRows);
-      patch.for_panels([&](int first, int64_t row, auto rows) {
-        std::memcpy(out[patch.token + token] + row, gates.rows()[token] + first, rows * sizeof(float));
-      });
+      deliver(patch, gates.rows()[token], out[patch.token + token]);
     }
   });
 }

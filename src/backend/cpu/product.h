@@ -58,6 +58,9 @@ void share_panels(ThreadPool& pool, int64_t panels, const Body& body) {
 // out (+)= factor * in
 void multiply(const Kernels& kernels, const Operand& in, const Factor& factor, PanelRange range, Rows out,
               bool accumulate);
+// out = activation(factor * in)
+void multiply_activated(const Kernels& kernels, const Operand& in, const Factor& factor, Activation activation,
+                        PanelRange range, Rows out);
 // out = gated(gate * in, up * in)
 void multiply_gated(const Kernels& kernels, const Operand& in, const Factor& gate, const Factor& up,
                     const Gating& gating, PanelRange range, Rows out);

@@ -21,7 +21,8 @@ struct Place {
 // All the memory that steps write to, but for the cache.
 struct Workspace {
   Workspace(const Capacity& capacity, Carver&& carver)
-      : products(capacity, carver),
+      : lookups(capacity, carver),
+        products(capacity, carver),
         router(capacity, carver),
         mixture(capacity, carver),
         rotations(capacity, carver),
@@ -50,6 +51,7 @@ struct Workspace {
     bytes = carver.used();
   }
 
+  Lookups lookups;
   Products products;
   Router router;
   Mixture mixture;
@@ -108,7 +110,7 @@ class CpuProgram final : public HostHalf {
     const Context context{plan(),     kernels_,           pool_,     weights_,    cache_, workspace_.buffers,
                           *step.step, known_tokens(step), step.runs, step.outputs};
     const Overloaded execute{
-        [&](const Embed& op) { run(context, op); },
+        [&](const Embed& op) { workspace_.lookups.run(context, op); },
         [&](const Feed& op) { workspace_.ports.run(context, op); },
         [&](const Linear& op) { workspace_.products.run(context, op); },
         [&](const GatedLinear& op) { workspace_.products.run(context, op); },
@@ -121,6 +123,9 @@ class CpuProgram final : public HostHalf {
         [&](const Combine& op) { run(context, op); },
         [&](const ShortConvolution& op) { workspace_.recurrences.run(context, op); },
         [&](const GatedDelta& op) { workspace_.recurrences.run(context, op); },
+        [&](const SelectiveScan& op) { workspace_.recurrences.run(context, op); },
+        [&](const Hadamard& op) { run(context, op); },
+        [&](const Pool& op) { run(context, op); },
         [&](const SelectRows& op) { run(context, op); },
         [&](const Emit& op) { workspace_.ports.run(context, op); },
         [&](const Sample& op) { workspace_.sampler.run(context, op, last_drawn_, place.draws); },

@@ -77,6 +77,11 @@ Recurrences::Recurrences(const Capacity& capacity, Carver& carver) : journals_(c
       add_journal(delta->gates);
       largest_state = std::max<int64_t>(largest_state, capacity.plan.slots[delta->slot].width);
     }
+    if (const auto* scan = std::get_if<SelectiveScan>(&op)) {
+      add_journal(scan->in);
+      add_journal(scan->steps);
+      largest_state = std::max<int64_t>(largest_state, capacity.plan.slots[scan->slot].width);
+    }
   }
   scratch_ = {carver.take<float>(capacity.threads * largest_state), largest_state};
 }
@@ -95,21 +100,42 @@ void Recurrences::run(const Context& context, const ShortConvolution& op) const 
       if (token >= -accepted) return inputs.at(run, token) + first;
       return states.before == nullptr ? kZeros.data() : states.before + (kept + accepted + token) * width + first;
     };
-    std::array<float, kTaskColumns> ones;
-    ones.fill(1);
     for (int64_t token = 0; token < run.rows; ++token) {
       std::array<float, kTaskColumns> sums{};
+      if (!op.bias.empty()) std::copy_n(&op.bias[first], count, sums.begin());
       for (int64_t tap = 0; tap <= kept; ++tap) {
         const float* in = input(token - kept + tap);
         const float* weights = &op.taps[tap][first];
         for (int i = 0; i < count; ++i) sums[i] += weights[i] * in[i];
       }
-      context.kernels.apply_gate({}, sums.data(), ones.data(), round_up(count, kPanelRows));
+      context.kernels.activate(op.activation, sums.data(), round_up(count, kPanelRows));
       std::copy_n(sums.begin(), count, context[op.out][run.first_row + token] + first);
     }
     for (int64_t row = 0; row < kept; ++row)
       std::copy_n(input(run.rows - run.journal.drafted - kept + row), count, states.after + row * width + first);
   });
+}
+
+// Takes one head's state through a run's accepted drafts and its tokens, by calling step(token, state, row of the
+// result).
+void Recurrences::follow_head(const Context& context, const FlatRun& run, int slot, int head, int thread,
+                              const auto& step) const {
+  const int64_t size = context.plan.slots[slot].width;
+  const States states(context, *run.run, slot);
+  float* state = states.after + head * size;
+  if (states.before == nullptr) {
+    std::fill_n(state, size, 0.0F);
+  } else {
+    std::copy_n(states.before + head * size, size, state);
+  }
+  for (int64_t token = -run.journal.accepted; token < run.rows; ++token) {
+    if (token == run.rows - run.journal.drafted) {  // drafts go on in a copy
+      std::copy_n(state, size, scratch_[thread]);
+      state = scratch_[thread];
+    }
+    // The first token overwrites what accepted drafts give.
+    step(token, state, run.first_row + std::max<int64_t>(token, 0));
+  }
 }
 
 void Recurrences::run(const Context& context, const GatedDelta& op) const {
@@ -118,38 +144,50 @@ void Recurrences::run(const Context& context, const GatedDelta& op) const {
   const DeltaHeads& heads = op.heads;
   const int64_t key_size = heads.key_size;
   const int64_t value_size = heads.value_size;
-  const int64_t state_size = key_size * value_size;
   for_run_parts(context, heads.values, [&](const FlatRun& run, int head, int thread) {
-    const States states(context, *run.run, op.slot);
-    float* state = states.after + head * state_size;
-    if (states.before == nullptr) {
-      std::fill_n(state, state_size, 0.0F);
-    } else {
-      std::copy_n(states.before + head * state_size, state_size, state);
-    }
     std::array<float, kMaxHeadSize> query;
     std::array<float, kMaxHeadSize> key;
-    for (int64_t token = -run.journal.accepted; token < run.rows; ++token) {
-      if (token == run.rows - run.journal.drafted) {  // drafts go on in a copy
-        std::copy_n(state, state_size, scratch_[thread]);
-        state = scratch_[thread];
-      }
+    follow_head(context, run, op.slot, head, thread, [&](int64_t token, float* state, int64_t row) {
       const float* qkv = all_qkv.at(run, token);
       const float* gates = all_gates.at(run, token);
       to_length(1 / std::sqrt(static_cast<float>(key_size)), qkv + heads.key_head(head) * key_size, heads.key_size,
                 query.data());
       to_length(1, qkv + (heads.keys + heads.key_head(head)) * key_size, heads.key_size, key.data());
-      const DeltaStep step{.query = query.data(),
-                           .key = key.data(),
-                           .value = qkv + 2 * key_size * heads.keys + head * value_size,
-                           .key_size = heads.key_size,
-                           .value_size = heads.value_size,
-                           .decay = std::exp(op.decay_rates[head] * softplus(gates[head])),
-                           .strength = 1 / (1 + std::exp(-gates[heads.values + head]))};
-      // The first token overwrites what accepted drafts give.
-      context.kernels.delta_rule(step, state,
-                                 context[op.out][run.first_row + std::max<int64_t>(token, 0)] + head * value_size);
-    }
+      const RecurrentStep step{.query = query.data(),
+                               .key = key.data(),
+                               .value = qkv + 2 * key_size * heads.keys + head * value_size,
+                               .key_size = heads.key_size,
+                               .value_size = heads.value_size,
+                               .decay = std::exp(op.decay_rates[head] * softplus(gates[head])),
+                               .strength = 1 / (1 + std::exp(-gates[heads.values + head]))};
+      context.kernels.delta_rule(step, state, context[op.out][row] + head * value_size);
+    });
+  });
+}
+
+void Recurrences::run(const Context& context, const SelectiveScan& op) const {
+  const Inputs inputs(context, op.in, journals_[op.in.id]);
+  const Inputs steps(context, op.steps, journals_[op.steps.id]);
+  const ScanHeads& heads = op.heads;
+  const int64_t size = heads.size;
+  const int64_t state_size = heads.state_size;
+  for_run_parts(context, heads.heads, [&](const FlatRun& run, int head, int thread) {
+    const int group = head / (heads.heads / heads.groups);
+    follow_head(context, run, op.slot, head, thread, [&](int64_t token, float* state, int64_t row) {
+      const float* x = inputs.at(run, token) + head * size;
+      const float* b = inputs.at(run, token) + heads.heads * size + group * state_size;
+      const float dt = softplus(steps.at(run, token)[head]);
+      const RecurrentStep step{.query = b + heads.groups * state_size,
+                               .key = b,
+                               .value = x,
+                               .key_size = heads.state_size,
+                               .value_size = heads.size,
+                               .decay = std::exp(op.decay_rates[head] * dt),
+                               .strength = dt};
+      float* out = context[op.out][row] + head * size;
+      context.kernels.scan(step, state, out);
+      for (int64_t i = 0; i < size; ++i) out[i] += op.skips[head] * x[i];
+    });
   });
 }
 

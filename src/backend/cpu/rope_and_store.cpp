@@ -21,7 +21,7 @@ void rotate(const Rope& rope, const float* turns, float* __restrict head) {
   }
 }
 
-void normalise(const Kernels& kernels, const std::optional<RmsNorm>& norm, const float* in, int size, float* out) {
+void normalise(const Kernels& kernels, const std::optional<Norm>& norm, const float* in, int size, float* out) {
   if (norm) {
     kernels.rms_norm(in, norm->weight.data(), norm->epsilon, size, out);
   } else {
@@ -30,10 +30,20 @@ void normalise(const Kernels& kernels, const std::optional<RmsNorm>& norm, const
 }
 
 // Normalises a head into `out` and rotates it there.
-void prepare_head(const Kernels& kernels, const RopeAndStore& op, const std::optional<RmsNorm>& norm,
-                  const float* turns, const float* in, float* out) {
+void prepare_head(const Kernels& kernels, const RopeAndStore& op, const std::optional<Norm>& norm, const float* turns,
+                  const float* in, float* out) {
   normalise(kernels, norm, in, op.heads.size, out);
   rotate(op.rope, turns, out);
+}
+
+// What follows the rotation, for queries that meet these keys.
+void finish_queries(const Rope& rope, const CacheView& keys, int position, std::span<float> queries) {
+  if (rope.query_period > 0) {
+    const int periods = position / rope.query_period;
+    const auto scale = static_cast<float>(1 + rope.query_gain * std::log1p(periods));
+    for (float& x : queries) x *= scale;
+  }
+  transform_hadamard(queries, keys.hadamard);
 }
 
 const Rope* rope_of(const Op& op) {
@@ -95,12 +105,16 @@ void Rotations::run(const Context& context, const RopeAndStore& op) const {
       for (int query = head * ratio; query < (head + 1) * ratio; ++query) {
         prepare_head(context.kernels, op, op.query_norm, turns, qkv[row] + query * size, out[row] + query * size);
       }
+      finish_queries(op.rope, op.keys, context.token(op.qkv, row).rope_position(),
+                     std::span(out[row] + size * head * ratio, size * ratio));
       if (!op.stores) continue;
       const auto& [run, position, token] = context.tokens[row];
       const float* key = qkv[row] + (op.heads.queries + head) * size;
       prepare_head(context.kernels, op, op.key_norm, turns, key, padded.data());
+      transform_hadamard(std::span(padded).first(size), op.keys.hadamard);
       context.page(op.keys, *run, position, head).store_key(context.kernels, position % kPageTokens, padded.data());
       normalise(context.kernels, op.value_norm, key + op.heads.kv * size, op.heads.size, padded.data());
+      transform_hadamard(std::span(padded).first(size), op.values.hadamard);
       context.page(op.values, *run, position, head).store_value(context.kernels, position % kPageTokens, padded.data());
     }
   });
@@ -116,10 +130,12 @@ void Rotations::run(const Context& context, const RopeAndStoreLatent& op) const 
       float* out = context[op.out][row];
       std::copy_n(context[op.queries][row], width, out);
       for (int head = 0; head < width; head += op.keys.width) rotate(op.rope, turns[row], out + head + rank);
+      finish_queries(op.rope, op.keys, context.tokens[row].rope_position(), std::span(out, width));
 
       std::copy_n(context[op.latent][row], op.keys.width, padded.data());
       context.kernels.rms_norm(padded.data(), op.norm.weight.data(), op.norm.epsilon, rank, padded.data());
       rotate(op.rope, turns[row], &padded[rank]);
+      transform_hadamard(std::span(padded).first(op.keys.width), op.keys.hadamard);
       const auto& [run, position, token] = context.tokens[row];
       context.page(op.keys, *run, position, 0).store_key(context.kernels, position % kPageTokens, padded.data());
     }

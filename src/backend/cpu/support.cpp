@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <iterator>
 
 #include "backend/common/assessing.h"
 #include "backend/cpu/cache.h"
@@ -14,7 +15,7 @@ void add_refusals(const Plan& plan, Assessment& assessment) {
   for (const CacheSlot& slot : plan.slots) {
     if (plan.pools[slot.pool].rule == Retention::Rule::State) continue;
     if (!Cache::supports(slot.format)) {
-      refuse(assessment, fmt::format("the CPU has no {} cache; use f16, bf16 or q8_0", traits(slot.format).name));
+      refuse(assessment, fmt::format("the CPU has no {} cache; use f16, bf16, q8_0 or q4_0", traits(slot.format).name));
     }
     if (slot.width > kMaxHeadSize) {
       refuse(assessment,
@@ -27,6 +28,9 @@ void add_refusals(const Plan& plan, Assessment& assessment) {
       refuse(assessment, fmt::format("the CPU's delta rule takes keys of up to {}, and values of a multiple of {}",
                                      kMaxHeadSize, kPanelRows));
     }
+    if (const auto* scan = std::get_if<SelectiveScan>(&op); scan != nullptr && scan->heads.size % kPanelRows != 0)
+      refuse(assessment,
+             fmt::format("the CPU's Mamba-2 takes heads of a multiple of {}, not {}", kPanelRows, scan->heads.size));
   }
 }
 
@@ -49,9 +53,9 @@ std::string kernel_name(const Kernels& kernels, const Op& op) {
                         },
                         [](const Route&) -> std::string { return "selection"; },
                         [&](const Experts& experts) {
-                          return "grouped " +
-                                 product({experts.gate.matrices.front().format, experts.up.matrices.front().format,
-                                          experts.down.matrices.front().format});
+                          std::vector<Format> formats;
+                          std::ranges::transform(experts.one_expert(), std::back_inserter(formats), &Weight::format);
+                          return "grouped " + product(formats);
                         },
                         [](const RopeAndStore&) -> std::string { return "rope and store"; },
                         [&](const Attention&) { return fmt::format("flash attention ({})", kernels.name); },
@@ -60,6 +64,9 @@ std::string kernel_name(const Kernels& kernels, const Op& op) {
                         [](const Combine&) -> std::string { return "row pass"; },
                         [](const ShortConvolution&) -> std::string { return "row pass"; },
                         [&](const GatedDelta&) { return fmt::format("recurrence ({})", kernels.name); },
+                        [&](const SelectiveScan&) { return fmt::format("recurrence ({})", kernels.name); },
+                        [](const Hadamard&) -> std::string { return "row pass"; },
+                        [](const Pool&) -> std::string { return "row pass"; },
                         [](const SelectRows&) -> std::string { return "row copy"; },
                         [](const Feed&) -> std::string { return "row copy"; },
                         [](const Emit&) -> std::string { return "row copy"; },

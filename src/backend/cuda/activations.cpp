@@ -3,34 +3,26 @@
 #include <algorithm>
 #include <bit>
 
+#include "backend/cuda/encodings.h"
 #include "backend/cuda/ops/linear.h"
 #include "plan/buffers.h"
 #include "plan/properties.h"
 
 namespace sluice::cuda {
-namespace {
 
-// What these write mostly goes straight to tensor cores.
-bool writes_operand(const Op& op) {
-  return std::holds_alternative<GatedLinear>(op) || std::holds_alternative<RopeAndStore>(op) ||
-         std::holds_alternative<RopeAndStoreLatent>(op) || std::holds_alternative<Attention>(op);
-}
-
-}  // namespace
-
-Operand Activation::operand(const Batch& batch) const {
-  const int block_rows = is_wide(batch) ? kWideBlockRows : narrow_block_rows(batch.queue.gpu, rows(batch));
+Operand DeviceValue::operand(const Batch& batch) const {
+  const int block_rows = is_prefill(batch) ? kGemmBlockRows : gemv_block_rows(batch.queue.gpu, rows(batch));
   return {.data = data,
           .block_shift = std::countr_zero(static_cast<unsigned>(block_rows)),
           .pitch = round_up(width, kSlabColumns)};
 }
 
-View Activation::view(const Batch& batch) const {
+View DeviceValue::view(const Batch& batch) const {
   if (!is_operand) return {.floats = floats(), .width = width};
   return {.width = width, .operand = operand(batch), .scale = 1 / scale, .token_scales = token_scales};
 }
 
-Operand Activation::operand_with_cleared_padding(const Batch& batch) const {
+Operand DeviceValue::operand_with_cleared_padding(const Batch& batch) const {
   const Operand layout = operand(batch);
   if (layout.pitch != width) {
     const size_t bytes = layout.block(ceil_div(rows(batch), layout.block_rows())) - data;
@@ -41,12 +33,14 @@ Operand Activation::operand_with_cleared_padding(const Batch& batch) const {
 
 Activations::Activations(const Plan& plan, const Limits& limits, Arena& arena)
     : limits_(limits), arena_(arena), values_(plan.values.size()) {
+  const std::vector<Encoding> encodings = choose_encodings(plan);
   std::vector<int64_t> sizes(plan.buffers);
   for (const Op& op : plan.ops) {
     const std::optional<Value> value = properties(op).result.value;
     if (!value) continue;
     const ValueInfo& info = plan[*value];
-    (*this)[*value] = {.width = info.width, .extent = info.rows, .is_operand = writes_operand(op)};
+    (*this)[*value] = {
+        .width = info.width, .extent = info.rows, .is_operand = encodings[value->id] != Encoding::Floats};
     sizes[info.buffer] = std::max(sizes[info.buffer], round_up(bytes((*this)[*value]), Arena::kAlignment));
   }
   const PackedBuffers packed = pack_buffers(plan, sizes);
@@ -64,9 +58,9 @@ std::byte* Activations::scratch(Scratch kind, int64_t bytes) {
   return data;
 }
 
-Activation Activations::scratch_operand(int width, ValueInfo::Rows extent) {
-  Activation operand{.width = width, .extent = extent, .is_operand = true};
-  operand.data = scratch(Scratch::Operand, bytes(operand));
+DeviceValue Activations::scratch_operand(Scratch kind, int width, ValueInfo::Rows extent) {
+  DeviceValue operand{.width = width, .extent = extent, .is_operand = true};
+  operand.data = scratch(kind, bytes(operand));
   return operand;
 }
 
@@ -75,10 +69,10 @@ int Activations::capacity(ValueInfo::Rows extent) const {
   return std::max(prompt, bucket_for(limits_.generated_rows));
 }
 
-int64_t Activations::bytes(const Activation& activation) const {
+int64_t Activations::bytes(const DeviceValue& activation) const {
   const int64_t rows = capacity(activation.extent);
   if (!activation.is_operand) return rows * activation.width * 4;
-  return round_up(rows, kWideBlockRows) * round_up(activation.width, kSlabColumns) * 2;
+  return round_up(rows, kGemmBlockRows) * round_up(activation.width, kSlabColumns) * 2;
 }
 
 }  // namespace sluice::cuda

@@ -11,13 +11,12 @@
 
 namespace sluice::cuda {
 
-// Where a value lives: as floats, or as a 16-bit operand that holds it times `scale`.
-struct Activation {
+// Where a value lives: as floats, or as a 16-bit operand that holds it times `scale`. encodings.h chooses.
+struct DeviceValue {
   std::byte* data = nullptr;
   int width = 0;
   ValueInfo::Rows extent = ValueInfo::Rows::Tokens;
   bool is_operand = false;
-  ElementType element = ElementType::F16;
   float scale = 1;
   float* token_scales = nullptr;  // if each row has a scale of its own: what undoes it
 
@@ -26,7 +25,7 @@ struct Activation {
     return extent == ValueInfo::Rows::Tokens ? batch.shape.rows : batch.shape.outputs;
   }
   // The rows that give logits are few, so they always take the kernels of generated tokens.
-  bool is_wide(const Batch& batch) const {
+  bool is_prefill(const Batch& batch) const {
     return batch.shape.role == Role::Prompt && extent == ValueInfo::Rows::Tokens;
   }
   // In the layout that this step's products read.
@@ -38,6 +37,8 @@ struct Activation {
 
 enum class Scratch {
   Operand,
+  Result,
+  Queries,
   GateAndUp,
   ExpertInputs,
   ExpertHidden,
@@ -52,7 +53,7 @@ class Activations {
  public:
   Activations(const Plan& plan, const Limits& limits, Arena& arena);
 
-  Activation& operator[](Value value) { return values_.at(value.id); }
+  DeviceValue& operator[](Value value) { return values_.at(value.id); }
 
   // Memory that is free again when its op ends. An op may take one of each kind.
   std::byte* scratch(Scratch kind, int64_t bytes);
@@ -63,17 +64,17 @@ class Activations {
     Arena arena(scratch(kind, counter.used()));
     place(arena);
   }
-  Activation scratch_operand(int width, ValueInfo::Rows extent);
+  DeviceValue scratch_operand(Scratch kind, int width, ValueInfo::Rows extent);
 
   // The most rows that a step can have.
   int capacity(ValueInfo::Rows extent) const;
 
  private:
-  int64_t bytes(const Activation& activation) const;
+  int64_t bytes(const DeviceValue& activation) const;
 
   Limits limits_;
   Arena& arena_;
-  std::vector<Activation> values_;
+  std::vector<DeviceValue> values_;
   std::map<Scratch, std::pair<std::byte*, int64_t>> scratch_;
 };
 

@@ -21,7 +21,9 @@ constexpr int kRounds = 3;
 constexpr int64_t kTrialBytes = int64_t{512} << 20;
 
 int64_t expert_bytes(const Experts& op) {
-  return op.gate.matrices.front().bytes() + op.up.matrices.front().bytes() + op.down.matrices.front().bytes();
+  int64_t bytes = 0;
+  for (const Weight& weight : op.one_expert()) bytes += weight.bytes();
+  return bytes;
 }
 
 double fastest_seconds(const auto& work) {
@@ -120,9 +122,9 @@ bool choose_cpu_for_experts(const Plan& plan, const Offload& offload, int64_t of
   if (!has_room) return say(false, "RAM has no room for the CPU's own copy");
 
   const auto& op = std::get<Experts>(plan.ops.at(offload.experts.begin()->first));
-  const Weight& gate = op.gate.matrices.front();
-  const std::string subject = fmt::format("{}; {}x{} {}/{}", machine, gate.rows, gate.columns, traits(gate.format).name,
-                                          traits(op.down.matrices.front().format).name);
+  const Weight first = op.one_expert().front();
+  const std::string subject = fmt::format("{}; {}x{} {}/{}", machine, first.rows, first.columns,
+                                          traits(first.format).name, traits(op.down.matrices.front().format).name);
   if (const std::optional<bool> cpu = recall(subject))
     return say(*cpu, fmt::format("as remembered in {}", record_path().string()));
   const double bus = bus_speed();

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "backend/cuda/lowering.h"
+#include "backend/cuda/ops/convert.h"
 #include "backend/cuda/ops/rope_and_store.h"
 #include "base/error.h"
 
@@ -24,10 +25,13 @@ LayerCache layer_cache(const Lowering& lowering, const Heads& heads, const Cache
           "keys and values must each start a cache row of the head size");
 
   const std::string formats = fmt::format("{}/{}", traits(key_slot.format).name, traits(value_slot.format).name);
-  const auto f16_or_q8 = [](Format format) { return format == Format::F16 || format == Format::Q8_0; };
+  const auto widens_to_f16 = [](Format format) {
+    return format == Format::F16 || format == Format::Q8_0 || format == Format::Q4_0;
+  };
   const bool bf16 = key_slot.format == Format::BF16 && value_slot.format == Format::BF16;
-  require(bf16 || (f16_or_q8(key_slot.format) && f16_or_q8(value_slot.format)),
-          "a {} cache is not supported; -ctk/-ctv may be f16/f16, bf16/bf16, q8_0/q8_0, q8_0/f16 or f16/q8_0", formats);
+  require(bf16 || (widens_to_f16(key_slot.format) && widens_to_f16(value_slot.format)),
+          "a {} cache is not supported; -ctk and -ctv may be f16, q8_0 and q4_0 in any pair, or bf16 for both",
+          formats);
   return {{lowering.cache[keys], lowering.cache[values], bf16 ? ElementType::BF16 : ElementType::F16},
           key_slot.pool,
           formats};
@@ -45,7 +49,7 @@ DecodeWorkspace decode_workspace(Lowering& lowering, const Heads& heads, ValueIn
   return entry->second;
 }
 
-HeadSource head_source(Lowering& lowering, Value value, int64_t first_column, const std::optional<RmsNorm>& norm) {
+HeadSource head_source(Lowering& lowering, Value value, int64_t first_column, const std::optional<Norm>& norm) {
   const float* rows = lowering.floats(value);
   return {.rows = rows != nullptr ? rows + first_column : nullptr,
           .pitch = lowering.plan[value].width,
@@ -62,29 +66,38 @@ Stage rope_stage(Lowering& lowering, RopeArgs fixed, const Rope& rope, const Lay
   fixed.rotation.adjacent = rope.pairing == Rope::Pairing::Adjacent;
   fixed.rotation.frequencies = lowering.weights.floats(rope.frequencies);
   fixed.rotation.magnitude = rope.magnitude;
-  lowering.activations[out].element = layer.cache.element;
+  fixed.query_gain = rope.query_gain;
+  fixed.query_period = rope.query_period;
+  OperandResult result(lowering.activations, out, layer.cache.element);
 
-  const bool fused = lowering.options.enabled(Feature::Fusion);
+  const bool fused = lowering.options.enabled(Feature::Fusion) || fixed.transforms();
   const std::string name =
       fmt::format("{} RoPE{}", fused ? "fused" : "plain", fixed.stored > 0 ? " and store " + layer.formats : "");
-  return {{name, name}, [=, pool = layer.pool, queries = lowering.activations[out]](const Batch& batch) {
-            RopeArgs args = fixed;
-            args.sequences = batch.of(queries.extent, pool);
-            args.queries = queries.operand(batch);
-            fused ? rope_and_store(batch.queue, args) : rope_and_store_unfused(batch.queue, args);
-          }};
+  const auto launch = [=, pool = layer.pool, queries = result.operand()](const Batch& batch) {
+    RopeArgs args = fixed;
+    args.sequences = batch.of(queries.extent, pool);
+    args.queries = queries.operand(batch);
+    if (fused) {
+      rope_and_store(batch.queue, args);
+    } else {
+      rope_and_store_unfused(batch.queue, args);
+    }
+  };
+  return result.deliver({{name, name}, launch});
 }
 
 }  // namespace
 
 Stage lower(Lowering& lowering, const RopeAndStore& op) {
-  const auto source = [&](int64_t first_head, const std::optional<RmsNorm>& norm) {
+  const auto source = [&](int64_t first_head, const std::optional<Norm>& norm) {
     return head_source(lowering, op.qkv, first_head * op.heads.size, norm);
   };
   const RopeArgs args{.heads = op.heads,
                       .sources = {source(0, op.query_norm), source(op.heads.queries, op.key_norm),
                                   source(op.heads.queries + op.heads.kv, op.value_norm)},
-                      .stored = op.stores ? 2 : 0};
+                      .stored = op.stores ? 2 : 0,
+                      .key_hadamard = op.keys.hadamard,
+                      .value_hadamard = op.values.hadamard};
   return rope_stage(lowering, args, op.rope, layer_cache(lowering, op.heads, op.keys, op.values), op.out);
 }
 
@@ -95,16 +108,19 @@ Stage lower(Lowering& lowering, const RopeAndStoreLatent& op) {
       .heads = heads,
       .sources = {head_source(lowering, op.queries, 0, {}), head_source(lowering, op.latent, 0, op.norm)},
       .stored = 1,
-      .rotation = {.first_column = normalized}};
+      .rotation = {.first_column = normalized},
+      .key_hadamard = op.keys.hadamard};
   const CacheView values{.slot = op.keys.slot, .width = normalized};
   return rope_stage(lowering, args, op.rope, layer_cache(lowering, heads, op.keys, values), op.out);
 }
 
 Stage lower(Lowering& lowering, const Attention& op) {
   const LayerCache layer = layer_cache(lowering, op.heads, op.keys, op.values);
-  const Activation queries = lowering.activations[op.queries];
-  const Activation out = lowering.activations[op.out];
-  require(queries.is_operand && queries.element == layer.cache.element, "attention must take its queries from RoPE");
+  const DeviceValue given = lowering.activations[op.queries];
+  const DeviceValue queries =
+      given.is_operand ? given : lowering.activations.scratch_operand(Scratch::Queries, given.width, given.extent);
+  OperandResult result(lowering.activations, op.out);
+  const DeviceValue out = result.operand();
   require(op.scale > 0, "an attention scale of {} is not positive", op.scale);
 
   const bool splits = lowering.options.enabled(Feature::FlashDecode);
@@ -115,17 +131,22 @@ Stage lower(Lowering& lowering, const Attention& op) {
                             .softcap = op.softcap,
                             .window = op.window,
                             .value_size = op.values.width,
-                            .sinks = lowering.weights.floats(op.sinks)};
-  const std::string flash = fmt::format("paged flash {} {}", lowering.instruction(), layer.formats);
-  const std::string few = splits ? fmt::format("paged split-key mma {}", layer.formats) : flash;
-  return {{out.extent == ValueInfo::Rows::Tokens ? flash : few, few}, [=, pool = layer.pool](const Batch& batch) {
-            AttentionArgs args = fixed;
-            args.sequences = batch.of(queries.extent, pool);
-            args.queries = queries.operand(batch);
-            args.out = out.operand_with_cleared_padding(batch);
-            if (splits && !out.is_wide(batch)) return decode_attention(batch.queue, args, workspace);
-            prompt_attention(batch.queue, args);
-          }};
+                            .sinks = lowering.weights.floats(op.sinks),
+                            .bidirectional = op.visibility == Visibility::Run};
+  const char* before = given.is_operand ? "" : "to 16 bits, ";
+  const std::string flash = fmt::format("{}paged flash {} {}", before, lowering.instruction(), layer.formats);
+  const std::string few = splits ? fmt::format("{}paged split-key mma {}", before, layer.formats) : flash;
+  const auto launch = [=, pool = layer.pool](const Batch& batch) {
+    if (!given.is_operand)
+      floats_to_operand(batch.queue, {queries.view(batch), fixed.cache.element, given.floats(), given.rows(batch)});
+    AttentionArgs args = fixed;
+    args.sequences = batch.of(queries.extent, pool);
+    args.queries = queries.operand(batch);
+    args.out = out.operand_with_cleared_padding(batch);
+    if (splits && !out.is_prefill(batch)) return decode_attention(batch.queue, args, workspace);
+    prompt_attention(batch.queue, args);
+  };
+  return result.deliver({{out.extent == ValueInfo::Rows::Tokens ? flash : few, few}, launch});
 }
 
 }  // namespace sluice::cuda

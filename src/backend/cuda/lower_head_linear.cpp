@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <numeric>
 
 #include "backend/cuda/ops/head_linear.h"
@@ -7,23 +8,27 @@ namespace sluice::cuda {
 
 Stage lower(Lowering& lowering, const HeadLinear& op) {
   Activations& activations = lowering.activations;
-  const Activation in = lowering.viewed(op.in);
-  const Activation out = activations[op.out];
+  const DeviceValue in = activations[op.in];
+  const DeviceValue out = activations[op.out];
   const Matrix matrix = lowering.weights.of_experts({op.matrices});
-  HeadSlots fixed{.heads = static_cast<int>(op.matrices.size()),
+  HeadLines fixed{.heads = static_cast<int>(op.matrices.size()),
                   .columns = static_cast<int>(op.matrices.front().columns),
                   .rows = static_cast<int>(op.matrices.front().rows),
                   .out = out.floats()};
 
-  const int64_t slots = int64_t{fixed.heads} * round_up(activations.capacity(in.extent), kWideBlockRows);
+  std::vector<float> scales;
+  for (const Weight& weight : op.matrices) scales.push_back(weight.scale);
+  if (std::ranges::count(scales, 1) != fixed.heads) fixed.head_scales = lowering.weights.floats(scales);
+
+  const int64_t lines = int64_t{fixed.heads} * round_up(activations.capacity(in.extent), kGemmBlockRows);
   fixed.inputs.pitch = round_up(fixed.columns, kSlabColumns);
-  fixed.inputs.data = activations.scratch(Scratch::ExpertInputs, slots * fixed.inputs.pitch * 2);
-  auto* products = reinterpret_cast<float*>(activations.scratch(Scratch::ExpertOutputs, slots * fixed.rows * 4));
+  fixed.inputs.data = activations.scratch(Scratch::ExpertInputs, lines * fixed.inputs.pitch * 2);
+  auto* products = reinterpret_cast<float*>(activations.scratch(Scratch::ExpertOutputs, lines * fixed.rows * 4));
   fixed.products = products;
   activations.lay_out_scratch(Scratch::ExpertTables, [&](Arena& arena) {
-    fixed.scales = arena.take<float>(slots);
-    fixed.block_heads = arena.take<float>(slots);
-    fixed.block_tokens = arena.take<int32_t>(slots);
+    fixed.scales = arena.take<float>(lines);
+    fixed.block_heads = arena.take<float>(lines);
+    fixed.block_tokens = arena.take<int32_t>(lines);
   });
 
   std::vector<float> heads(fixed.heads);
@@ -31,21 +36,22 @@ Stage lower(Lowering& lowering, const HeadLinear& op) {
   // With a block for each head, the weights can start on their way before the inputs are there.
   const ExpertBlocks one_block_each{.experts = lowering.weights.floats(heads), .settled = true};
 
-  return {describe_product(lowering, {op.in}, {&op.matrices.front(), 1}, " by head"), [=](const Batch& batch) {
-            HeadSlots args = fixed;
+  const ProductKernel kernel = choose_product(lowering, {in.extent, {&op.matrices.front(), 1}});
+  return {kernel.names(" by head"), [=](const Batch& batch) {
+            HeadLines args = fixed;
             args.in = in.view(batch);
             args.tokens = in.rows(batch);
             args.inputs.block_shift = out.operand(batch).block_shift;
-            args.slots_per_head = round_up(args.tokens, args.inputs.block_rows());
+            args.lines_per_head = round_up(args.tokens, args.inputs.block_rows());
             split_heads(batch.queue, args);
             const ProductArgs product{matrix,
                                       args.inputs,
-                                      args.heads * args.slots_per_head,
+                                      args.heads * args.lines_per_head,
                                       {.token_scales = args.scales, .out = products, .width = args.rows},
-                                      args.slots_per_head == args.inputs.block_rows() && !in.is_wide(batch)
+                                      args.lines_per_head == args.inputs.block_rows() && !in.is_prefill(batch)
                                           ? one_block_each
                                           : ExpertBlocks{args.block_heads, args.block_tokens}};
-            in.is_wide(batch) ? wide_product(batch.queue, product) : narrow_product(batch.queue, product);
+            kernel.launch(batch, product);
             join_heads(batch.queue, args);
           }};
 }

@@ -40,10 +40,8 @@ Stage lower(Lowering& lowering, std::span<const Linear* const> ops) {
     }
   }
   if (!bias.empty()) bias.resize(rows);
-  require(WeightStore::part_count(weights) <= Matrix::kMaxParts, "one product joins at most {} formats",
+  require(WeightStore::part_count(weights) <= Matrix::kMaxParts, "one product joins at most {} formats or scales",
           Matrix::kMaxParts);
-  require(!first.residual || !lowering.activations[*first.residual].is_operand,
-          "attention or a gate cannot be a residual");
 
   const ProductInput in(lowering, first.in);
   const Matrix matrix = lowering.weights.stacked(lists);
@@ -52,13 +50,14 @@ Stage lower(Lowering& lowering, std::span<const Linear* const> ops) {
                     .bias = lowering.weights.floats(bias),
                     .accumulate = first.residual.has_value()};
   for (int op = 0, part = 0; op < std::ssize(ops) && epilogue.out != nullptr; ++op) {
-    const Activation& out = lowering.activations[ops[op]->out];
+    const DeviceValue& out = lowering.activations[ops[op]->out];
     for (int column = 0; column < out.width; column += matrix.parts.at(part++).rows) {
       epilogue.places.at(part) = {out.floats() + column, out.width};
     }
   }
-  return {describe_product(lowering, first.in, weights, first.residual ? " + residual" : ""),
-          [=](const Batch& batch) { in.multiply(batch, matrix, epilogue); }};
+  const ProductKernel kernel = choose_product(lowering, {in.operand().extent, weights, first.in.norm.has_value()});
+  return {kernel.names(first.residual ? " + residual" : ""),
+          [=](const Batch& batch) { in.multiply(batch, kernel, matrix, epilogue); }};
 }
 
 Stage lower(Lowering& lowering, const Linear& op) { return lower(lowering, std::array{&op}); }
@@ -67,23 +66,27 @@ Stage lower(Lowering& lowering, const GatedLinear& op) {
   const std::array weights{op.gate, op.up};
   const Gating gating = op.gating;
   const ProductInput in(lowering, op.in);
-  Activation& out = lowering.activations[op.out];
+  const ProductKernel kernel = choose_product(lowering, {in.operand().extent, weights, op.in.norm.has_value()});
+  OperandResult result(lowering.activations, op.out);
+  DeviceValue& out = result.operand();
   if (can_fuse_gate(lowering, op.in, op.gate, op.up, op.gating)) {
     const Matrix matrix = lowering.weights.interleaved({&op.gate, 1}, {&op.up, 1});
     out.scale = scale_for_f16(lowering.weights.gated_bound(matrix, 1, op.in.norm->weight));
-    return {describe_product(lowering, op.in, weights, " + gate"), [=](const Batch& batch) {
-              in.multiply(batch, matrix,
-                          {.gated = out.operand(batch), .gated_scale = out.scale, .gate_kind = gating.kind});
-            }};
+    const auto launch = [=](const Batch& batch) {
+      in.multiply(batch, kernel, matrix,
+                  {.gated = out.operand(batch), .gated_scale = out.scale, .gate_activation = gating.activation});
+    };
+    return result.deliver({kernel.names(" + gate"), launch});
   }
   const Matrix matrix = lowering.weights.stacked(weights);
   const int64_t rows = lowering.activations.capacity(out.extent);
   auto* both = reinterpret_cast<float*>(lowering.activations.scratch(Scratch::GateAndUp, rows * 2 * out.width * 4));
   out.token_scales = lowering.workspace.take<float>(rows);
-  return {describe_product(lowering, op.in, weights, ", gate"), [=](const Batch& batch) {
-            in.multiply(batch, matrix, {.out = both, .width = 2 * out.width});
-            gate_to_f16(batch.queue, {both, out.width, out.operand(batch), out.token_scales, out.rows(batch), gating});
-          }};
+  const auto launch = [=](const Batch& batch) {
+    in.multiply(batch, kernel, matrix, {.out = both, .width = 2 * out.width});
+    gate_to_f16(batch.queue, {both, out.width, out.operand(batch), out.token_scales, out.rows(batch), gating});
+  };
+  return result.deliver({kernel.names(", gate"), launch});
 }
 
 }  // namespace sluice::cuda

@@ -34,7 +34,9 @@ Stage lower(Lowering& lowering, const ShortConvolution& op) {
        .tap_count = static_cast<int>(op.taps.size()),
        .width = lowering.plan[op.in].width,
        .out = lowering.floats(op.out),
-       .journal = journal(lowering, lowering.plan[op.in].width)},
+       .journal = journal(lowering, lowering.plan[op.in].width),
+       .bias = lowering.weights.floats(op.bias),
+       .activation = op.activation},
       [](const Batch& batch, const ConvolutionArgs& args) { short_convolution(batch.queue, args); });
 }
 
@@ -57,6 +59,20 @@ Stage lower(Lowering& lowering, const GatedDelta& op) {
         if (batch.shape.role == Role::Prompt) return chunked_gated_delta(batch.queue, args, chunks);
         gated_delta(batch.queue, args);
       });
+}
+
+Stage lower(Lowering& lowering, const SelectiveScan& op) {
+  require(op.heads.state_size <= kMaxScanStateSize, "a Mamba-2 state has at most {} rows, not {}; use --device cpu",
+          kMaxScanStateSize, op.heads.state_size);
+  return stateful<ScanArgs>(lowering, op.slot, {"selective scan", "selective scan"},
+                            {.heads = op.heads,
+                             .in = lowering.floats(op.in),
+                             .steps = lowering.floats(op.steps),
+                             .decay_rates = lowering.weights.floats(op.decay_rates),
+                             .skips = lowering.weights.floats(op.skips),
+                             .out = lowering.floats(op.out),
+                             .journal = journal(lowering, lowering.plan[op.in].width + lowering.plan[op.steps].width)},
+                            [](const Batch& batch, const ScanArgs& args) { selective_scan(batch.queue, args); });
 }
 
 }  // namespace sluice::cuda

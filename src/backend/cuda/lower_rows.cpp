@@ -3,44 +3,85 @@
 #include "backend/cuda/lowering.h"
 #include "backend/cuda/ops/combine.h"
 #include "backend/cuda/ops/embed.h"
+#include "backend/cuda/ops/hadamard.h"
+#include "backend/cuda/ops/pool.h"
 #include "base/error.h"
 
 namespace sluice::cuda {
+namespace {
+
+const int32_t* indices_of(const Batch& batch, Embed::Index index) {
+  switch (index) {
+    case Embed::Index::Token: break;
+    case Embed::Index::Position: return batch.positions;
+    case Embed::Index::Segment: return batch.segments;
+  }
+  return batch.tokens;
+}
+
+}  // namespace
 
 Stage lower(Lowering& lowering, const Embed& op) {
-  const Activation out = lowering.activations[op.out];
-  const auto stage = [&](auto table) -> Stage {
+  const DeviceValue out = lowering.activations[op.out];
+  const auto stage = [&](auto table, float scale) -> Stage {
     const std::string name = fmt::format("gather {}", traits(op.table.format).name);
-    return {{name, name}, [=, scale = op.scale](const Batch& batch) {
-              gather_rows(batch.queue, table, {batch.tokens, batch.shape.rows, out.width, out.floats(), scale});
+    return {{name, name}, [=, index = op.index, adds = op.residual.has_value()](const Batch& batch) {
+              gather_rows(batch.queue, table,
+                          {indices_of(batch, index), batch.shape.rows, out.width, out.floats(), scale, adds});
             }};
   };
   if (op.table.format == Format::F32)
-    return stage(View{.floats = lowering.weights.untiled(op.table), .width = out.width});
-  return stage(lowering.weights.stacked({&op.table, 1}));
+    return stage(View{.floats = lowering.weights.untiled(op.table), .width = out.width}, op.scale * op.table.scale);
+  return stage(lowering.weights.stacked({&op.table, 1}), op.scale);
 }
 
 Stage lower(Lowering& lowering, const SelectRows& op) {
-  const Activation in = lowering.viewed(op.in);
-  const Activation out = lowering.activations[op.out];
+  const DeviceValue in = lowering.activations[op.in];
+  const DeviceValue out = lowering.activations[op.out];
   return {{"gather", "gather"}, [=](const Batch& batch) {
             gather_rows(batch.queue, in.view(batch), {batch.output_rows, batch.shape.outputs, out.width, out.floats()});
           }};
 }
 
+Stage lower(Lowering& lowering, const Pool& op) {
+  const PoolArgs fixed{.kind = op.kind,
+                       .width = lowering.plan[op.in].width,
+                       .in = lowering.floats(op.in),
+                       .out = lowering.floats(op.out)};
+  return {{"pool", "pool"}, [=](const Batch& batch) {
+            PoolArgs args = fixed;
+            args.sequences = batch.sequences;
+            args.output_rows = batch.output_rows;
+            args.outputs = batch.shape.outputs;
+            pool_rows(batch.queue, args);
+          }};
+}
+
+Stage lower(Lowering& lowering, const Hadamard& op) {
+  const DeviceValue in = lowering.activations[op.in];
+  float* out = lowering.floats(op.out);
+  return {{"Hadamard", "Hadamard"}, [=, order = op.order](const Batch& batch) {
+            hadamard(batch.queue, {in.view(batch), order, out, in.rows(batch)});
+          }};
+}
+
 Stage lower(Lowering& lowering, const Combine& op) {
-  const Activation in = lowering.viewed(op.in);
-  const Activation gate = op.gate ? lowering.viewed(*op.gate) : Activation{};
+  const DeviceValue in = lowering.activations[op.in];
+  const DeviceValue gate = op.gate ? lowering.activations[*op.gate] : DeviceValue{};
   const CombineArgs fixed{.first_column = op.first_column,
                           .norm = op.norm ? lowering.weights.floats(op.norm->weight) : nullptr,
-                          .norm_size = op.norm ? static_cast<int>(op.norm->weight.size()) : 0,
+                          .norm_size = op.norm ? op.norm->group_size() : 0,
                           .epsilon = op.norm ? op.norm->epsilon : 0,
                           .gating = op.gating,
                           .accumulate = op.residual.has_value(),
                           .scale = op.scale,
                           .softcap = op.softcap,
-                          .out = lowering.floats(op.residual.value_or(op.out)),
-                          .width = lowering.plan[op.out].width};
+                          .out = lowering.floats(op.out),
+                          .width = lowering.plan[op.out].width,
+                          .subtracts_mean = op.norm && op.norm->kind == Norm::Kind::Layer,
+                          .norm_groups = op.norm ? op.norm->groups : 1,
+                          .norm_bias = op.norm ? lowering.weights.floats(op.norm->bias) : nullptr,
+                          .activation = op.activation};
   return {{"combine", "combine"}, [=](const Batch& batch) {
             CombineArgs args = fixed;
             args.in = in.view(batch);
@@ -51,8 +92,7 @@ Stage lower(Lowering& lowering, const Combine& op) {
 }
 
 Stage lower(Lowering& lowering, const Sample& op) {
-  const Activation logits = lowering.activations[op.logits];
-  require(!logits.is_operand, "only a product can follow a gate");
+  const DeviceValue logits = lowering.activations[op.logits];
   std::byte* workspace =
       lowering.workspace.take(SampleArgs::workspace_bytes(lowering.activations.capacity(logits.extent), logits.width));
   return {{"summarize, choose", "summarize, choose"}, [=](const Batch& batch) {

@@ -38,22 +38,29 @@ struct Lowering {
   std::map<std::array<int, 4>, DecodeWorkspace> decode_workspaces;  // by the shape of the heads, and the rows
   // The input whose operand is in the scratch memory, so that the next product need not make it again.
   const Input* prepared_input = nullptr;
-  Activation prepared_operand;
+  DeviceValue prepared_operand;
   int op = 0;  // the index of the one at hand
 
   std::string_view instruction() const { return gpu.wgmma ? "wgmma" : "mma"; }
 
-  // For a kernel that reads the value through a View.
-  const Activation& viewed(Value value) {
-    require(activations[value].element == ElementType::F16, "only attention can take BF16 queries");
-    return activations[value];
-  }
+  // For an op that encodings.cpp lists as reading only floats.
+  float* floats(Value value) { return activations[value].floats(); }
+};
 
-  // For a kernel that takes the value only as floats.
-  float* floats(Value value) {
-    require(!activations[value].is_operand, "only a product or a combination can follow attention or a gate");
-    return activations[value].floats();
-  }
+// The result of a kernel that writes a 16-bit operand. That is the value itself, unless its readers chose floats.
+class OperandResult {
+ public:
+  OperandResult(Activations& activations, Value value, ElementType element = ElementType::F16);
+
+  // Where the kernel writes. Its lowering sets the scales.
+  DeviceValue& operand() { return value_.is_operand ? value_ : scratch_; }
+  // Ends the stage with the conversion to floats, if there must be one.
+  Stage deliver(Stage stage) const;
+
+ private:
+  DeviceValue& value_;
+  DeviceValue scratch_;
+  ElementType element_;
 };
 
 // How many of the first ops are Linears of one input, which can be one product.
@@ -73,6 +80,9 @@ Stage lower(Lowering& lowering, const Combine& op);
 Stage lower(Lowering& lowering, const RopeAndStoreLatent& op);
 Stage lower(Lowering& lowering, const ShortConvolution& op);
 Stage lower(Lowering& lowering, const GatedDelta& op);
+Stage lower(Lowering& lowering, const SelectiveScan& op);
+Stage lower(Lowering& lowering, const Hadamard& op);
+Stage lower(Lowering& lowering, const Pool& op);
 Stage lower(Lowering& lowering, const SelectRows& op);
 Stage lower(Lowering& lowering, const Feed& op);
 Stage lower(Lowering& lowering, const Emit& op);

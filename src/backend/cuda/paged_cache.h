@@ -21,7 +21,8 @@ class PagedCache {
                                   .outer_stride = page_bytes,
                                   .head_stride = head_bytes,
                                   .size = slot.width,
-                                  .quantized = slot.format == Format::Q8_0},
+                                  .quantized = traits(slot.format).block_weights > 1,
+                                  .nibbles = slot.format == Format::Q4_0},
                         .pool = slot.pool});
     }
   }

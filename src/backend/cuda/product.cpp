@@ -3,24 +3,81 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backend/common/expert_stages.h"
 #include "base/error.h"
 
 namespace sluice::cuda {
+namespace {
+
+std::string formats_of(std::span<const Weight> weights) {
+  std::string formats;
+  for (size_t index = 0; index < weights.size(); ++index) {
+    const Format format = weights[index].format;
+    if (index > 0 && format == weights[index - 1].format) continue;
+    formats += fmt::format("{}{}{}", index > 0 ? "/" : "", traits(format).name,
+                           tiled_format(format) != format ? " as F16" : "");
+  }
+  return formats;
+}
+
+// Hopper's F16 rate is not reduced, so int8 gains nothing there.
+bool takes_int8(const Lowering& lowering, const ProductNeeds& needs) {
+  const auto is_quantized = [](const Weight& weight) { return tiled_format(weight.format) != Format::F16; };
+  return needs.expert_lines > 0 && !lowering.gpu.wgmma && lowering.options.enabled(Feature::IntDot) &&
+         std::ranges::all_of(needs.weights, is_quantized);
+}
+
+}  // namespace
+
+ProductKernel choose_product(Lowering& lowering, const ProductNeeds& needs) {
+  const auto name = [&](std::string_view product) {
+    return fmt::format("{}{} {}", needs.normed ? "norm, " : "", product, formats_of(needs.weights));
+  };
+  ProductKernel kernel;
+  kernel.names_ = {name("GEMV mma"), name("GEMV mma")};
+  if (needs.extent == ValueInfo::Rows::Outputs) return kernel;
+  if (!takes_int8(lowering, needs)) {
+    kernel.prompt_kind_ = ProductKernel::Kind::Gemm;
+    kernel.names_.prompt = name(fmt::format("GEMM {}", lowering.instruction()));
+    return kernel;
+  }
+  const auto columns = static_cast<int>(std::ranges::max(needs.weights, {}, &Weight::columns).columns);
+  kernel.prompt_kind_ = ProductKernel::Kind::Int8Gemm;
+  kernel.int8_stages_ = expert_stages(lowering.options.expert_stages, lowering.gpu.architecture,
+                                      needs.weights.front().format, needs.weights.back().format);
+  kernel.int8_operand_ =
+      lowering.activations.scratch(Scratch::Int8Operand, int8_operand_bytes(needs.expert_lines, columns));
+  kernel.names_.prompt = name(fmt::format("GEMM int8 in {} stages", kernel.int8_stages_));
+  return kernel;
+}
+
+void ProductKernel::launch(const Batch& batch, const ProductArgs& args) const {
+  if (batch.shape.role == Role::Generated || prompt_kind_ == Kind::Gemv) return gemv(batch.queue, args);
+  const auto multiply = [&](const Matrix& matrix) {
+    ProductArgs own = args;
+    own.matrix = matrix;
+    if (prompt_kind_ == Kind::Int8Gemm) return int8_gemm(batch.queue, own, int8_operand_, int8_stages_);
+    gemm(batch.queue, own);
+  };
+  // A step that streams multiplies by a copy of an offloaded matrix.
+  if (batch.streamer != nullptr) return batch.streamer->use_staged(batch.queue.stream, args.matrix, multiply);
+  multiply(args.matrix);
+}
+
+KernelChoice ProductKernel::names(std::string_view rest) const {
+  return {fmt::format("{}{}", names_.prompt, rest), fmt::format("{}{}", names_.generated, rest)};
+}
 
 ProductInput::ProductInput(Lowering& lowering, const Input& input)
     : operand_(lowering.activations[input.value]),
       is_prepared_here_(!operand_.is_operand),
       fuses_(lowering.options.enabled(Feature::Fusion)) {
-  if (operand_.is_operand) {
-    require(!input.norm && operand_.element == ElementType::F16,
-            "only a product without a norm can follow attention or a gate");
-    return;
-  }
+  if (operand_.is_operand) return;
   source_ = {.rows = operand_.floats(), .width = operand_.width};
   is_ready_ = fuses_ && lowering.prepared_input != nullptr && same_input(*lowering.prepared_input, input);
   if (!is_ready_) {
-    Activation& fresh = lowering.prepared_operand =
-        lowering.activations.scratch_operand(operand_.width, operand_.extent);
+    DeviceValue& fresh = lowering.prepared_operand;
+    fresh = lowering.activations.scratch_operand(Scratch::Operand, operand_.width, operand_.extent);
     if (!input.norm) fresh.token_scales = lowering.workspace.take<float>(lowering.activations.capacity(fresh.extent));
     lowering.prepared_input = &input;
   }
@@ -35,8 +92,8 @@ ProductInput::ProductInput(Lowering& lowering, const Input& input)
 }
 
 bool ProductInput::normalizes_in_product(const Batch& batch) const {
-  return fuses_ && is_prepared_here_ && !operand_.is_wide(batch) &&
-         narrow_product_can_normalize(operand_.rows(batch), operand_.width);
+  return fuses_ && is_prepared_here_ && !operand_.is_prefill(batch) &&
+         gemv_can_normalize(operand_.rows(batch), operand_.width);
 }
 
 void ProductInput::prepare(const Batch& batch) const {
@@ -44,22 +101,14 @@ void ProductInput::prepare(const Batch& batch) const {
     norm(batch.queue, {source_, operand_.operand(batch), operand_.rows(batch), operand_.token_scales});
 }
 
-void ProductInput::multiply(const Batch& batch, const Matrix& matrix, Epilogue epilogue) const {
+void ProductInput::multiply(const Batch& batch, const ProductKernel& kernel, const Matrix& matrix,
+                            Epilogue epilogue) const {
   epilogue.scale = 1 / operand_.scale;
   epilogue.token_scales = operand_.token_scales;
   const ProductArgs args{matrix, operand_.operand(batch), operand_.rows(batch), epilogue};
-  if (normalizes_in_product(batch)) return narrow_product(batch.queue, args, source_);
+  if (normalizes_in_product(batch)) return gemv(batch.queue, args, source_);
   prepare(batch);
-  operand_.is_wide(batch) ? streamed(batch, args, wide_product) : narrow_product(batch.queue, args);
-}
-
-void streamed(const Batch& batch, ProductArgs args,
-              const std::function<void(const Queue&, const ProductArgs&)>& multiply) {
-  if (batch.streamer == nullptr) return multiply(batch.queue, args);
-  batch.streamer->use_staged(batch.queue.stream, args.matrix, [&](const Matrix& staged) {
-    args.matrix = staged;
-    multiply(batch.queue, args);
-  });
+  kernel.launch(batch, args);
 }
 
 bool same_input(const Input& a, const Input& b) {
@@ -68,24 +117,9 @@ bool same_input(const Input& a, const Input& b) {
 }
 
 bool can_fuse_gate(const Lowering& lowering, const Input& input, const Weight& gate, const Weight& up, Gating gating) {
-  return lowering.options.enabled(Feature::Fusion) && input.norm && gate.format == up.format &&
-         (gating.kind == Gating::Kind::Silu || gating.kind == Gating::Kind::Gelu);
-}
-
-KernelChoice describe_product(const Lowering& lowering, const Input& input, std::span<const Weight> weights,
-                              std::string_view epilogue) {
-  std::string formats;
-  for (size_t index = 0; index < weights.size(); ++index) {
-    const Format format = weights[index].format;
-    if (index > 0 && format == weights[index - 1].format) continue;
-    formats += fmt::format("{}{}{}", index > 0 ? "/" : "", traits(format).name,
-                           tiled_format(format) != format ? " as F16" : "");
-  }
-  const auto name = [&](std::string_view product, std::string_view instruction) {
-    return fmt::format("{}{} {} {}{}", input.norm ? "norm, " : "", product, instruction, formats, epilogue);
-  };
-  const bool wide = lowering.plan[input.value].rows == ValueInfo::Rows::Tokens;
-  return {wide ? name("wide", lowering.instruction()) : name("narrow", "mma"), name("narrow", "mma")};
+  return lowering.options.enabled(Feature::Fusion) && input.norm && gate.format == up.format && gate.scale == 1 &&
+         up.scale == 1 && !gating.clamped &&
+         (gating.activation == Activation::Silu || gating.activation == Activation::Gelu);
 }
 
 }  // namespace sluice::cuda

@@ -10,6 +10,35 @@
 
 namespace sluice::cuda {
 
+// The products of one op, as far as the choice of their kernel depends on them.
+struct ProductNeeds {
+  ValueInfo::Rows extent = ValueInfo::Rows::Tokens;
+  std::span<const Weight> weights;  // for experts, one expert's, with the down matrix last
+  bool normed = false;
+  int64_t expert_lines = 0;  // the most rows of an operand that is grouped by routes; 0: there are no routes
+};
+
+// The kernel that an op's products run in each step. Only choose_product makes one.
+class ProductKernel {
+ public:
+  void launch(const Batch& batch, const ProductArgs& args) const;
+  // For `inspect`. `rest` names what the op does besides.
+  KernelChoice names(std::string_view rest) const;
+
+ private:
+  friend ProductKernel choose_product(Lowering& lowering, const ProductNeeds& needs);
+  enum class Kind { Gemv, Gemm, Int8Gemm };
+  ProductKernel() = default;
+
+  Kind prompt_kind_ = Kind::Gemv;  // generated tokens always take the GEMV
+  int int8_stages_ = 0;
+  std::byte* int8_operand_ = nullptr;
+  KernelChoice names_;
+};
+
+// The choice depends on the card and the weights, and never on the number of tokens.
+ProductKernel choose_product(Lowering& lowering, const ProductNeeds& needs);
+
 // Makes a product's input an F16 operand. Real models pass that range, so each operand is scaled by a power of two,
 // chosen at load from a bound that no input can exceed. That needs no pass over the activations, and is the same for
 // every batch.
@@ -17,9 +46,9 @@ class ProductInput {
  public:
   ProductInput(Lowering& lowering, const Input& input);
 
-  const Activation& operand() const { return operand_; }
+  const DeviceValue& operand() const { return operand_; }
 
-  // Whether the narrow product makes its operand itself in this step, given source().
+  // Whether the GEMV makes its operand itself in this step, given source().
   bool normalizes_in_product(const Batch& batch) const;
   const NormSource& source() const { return source_; }
 
@@ -27,27 +56,19 @@ class ProductInput {
   void prepare(const Batch& batch) const;
 
   // The whole of a dense product.
-  void multiply(const Batch& batch, const Matrix& matrix, Epilogue epilogue) const;
+  void multiply(const Batch& batch, const ProductKernel& kernel, const Matrix& matrix, Epilogue epilogue) const;
 
  private:
-  Activation operand_;
+  DeviceValue operand_;
   NormSource source_;
   bool is_prepared_here_;
   bool is_ready_ = false;  // an earlier product has left the operand
   bool fuses_;
 };
 
-// Runs a wide product, on a copy of the matrix if that is offloaded and the step streams.
-void streamed(const Batch& batch, ProductArgs args,
-              const std::function<void(const Queue&, const ProductArgs&)>& multiply);
-
 bool same_input(const Input& a, const Input& b);
 
 // Whether the gate can be the product's epilogue, which needs interleaved weights and a bound on its result.
 bool can_fuse_gate(const Lowering& lowering, const Input& input, const Weight& gate, const Weight& up, Gating gating);
-
-// For `inspect`: the kernel of each role, with the formats of the weights.
-KernelChoice describe_product(const Lowering& lowering, const Input& input, std::span<const Weight> weights,
-                              std::string_view epilogue);
 
 }  // namespace sluice::cuda

@@ -11,7 +11,7 @@ namespace {
 struct AttentionArguments {
   PageTables tables;
   Address queries, target, segments, rows, keys, values, sinks;
-  int heads, kv_heads, first_row, row_count, window, most_segments;
+  int heads, kv_heads, first_row, row_count, window, last_of_run, most_segments;
   float scale, softcap;
 };
 
@@ -57,10 +57,12 @@ std::optional<Attender> coopmat_attender(const Lowering& lowering, const Attenti
   return Attender{lowering.pipeline(kernel), lines};
 }
 
-void record_runs(const Batch& batch, const Attender& attender, AttentionArguments arguments, int64_t work_of_key) {
+void record_runs(const Batch& batch, const Attender& attender, AttentionArguments arguments, Visibility visibility,
+                 int64_t work_of_key) {
   for (const Run& run : batch.prompt_runs) {
     arguments.row_count = static_cast<int>(run.tokens.size());
     const int end = run.position + arguments.row_count;
+    if (visibility == Visibility::Run) arguments.last_of_run = end - 1;
     const int keys = arguments.window > 0 ? std::min(end, arguments.window + kPageTokens) : end;
     const Grid grid{arguments.kv_heads,
                     ceil_div(arguments.row_count * (arguments.heads / arguments.kv_heads), attender.lines)};
@@ -75,7 +77,7 @@ void record_runs(const Batch& batch, const Attender& attender, AttentionArgument
 
 Stage lower(Lowering& lowering, const Attention& op) {
   const Tuning& tuning = lowering.tuning;
-  const Activation queries = lowering[op.queries];
+  const DeviceValue queries = lowering[op.queries];
   const int group = op.heads.queries / op.heads.kv;
   require(op.values.width % 8 == 0, "the values' size must be a multiple of 8, not {}", op.values.width);
   const AttentionArguments fixed{.tables = lowering.tables(op.keys.slot),
@@ -91,34 +93,35 @@ Stage lower(Lowering& lowering, const Attention& op) {
                                  .scale = op.scale,
                                  .softcap = op.softcap};
 
-  const Attender narrow = plain_attender(lowering, op, tuning.frugal ? 4 : group);
-  const int blocks = ceil_div(group, narrow.lines);
+  const Attender decode = plain_attender(lowering, op, tuning.frugal ? 4 : group);
+  const int blocks = ceil_div(group, decode.lines);
   const int segments = !tuning.splits_keys ? 0 : tuning.frugal ? 4 : std::clamp(256 / (op.heads.kv * blocks), 8, 64);
   lowering.reserve(Scratch::Results,
-                   4 * lowering.most_narrow_rows(queries.extent) * op.heads.queries * segments * (op.values.width + 2));
+                   4 * lowering.most_decode_rows(queries.extent) * op.heads.queries * segments * (op.values.width + 2));
   const Pipeline* merge =
       lowering.pipeline(attention_kernel(lowering, op, "attention_merge", tuning.frugal ? 32 : 128, 1));
   KernelChoice names{.generated = segments != 0 ? "split-key attention + merge" : "flash attention"};
   names.prompt = names.generated;
-  Attender wide;
+  Attender prefill;
   if (queries.extent == Extent::Tokens) {
     const std::optional<Attender> coopmat = coopmat_attender(lowering, op);
-    wide = coopmat ? *coopmat : plain_attender(lowering, op, tuning.frugal ? 4 : 8);
+    prefill = coopmat ? *coopmat : plain_attender(lowering, op, tuning.frugal ? 4 : 8);
     names.prompt = coopmat ? "coopmat flash attention" : "flash attention";
-    require(ceil_div(int64_t{lowering.limits.prompt_rows} * group, wide.lines) <= kMaxGroups,
+    require(ceil_div(int64_t{lowering.limits.prompt_rows} * group, prefill.lines) <= kMaxGroups,
             "a step has too many tokens for {} heads; lower -ub", op.heads.queries);
   }
 
   // A multiplication here takes about as long as four of a product's.
   const int64_t work_of_key = int64_t{4} * op.heads.queries * (op.heads.size + op.values.width);
-  return {names, [=](const Batch& batch) {
+  return {names, [=, visibility = op.visibility](const Batch& batch) {
             AttentionArguments arguments = fixed;
             arguments.rows = batch.rows(queries.extent);
-            if (batch.is_wide(queries.extent)) return record_runs(batch, wide, arguments, work_of_key);
+            if (batch.is_prefill(queries.extent))
+              return record_runs(batch, prefill, arguments, visibility, work_of_key);
             const int rows = batch.count(queries.extent);
             arguments.segments = batch.scratch[Scratch::Results];
             arguments.most_segments = segments;
-            batch.recorder.dispatch(narrow.pipeline, arguments, {fixed.kv_heads * std::max(segments, 1), blocks, rows},
+            batch.recorder.dispatch(decode.pipeline, arguments, {fixed.kv_heads * std::max(segments, 1), blocks, rows},
                                     {{fixed.queries, fixed.keys}, {segments != 0 ? arguments.segments : fixed.target}});
             if (segments != 0)
               batch.recorder.dispatch(merge, arguments, {fixed.heads, rows}, {{arguments.segments}, {fixed.target}});

@@ -23,7 +23,7 @@ struct MixArguments {
 }  // namespace
 
 Stage lower(Lowering& lowering, const Route& op) {
-  const Activation logits = lowering[op.logits];
+  const DeviceValue logits = lowering[op.logits];
   const int most = (lowering.tuning.shared_bytes - 2048) / 16;
   require(logits.width <= most, "a router has {} experts, and shared memory has room for {}", logits.width, most);
   const RouteArguments arguments{.logits = logits.address,
@@ -47,12 +47,12 @@ Stage lower(Lowering& lowering, const Route& op) {
 
 Stage lower(Lowering& lowering, const Experts& op) {
   const Tuning& tuning = lowering.tuning;
-  const Activation in = lowering[op.in.value];
-  const Activation routes = lowering[op.routes];
-  const Activation out = lowering[op.out];
+  const DeviceValue in = lowering[op.in.value];
+  const DeviceValue routes = lowering[op.routes];
+  const DeviceValue out = lowering[op.out];
   const int experts = op.count();
   const int used = routes.width / 2;
-  const auto hidden = static_cast<int>(op.gate.matrices.front().rows);
+  const auto hidden = static_cast<int>(op.up.matrices.front().rows);
   const auto lines = static_cast<int>(lowering.most_rows(in.extent)) * used;
   const int most_blocks = most_expert_blocks(expert_block_lines(tuning, 0, experts), lines, experts);
   require(most_blocks <= kMaxGroups, "a step has too many tokens for {} experts each; lower -ub", used);
@@ -78,7 +78,7 @@ Stage lower(Lowering& lowering, const Experts& op) {
           [=, &tuning, adds = op.residual.has_value()](const Batch& batch) {
             const int tokens = batch.count(in.extent);
             Address choices = routes.address;
-            if (batch.is_wide(in.extent)) {
+            if (batch.is_prefill(in.extent)) {
               choices = batch.scratch[Scratch::Blocks];
               const int block_lines = expert_block_lines(tuning, tokens * used, experts);
               const int blocks = most_expert_blocks(block_lines, tokens * used, experts);

@@ -5,8 +5,8 @@
 namespace sluice::vulkan {
 
 Stage lower(Lowering& lowering, const Linear& op) {
-  const Activation in = lowering[op.in.value];
-  const Activation out = lowering[op.out];
+  const DeviceValue in = lowering[op.in.value];
+  const DeviceValue out = lowering[op.out];
   std::vector<Source> sources;
   for (const Projection& part : op.parts) sources.push_back({{&part.weight, 1}, part.bias});
   ProductForm form = ProductForm::of(lowering, op.in, out.width);
@@ -16,16 +16,16 @@ Stage lower(Lowering& lowering, const Linear& op) {
 }
 
 Stage lower(Lowering& lowering, const GatedLinear& op) {
-  const Activation in = lowering[op.in.value];
-  const Activation out = lowering[op.out];
+  const DeviceValue in = lowering[op.in.value];
+  const DeviceValue out = lowering[op.out];
   const GatedProduct product(lowering, {{&op.gate, 1}}, {{&op.up, 1}}, op.gating,
                              ProductForm::of(lowering, op.in, out.width));
   return {product.kernels(), [=](const Batch& batch) { product.record(batch, in.address, out.address); }};
 }
 
 Stage lower(Lowering& lowering, const HeadLinear& op) {
-  const Activation in = lowering[op.in];
-  const Activation out = lowering[op.out];
+  const DeviceValue in = lowering[op.in];
+  const DeviceValue out = lowering[op.out];
   const auto heads = static_cast<int>(op.matrices.size());
   const Source source{op.matrices};
   const Product product(

@@ -11,7 +11,7 @@ struct PortArguments {
 };
 
 Stage copy_stage(Lowering& lowering, int port, Value value, bool emits) {
-  const Activation own = lowering[value];
+  const DeviceValue own = lowering[value];
   const Address rows = lowering.mailbox.port(port);
   const int threads = lowering.tuning.row_threads();
   const Pipeline* copy = lowering.pipeline({"port", {threads}});

@@ -18,7 +18,7 @@ struct RopeArguments {
   int query_heads, kv_heads;
   uint32_t key_format, value_format;
   int normed, first_turned, pairs, adjacent;
-  float magnitude;
+  float magnitude, query_gain;
 };
 
 // Whole turns fall away in the shader's integer product, so the angle is as exact at any position.
@@ -32,9 +32,9 @@ std::vector<uint64_t> turns_of(const Rope& rope) {
 }
 
 // For queries, keys and values.
-std::vector<float> norms_of(int size, const std::array<const RmsNorm*, 3>& norms) {
+std::vector<float> norms_of(int size, const std::array<const Norm*, 3>& norms) {
   std::vector<float> table;
-  for (const RmsNorm* norm : norms) {
+  for (const Norm* norm : norms) {
     table.insert(table.end(), {norm != nullptr ? 1.0F : 0.0F, norm != nullptr ? norm->epsilon : 0});
     if (norm != nullptr) table.insert(table.end(), norm->weight.begin(), norm->weight.end());
     table.resize(round_up(table.size(), size + 2));
@@ -43,7 +43,7 @@ std::vector<float> norms_of(int size, const std::array<const RmsNorm*, 3>& norms
 }
 
 RopeArguments rope_arguments(Lowering& lowering, const Rope& rope, const CacheView& keys, int normed,
-                             const std::array<const RmsNorm*, 3>& norms) {
+                             const std::array<const Norm*, 3>& norms) {
   return {.tables = lowering.tables(keys.slot),
           .keys = lowering.cache.address(keys.slot),
           .turns = lowering.weights.put(turns_of(rope)),
@@ -52,17 +52,22 @@ RopeArguments rope_arguments(Lowering& lowering, const Rope& rope, const CacheVi
           .normed = normed,
           .pairs = static_cast<int>(rope.frequencies.size()),
           .adjacent = rope.pairing == Rope::Pairing::Adjacent,
-          .magnitude = rope.magnitude};
+          .magnitude = rope.magnitude,
+          .query_gain = rope.query_gain};
 }
 
-const Pipeline* rope_pipeline(const Lowering& lowering, int size) {
+const Pipeline* rope_pipeline(const Lowering& lowering, const Rope& rope, const CacheView& keys,
+                              const CacheView& values) {
+  const int size = keys.width;
   require(size % 8 == 0 && size <= kMostHeadSize, "the head size must be a multiple of 8 up to {}, not {}",
           kMostHeadSize, size);
   const int threads = std::min(round_up(size, 32), lowering.tuning.row_threads());
-  return lowering.pipeline({"rope_and_store", {threads, lowering.cache.segment_bytes(), size}});
+  return lowering.pipeline(
+      {"rope_and_store",
+       {threads, lowering.cache.segment_bytes(), size, keys.hadamard, values.hadamard, rope.query_period}});
 }
 
-void record_rope(const Batch& batch, const Pipeline* pipeline, RopeArguments arguments, const Activation& in,
+void record_rope(const Batch& batch, const Pipeline* pipeline, RopeArguments arguments, const DeviceValue& in,
                  int size) {
   arguments.source = in.address;
   arguments.rows = batch.rows(in.extent);
@@ -74,7 +79,7 @@ void record_rope(const Batch& batch, const Pipeline* pipeline, RopeArguments arg
 }  // namespace
 
 Stage lower(Lowering& lowering, const RopeAndStore& op) {
-  const auto pointer = [](const std::optional<RmsNorm>& norm) { return norm ? &*norm : nullptr; };
+  const auto pointer = [](const std::optional<Norm>& norm) { return norm ? &*norm : nullptr; };
   RopeArguments arguments = rope_arguments(lowering, op.rope, op.keys, op.heads.size,
                                            {pointer(op.query_norm), pointer(op.key_norm), pointer(op.value_norm)});
   arguments.queries = lowering[op.out].address;
@@ -82,15 +87,15 @@ Stage lower(Lowering& lowering, const RopeAndStore& op) {
   arguments.value_format = lowering.cache_format(op.values);
   arguments.query_heads = op.heads.queries;
   arguments.kv_heads = op.stores ? op.heads.kv : 0;
-  const Pipeline* rope = rope_pipeline(lowering, op.heads.size);
+  const Pipeline* rope = rope_pipeline(lowering, op.rope, op.keys, op.values);
   return {{"rope and store", "rope and store"}, [=, in = lowering[op.qkv], size = op.heads.size](const Batch& batch) {
             record_rope(batch, rope, arguments, in, size);
           }};
 }
 
 Stage lower(Lowering& lowering, const RopeAndStoreLatent& op) {
-  const Activation queries = lowering[op.queries];
-  const Activation latent = lowering[op.latent];
+  const DeviceValue queries = lowering[op.queries];
+  const DeviceValue latent = lowering[op.latent];
   const auto rank = static_cast<int>(op.norm.weight.size());
   RopeArguments for_key = rope_arguments(lowering, op.rope, op.keys, rank, {nullptr, &op.norm, nullptr});
   for_key.first_turned = rank;
@@ -98,7 +103,7 @@ Stage lower(Lowering& lowering, const RopeAndStoreLatent& op) {
   for_queries.queries = lowering[op.out].address;
   for_queries.query_heads = queries.width / latent.width;
   for_key.kv_heads = 1;
-  const Pipeline* rope = rope_pipeline(lowering, latent.width);
+  const Pipeline* rope = rope_pipeline(lowering, op.rope, op.keys, {});
   return {{"rope and store, twice", "rope and store, twice"}, [=](const Batch& batch) {
             record_rope(batch, rope, for_key, latent, latent.width);
             record_rope(batch, rope, for_queries, queries, latent.width);

@@ -15,7 +15,7 @@ struct SampleArguments {
 
 Stage lower(Lowering& lowering, const Sample& op) {
   constexpr int kChunkTokens = 256;
-  const Activation logits = lowering[op.logits];
+  const DeviceValue logits = lowering[op.logits];
   const int chunks = ceil_div(logits.width, kChunkTokens);
   require(chunks <= kMaxGroups, "a vocabulary of {} is too large", logits.width);
   lowering.reserve(Scratch::Blocks, int64_t{16} * lowering.limits.outputs * chunks);

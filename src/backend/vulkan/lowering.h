@@ -11,7 +11,7 @@ namespace sluice::vulkan {
 using Extent = ValueInfo::Rows;
 
 // F32 rows, without padding.
-struct Activation {
+struct DeviceValue {
   Address address = 0;
   int width = 0;
   Extent extent = Extent::Tokens;
@@ -36,7 +36,7 @@ struct Batch : StepAddresses {
   int count(Extent extent) const { return extent == Extent::Tokens ? shape.tokens : shape.outputs; }
   Address rows(Extent extent) const { return extent == Extent::Tokens ? token_rows : output_rows; }
   // Whether the prompt's kernels apply. Selected rows are few and far apart, so they go as generated ones do.
-  bool is_wide(Extent extent) const { return role == Role::Prompt && extent == Extent::Tokens; }
+  bool is_prefill(Extent extent) const { return role == Role::Prompt && extent == Extent::Tokens; }
 };
 
 struct Stage {
@@ -56,7 +56,7 @@ struct Lowering {
   std::vector<Address> buffers;
   PerScratch<int64_t> scratch_bytes{};
 
-  Activation operator[](Value value) const {
+  DeviceValue operator[](Value value) const {
     return {buffers[plan[value].buffer], plan[value].width, plan[value].rows};
   }
   const Pipeline* pipeline(const Kernel& kernel) const {
@@ -66,33 +66,38 @@ struct Lowering {
   uint32_t cache_format(const CacheView& view) const { return PagedCache::format_code(plan.slots[view.slot].format); }
   void reserve(Scratch kind, int64_t bytes) { scratch_bytes[kind] = std::max(scratch_bytes[kind], bytes); }
 
-  // The most rows of any step, and of one that is not wide.
+  // The most rows of any step, and of one that is not a prefill.
   int64_t most_rows(Extent extent) const {
     return extent == Extent::Tokens ? std::max(limits.prompt_rows, limits.generated_rows) : limits.outputs;
   }
-  int64_t most_narrow_rows(Extent extent) const {
+  int64_t most_decode_rows(Extent extent) const {
     return extent == Extent::Tokens ? limits.generated_rows : limits.outputs;
   }
 };
 
-// As the shaders take it.
+// These two are as the shaders take them.
+inline uint32_t activation_code(Activation activation) { return static_cast<uint32_t>(activation) + 1; }
+
 struct DeviceGating {
+  static constexpr uint32_t kClampedSilu = 8;
   uint32_t kind = 0;
   float slope = 0;
   float limit = 0;
 
   static DeviceGating of(const Gating& gating) {
-    return {static_cast<uint32_t>(gating.kind) + 1, gating.slope, gating.limit};
+    return {gating.clamped ? kClampedSilu : activation_code(gating.activation), gating.slope, gating.limit};
   }
 };
 
 // The arguments of two shaders that several ops use.
 struct CombineArguments {
-  static constexpr int kPlainRun = 512;  // where no norm sets one
+  static constexpr int kPlainStretch = 512;  // where no norm sets one
   Address source, norm, gate, target;
-  int source_pitch, first_column, columns, run, gate_columns, adds;
+  int source_pitch, first_column, columns, stretch, gate_columns, adds;
   float epsilon, scale, softcap;
   DeviceGating gating;
+  uint32_t activation = activation_code(Activation::Identity);
+  int subtracts_mean = 0, norm_groups = 1, has_bias = 0;
 };
 struct CopyArguments {
   Address source, target, selection;
@@ -111,6 +116,9 @@ Stage lower(Lowering& lowering, const RopeAndStoreLatent& op);
 Stage lower(Lowering& lowering, const Attention& op);
 Stage lower(Lowering& lowering, const ShortConvolution& op);
 Stage lower(Lowering& lowering, const GatedDelta& op);
+Stage lower(Lowering& lowering, const SelectiveScan& op);
+Stage lower(Lowering& lowering, const Hadamard& op);
+Stage lower(Lowering& lowering, const Pool& op);
 Stage lower(Lowering& lowering, const SelectRows& op);
 Stage lower(Lowering& lowering, const Feed& op);
 Stage lower(Lowering& lowering, const Emit& op);

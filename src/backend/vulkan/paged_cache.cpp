@@ -10,7 +10,9 @@ namespace {
 int64_t bytes_of_page(const Plan& plan, const CacheSlot& slot) {
   const int64_t elements = int64_t{slot.heads} * slot.width;
   if (plan.pools[slot.pool].rule == Retention::Rule::State) return 4 * elements;
-  return kPageTokens * (slot.format == Format::Q8_0 ? elements + elements / 8 : 2 * elements);
+  if (slot.format == Format::Q8_0) return kPageTokens * (elements + elements / 8);
+  if (slot.format == Format::Q4_0) return kPageTokens * (elements / 2 + elements / 8);
+  return kPageTokens * 2 * elements;
 }
 
 }  // namespace
@@ -35,9 +37,9 @@ PagedCache::PagedCache(const Plan& plan, const Limits& limits, Arena& arena, Wei
 }
 
 uint32_t PagedCache::format_code(Format format) {
-  constexpr std::array kFormats{Format::F16, Format::BF16, Format::Q8_0};
+  constexpr std::array kFormats{Format::F16, Format::BF16, Format::Q8_0, Format::Q4_0};
   const auto* found = std::ranges::find(kFormats, format);
-  require(found != kFormats.end(), "the cache cannot be {}; use f16, bf16 or q8_0", traits(format).name);
+  require(found != kFormats.end(), "the cache cannot be {}; use f16, bf16, q8_0 or q4_0", traits(format).name);
   return found - kFormats.begin();
 }
 

@@ -7,13 +7,13 @@
 namespace sluice::vulkan {
 namespace {
 
-constexpr int kWideThreads = 256;
+constexpr int kGemmThreads = 256;
 constexpr int kFrugalLines = 16;
 // A prompt takes the larger blocks once there are about enough of them to occupy a large GPU.
 constexpr int kEnoughBlocks = 96;
 
 struct ProductArguments {
-  Address weights, table, source, factors, bias, target, routes;
+  Address weights, table, source, factors, bias, row_scales, target, routes;
   int rows, columns, group, tokens, fan, shares_input, source_pitch, target_pitch, first_column, adds;
   float epsilon;
   DeviceGating gating;
@@ -59,8 +59,8 @@ int most_expert_blocks(int block_lines, int lines, int experts) {
 Product::Product(Lowering& lowering, Matrix matrix, const ProductForm& form)
     : tuning_(lowering.tuning), matrix_(std::move(matrix)), form_(form) {
   if (form.norm != nullptr) norm_ = lowering.weights.put(form.norm->weight);
-  const bool may_be_wide = form.extent == Extent::Tokens;
-  if (may_be_wide || !tuning_.fuses) {
+  const bool may_prefill = form.extent == Extent::Tokens;
+  if (may_prefill || !tuning_.fuses) {
     const int64_t lines = lowering.most_rows(form.extent) * (form.shares_input ? 1 : form.fan);
     lowering.reserve(Scratch::Operand, lines * operand_pitch() * (tuning_.half_operands ? 2 : 4));
     lowering.reserve(Scratch::Scales, lines * 4);
@@ -68,9 +68,9 @@ Product::Product(Lowering& lowering, Matrix matrix, const ProductForm& form)
   }
   for (const Part& part : matrix_.parts) {
     Variants& variants = variants_.emplace_back();
-    add_narrow(lowering, part, variants.narrow);
-    if (!may_be_wide) continue;
-    const auto add = [&](int rows, int lines) { variants.wide.push_back(wide_variant(lowering, part, rows, lines)); };
+    add_gemv(lowering, part, variants.gemv);
+    if (!may_prefill) continue;
+    const auto add = [&](int rows, int lines) { variants.gemm.push_back(gemm_variant(lowering, part, rows, lines)); };
     if (tuning_.frugal && !tuning_.coopmat) {
       add(64, kFrugalLines);
     } else if (tuning_.frugal || form.experts != 0) {
@@ -92,11 +92,11 @@ Kernel Product::kernel_for(const std::string& shader, const Part& part, int thre
   return kernel;
 }
 
-void Product::add_narrow(Lowering& lowering, const Part& part, std::vector<Variant>& variants) const {
+void Product::add_gemv(Lowering& lowering, const Part& part, std::vector<Variant>& variants) const {
   const int slices = slices_for(tuning_, matrix_.columns);
   const int threads = slices * kTileRows;
   const int64_t most_tokens =
-      form_.experts != 0 || tuning_.frugal ? 1 : std::min<int64_t>(lowering.most_narrow_rows(form_.extent), 8);
+      form_.experts != 0 || tuning_.frugal ? 1 : std::min<int64_t>(lowering.most_decode_rows(form_.extent), 8);
   const bool normalises = tuning_.fuses && form_.norm != nullptr;
   for (int tokens = 1; tokens < 2 * most_tokens; tokens *= 2) {
     const int shared_bytes = tokens * (16 * 9 * slices + 4 * threads + 160) + 4 * part.packing.table_words + 64;
@@ -109,13 +109,13 @@ void Product::add_narrow(Lowering& lowering, const Part& part, std::vector<Varia
   }
 }
 
-Product::Variant Product::wide_variant(Lowering& lowering, const Part& part, int rows, int lines) const {
+Product::Variant Product::gemm_variant(Lowering& lowering, const Part& part, int rows, int lines) const {
   const int room = tuning_.shared_bytes - 4 * part.packing.table_words - 8 * lines - 64;
   if (!tuning_.coopmat) {
     const auto fits = [&] { return 16 * (8 * rows + 9 * lines) <= room; };
     if (!fits()) rows = 64;
     require(fits(), "a product needs more than the device's {} bytes of shared memory", tuning_.shared_bytes);
-    Kernel kernel = kernel_for("matmul_tiled", part, tuning_.frugal ? rows : kWideThreads, tuning_.half_operands);
+    Kernel kernel = kernel_for("matmul_tiled", part, tuning_.frugal ? rows : kGemmThreads, tuning_.half_operands);
     kernel.constants.insert(kernel.constants.end(), {rows, lines, 1});
     return {lowering.pipeline(kernel), rows, lines};
   }
@@ -125,9 +125,9 @@ Product::Variant Product::wide_variant(Lowering& lowering, const Part& part, int
   require(16 * 5 * (rows + lines) <= room, "cooperative matrices need more shared memory; use --disable coopmat");
   int patch_lines = lines;
   int patch_rows = rows;
-  for (int patches = 1; patches < kWideThreads / tuning_.subgroup_size; patches *= 2)
+  for (int patches = 1; patches < kGemmThreads / tuning_.subgroup_size; patches *= 2)
     (patch_rows / n >= patch_lines / m ? patch_rows : patch_lines) /= 2;
-  Kernel kernel = kernel_for("matmul_coopmat", part, kWideThreads, true);
+  Kernel kernel = kernel_for("matmul_coopmat", part, kGemmThreads, true);
   kernel.subgroup_size = tuning_.subgroup_size;
   kernel.constants.insert(kernel.constants.end(),
                           {rows, lines, depth, m, n, k, tuning_.subgroup_size, patch_lines, patch_rows});
@@ -135,20 +135,20 @@ Product::Variant Product::wide_variant(Lowering& lowering, const Part& part, int
 }
 
 KernelChoice Product::kernels() const {
-  const std::string narrow = tuning_.label(tuning_.fuses ? "matvec" : "prepare + matvec");
-  if (form_.extent == Extent::Outputs) return {narrow, narrow};
-  return {tuning_.label(tuning_.coopmat ? "prepare + coopmat matmul" : "prepare + tiled matmul"), narrow};
+  const std::string gemv = tuning_.label(tuning_.fuses ? "matvec" : "prepare + matvec");
+  if (form_.extent == Extent::Outputs) return {gemv, gemv};
+  return {tuning_.label(tuning_.coopmat ? "prepare + coopmat matmul" : "prepare + tiled matmul"), gemv};
 }
 
-const Product::Variant& Product::choose(size_t part, bool wide, int tokens) const {
-  const std::vector<Variant>& variants = wide ? variants_[part].wide : variants_[part].narrow;
-  if (wide && form_.experts == 0) {
+const Product::Variant& Product::choose(size_t part, bool prefill, int tokens) const {
+  const std::vector<Variant>& variants = prefill ? variants_[part].gemm : variants_[part].gemv;
+  if (prefill && form_.experts == 0) {
     const Variant& large = variants.back();
     const int64_t blocks =
         int64_t{ceil_div(matrix_.parts[part].rows, large.rows)} * ceil_div(tokens, large.lines) * form_.fan;
     return tokens > variants.front().lines && blocks >= kEnoughBlocks ? large : variants.front();
   }
-  const int lines = wide ? expert_block_lines(tuning_, tokens * form_.fan, form_.experts) : tokens;
+  const int lines = prefill ? expert_block_lines(tuning_, tokens * form_.fan, form_.experts) : tokens;
   return *std::find_if(variants.begin(), variants.end() - 1, [&](const Variant& each) { return each.lines >= lines; });
 }
 
@@ -167,8 +167,8 @@ void Product::prepare(const Batch& batch, Address source) const {
 }
 
 void Product::record(const Batch& batch, Address source, Address target, Address routes) const {
-  const bool wide = batch.is_wide(form_.extent);
-  const bool prepared = wide || !tuning_.fuses;
+  const bool prefill = batch.is_prefill(form_.extent);
+  const bool prepared = prefill || !tuning_.fuses;
   const int tokens = batch.count(form_.extent);
   if (prepared) prepare(batch, source);
   for (size_t index = 0; index < matrix_.parts.size(); ++index) {
@@ -178,6 +178,7 @@ void Product::record(const Batch& batch, Address source, Address target, Address
                                      .source = prepared ? batch.scratch[Scratch::Operand] : source,
                                      .factors = prepared ? batch.scratch[Scratch::Scales] : norm_,
                                      .bias = part.bias,
+                                     .row_scales = part.row_scales,
                                      .target = target,
                                      .routes = routes,
                                      .rows = part.rows,
@@ -192,9 +193,9 @@ void Product::record(const Batch& batch, Address source, Address target, Address
                                      .adds = form_.adds,
                                      .epsilon = form_.norm != nullptr ? form_.norm->epsilon : 0,
                                      .gating = form_.gating};
-    const Variant& variant = choose(index, wide, tokens);
+    const Variant& variant = choose(index, prefill, tokens);
     Grid grid{ceil_div(part.rows, variant.rows), ceil_div(tokens, variant.lines), form_.fan};
-    if (wide && form_.experts != 0)
+    if (prefill && form_.experts != 0)
       grid = {grid.x, most_expert_blocks(variant.lines, tokens * form_.fan, form_.experts)};
     batch.recorder.dispatch(variant.pipeline, arguments, grid,
                             {{arguments.source, routes}, {target}, index > 0, part.weights.texture},
@@ -204,40 +205,47 @@ void Product::record(const Batch& batch, Address source, Address target, Address
 
 GatedProduct::GatedProduct(Lowering& lowering, const Source& gate, const Source& up, const Gating& gating,
                            const ProductForm& form)
-    : form_(form), fused_(lowering.tuning.fuses && WeightStore::packed_alike(gate, up)) {
-  form_.gating = DeviceGating::of(gating);
-  if (fused_) {
-    products_.emplace_back(lowering, lowering.weights.interleaved(gate, up), form_);
+    : form_(form), activation_(gating.activation) {
+  const bool has_gate = !gate.matrices.empty();
+  const bool sigmoidal = is_sigmoidal(gating.activation);
+  if (has_gate) form_.gating = DeviceGating::of(gating);
+  if (has_gate && sigmoidal && lowering.tuning.fuses && WeightStore::packed_alike(gate, up)) {
+    up_.emplace(lowering, lowering.weights.interleaved(gate, up), form_);
+    fused_ = true;
     return;
   }
-  for (const Source& source : {gate, up})
-    products_.emplace_back(lowering, lowering.weights.stacked({&source, 1}), form);
-  lowering.reserve(Scratch::Gates, 4 * lowering.most_rows(form.extent) * form.fan * form.target_pitch);
-  combine_ = lowering.pipeline({"combine", {lowering.tuning.row_threads()}});
+  if (has_gate) {
+    gate_.emplace(lowering, lowering.weights.stacked({&gate, 1}), form);
+    lowering.reserve(Scratch::Gates, 4 * lowering.most_rows(form.extent) * form.fan * form.target_pitch);
+  }
+  up_.emplace(lowering, lowering.weights.stacked({&up, 1}), form);
+  combine_ = lowering.pipeline({"combine", {lowering.tuning.row_threads(), !has_gate || !sigmoidal}});
 }
 
 KernelChoice GatedProduct::kernels() const {
-  const KernelChoice product = products_.front().kernels();
-  const char* rest = fused_ ? ", gated" : ", twice, + combine";
+  const KernelChoice product = up_->kernels();
+  const char* rest = gate_ ? ", twice, + combine" : " + combine";
+  if (fused_) rest = ", gated";
   return {product.prompt + rest, product.generated + rest};
 }
 
 void GatedProduct::record(const Batch& batch, Address source, Address target, Address routes) const {
-  products_.back().record(batch, source, target, routes);
+  up_->record(batch, source, target, routes);
   if (fused_) return;
-  const Address gates = batch.scratch[Scratch::Gates];
-  products_.front().record(batch, source, gates, routes);
+  const Address gates = gate_ ? batch.scratch[Scratch::Gates] : 0;
+  if (gate_) gate_->record(batch, source, gates, routes);
   const int columns = form_.fan * form_.target_pitch;
   const CombineArguments arguments{.source = target,
                                    .gate = gates,
                                    .target = target,
                                    .source_pitch = columns,
                                    .columns = columns,
-                                   .run = CombineArguments::kPlainRun,
+                                   .stretch = CombineArguments::kPlainStretch,
                                    .gate_columns = columns,
                                    .scale = 1,
-                                   .gating = form_.gating};
-  batch.recorder.dispatch(combine_, arguments, {ceil_div(columns, arguments.run), batch.count(form_.extent)},
+                                   .gating = form_.gating,
+                                   .activation = activation_code(gate_ ? Activation::Identity : activation_)};
+  batch.recorder.dispatch(combine_, arguments, {ceil_div(columns, arguments.stretch), batch.count(form_.extent)},
                           {{gates}, {target}});
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "backend/vulkan/lowering.h"
 
 namespace sluice::vulkan {
@@ -12,7 +14,7 @@ struct ProductForm {
   bool shares_input = false;  // whether the source has a line for each token, and not for each of its lines
   int source_pitch = 0;
   int target_pitch = 0;
-  const RmsNorm* norm = nullptr;
+  const Norm* norm = nullptr;
   DeviceGating gating;
   bool adds = false;
 
@@ -23,13 +25,13 @@ struct ProductForm {
 int expert_block_lines(const Tuning& tuning, int lines, int experts);
 int most_expert_blocks(int block_lines, int lines, int experts);
 
-// A matrix with its kernels: a tiled one for wide steps, and the matrix-vector product for the rest.
+// A matrix with its kernels: a tiled GEMM for prefill, and the GEMV for the rest.
 class Product {
  public:
   Product(Lowering& lowering, Matrix matrix, const ProductForm& form);
 
   KernelChoice kernels() const;
-  // `routes` is a Route's output or, in a wide step, the blocks that were made of it.
+  // `routes` is a Route's output or, in a prefill step, the blocks that were made of it.
   void record(const Batch& batch, Address source, Address target, Address routes = 0) const;
 
  private:
@@ -39,14 +41,14 @@ class Product {
     int lines = 0;
   };
   struct Variants {
-    std::vector<Variant> narrow;  // each for more lines than the one before
-    std::vector<Variant> wide;
+    std::vector<Variant> gemv;  // each for more lines than the one before
+    std::vector<Variant> gemm;
   };
 
   Kernel kernel_for(const std::string& shader, const Part& part, int threads, bool half_input) const;
-  void add_narrow(Lowering& lowering, const Part& part, std::vector<Variant>& variants) const;
-  Variant wide_variant(Lowering& lowering, const Part& part, int rows, int lines) const;
-  const Variant& choose(size_t part, bool wide, int tokens) const;
+  void add_gemv(Lowering& lowering, const Part& part, std::vector<Variant>& variants) const;
+  Variant gemm_variant(Lowering& lowering, const Part& part, int rows, int lines) const;
+  const Variant& choose(size_t part, bool prefill, int tokens) const;
   void prepare(const Batch& batch, Address source) const;
   int operand_pitch() const;
 
@@ -58,7 +60,8 @@ class Product {
   std::vector<Variants> variants_;  // of each part
 };
 
-// gated(gate * in, up * in): one product where the two can be interleaved, and otherwise two and a gate.
+// gated(gate * in, up * in): one product where the two can be interleaved, and otherwise two and a gate. Without
+// gate matrices it is activation(up * in).
 class GatedProduct {
  public:
   GatedProduct(Lowering& lowering, const Source& gate, const Source& up, const Gating& gating, const ProductForm& form);
@@ -67,9 +70,11 @@ class GatedProduct {
   void record(const Batch& batch, Address source, Address target, Address routes = 0) const;
 
  private:
-  std::vector<Product> products_;
+  std::optional<Product> gate_;  // if it is a product of its own
+  std::optional<Product> up_;
   ProductForm form_;
-  bool fused_;
+  Activation activation_;
+  bool fused_ = false;
   const Pipeline* combine_ = nullptr;
 };
 

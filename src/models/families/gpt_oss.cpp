@@ -62,8 +62,7 @@ Value forward(PlanBuilder& plan, Reader& model) {
   const Rope rope = read_rope(model, heads, Rope::Pairing::HalfSplit, {.base = 150000, .rounds_yarn_ramp = false});
   const std::vector<Retention> windows = periodic_sliding_windows(model, 2);
   const Routing routing = read_routing(model, true);
-  const Gating gating{Gating::Kind::ClampedSilu, model.config("swiglu_alpha", 1.702F),
-                      model.config("swiglu_limit", 7.0F)};
+  const Gating gating = Gating::clamped_silu(model.config("swiglu_alpha", 1.702F), model.config("swiglu_limit", 7.0F));
 
   Value x = embed_tokens(plan, model);  // [tokens, width]
   for (const Layer& layer : model.layers()) {

@@ -19,35 +19,62 @@ void rms_norm(const float* in, const float* weight, float epsilon, int count, fl
   for (int i = whole; i < count; ++i) out[i] = in[i] * scale * weight[i];
 }
 
+// The standard normal distribution function, by formula 7.1.26 of Abramowitz and Stegun. It is good to 1e-7.
+template <class S>
+[[gnu::always_inline]] inline typename S::Floats normal_cdf(typename S::Floats x) {
+  using Floats = typename S::Floats;
+  const Floats t = 1 / S::fma(x < 0 ? -x : x, splat<S>(0.2316419F), splat<S>(1));
+  Floats series = splat<S>(0.5307027F);
+  for (const float term : {-0.7265760F, 0.7107069F, -0.1422484F, 0.1274148F})
+    series = S::fma(series, t, splat<S>(term));
+  const Floats tail = series * t * exp<S>(-0.5F * x * x);
+  return x < 0 ? tail : 1 - tail;
+}
+
+template <class S>
+[[gnu::always_inline]] inline typename S::Floats activated(Activation activation, typename S::Floats x) {
+  switch (activation) {
+    case Activation::Identity: break;
+    case Activation::Silu: return x / (1 + exp<S>(-x));
+    case Activation::Gelu: return x / (1 + exp<S>(-(1.5957691F * (x + 0.044715F * x * x * x))));
+    case Activation::Sigmoid: return 1 / (1 + exp<S>(-x));
+    case Activation::GeluErf: return x * normal_cdf<S>(x);
+    case Activation::Tanh: return 1 - 2 / (exp<S>(2 * x) + 1);
+    case Activation::ReluSquared: return x < 0 ? typename S::Floats{} : x * x;
+  }
+  return x;
+}
+
+template <class S>
+void activate(Activation activation, float* x, int count) {
+  for (int i = 0; i < count; i += S::kLanes) store(activated<S>(activation, load<typename S::Floats>(x + i)), x + i);
+}
+
 template <class S>
 void apply_gate(const Gating& gating, float* gate, const float* up, int count) {
   using Floats = typename S::Floats;
   for (int i = 0; i < count; i += S::kLanes) {
     auto g = load<Floats>(gate + i);
     auto x = load<Floats>(up + i);
-    Floats logit = g;
-    switch (gating.kind) {
-      case Gating::Kind::Silu: break;
-      case Gating::Kind::Gelu: logit = 1.5957691F * (g + 0.044715F * g * g * g); break;
-      case Gating::Kind::Sigmoid: g = splat<S>(1); break;
-      case Gating::Kind::ClampedSilu: {
-        const Floats limit = splat<S>(gating.limit);
-        g = g > limit ? limit : g;
-        x = x > limit ? limit : x;
-        x = (x < -limit ? -limit : x) + 1;
-        logit = gating.slope * g;
-      }
+    if (!gating.clamped) {
+      store(activated<S>(gating.activation, g) * x, gate + i);
+      continue;
     }
-    store(g / (1 + exp<S>(-logit)) * x, gate + i);
+    const Floats limit = splat<S>(gating.limit);
+    g = g > limit ? limit : g;
+    x = x > limit ? limit : x;
+    x = (x < -limit ? -limit : x) + 1;
+    store(g / (1 + exp<S>(-(gating.slope * g))) * x, gate + i);
   }
 }
 
 // Value columns do not depend on each other, so each strip of them stays in the core's cache for both passes.
-template <class S, int kVectors>
-void delta_strip(const DeltaStep& step, int first, float* state, float* out) {
+// The delta rule `kCorrects` what the state already recalls for the key, and the scan only adds.
+template <class S, bool kCorrects, int kVectors>
+void recur_strip(const RecurrentStep& step, int first, float* state, float* out) {
   using Floats = typename S::Floats;
   Floats change[kVectors]{};
-  for (int k = 0; k < step.key_size; ++k) {
+  for (int k = 0; kCorrects && k < step.key_size; ++k) {
     const float* row = state + k * step.value_size + first;
     for (int v = 0; v < kVectors; ++v)
       change[v] = S::fma(load<Floats>(row + v * S::kLanes), splat<S>(step.key[k]), change[v]);
@@ -66,16 +93,27 @@ void delta_strip(const DeltaStep& step, int first, float* state, float* out) {
   for (int v = 0; v < kVectors; ++v) store(sums[v], out + first + v * S::kLanes);
 }
 
-template <class S>
-void delta_rule(const DeltaStep& step, float* state, float* out) {
+template <class S, bool kCorrects>
+void recur(const RecurrentStep& step, float* state, float* out) {
   int first = 0;
-  for (; first + 4 * S::kLanes <= step.value_size; first += 4 * S::kLanes) delta_strip<S, 4>(step, first, state, out);
-  for (; first < step.value_size; first += S::kLanes) delta_strip<S, 1>(step, first, state, out);
+  for (; first + 4 * S::kLanes <= step.value_size; first += 4 * S::kLanes)
+    recur_strip<S, kCorrects, 4>(step, first, state, out);
+  for (; first < step.value_size; first += S::kLanes) recur_strip<S, kCorrects, 1>(step, first, state, out);
 }
 
 template <class S>
 void narrow_to_f16(const float* in, int count, uint16_t* out) {
   for (int i = 0; i < count; i += S::kLanes) S::store_f16(load<typename S::Floats>(in + i), out + i);
+}
+
+template <class S>
+void unpack_nibbles(const std::byte* in, int count, int8_t* out) {
+  using Bytes = typename S::Bytes;
+  for (int i = 0; i < count; i += sizeof(Bytes)) {
+    const auto words = load<typename S::Words>(in + i);
+    store(reinterpret_cast<Bytes>(words & 0x0f0f0f0f) - 8, out + i);
+    store(reinterpret_cast<Bytes>(words >> 4 & 0x0f0f0f0f) - 8, out + count + i);
+  }
 }
 
 template <class S>

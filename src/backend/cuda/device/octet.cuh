@@ -26,6 +26,26 @@ struct Octet {
     return largest;
   }
 
+  // By the whole warp, in which each order / 8 neighbouring lanes hold the columns of one transform.
+  SLUICE_DEVICE Octet hadamard(int order) const {
+    Octet x = *this;
+#pragma unroll
+    for (int distance = 1; distance < 8; distance *= 2) {
+      const Octet before = x;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) x[i] = before[i ^ distance] + ((i & distance) != 0 ? -before[i] : before[i]);
+    }
+    for (int distance = 1; distance < order / 8; distance *= 2) {
+      const float sign = (lane_index() & distance) != 0 ? -1.0F : 1.0F;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) x[i] = fmaf(x[i], sign, __shfl_xor_sync(kAllLanes, x[i], distance));
+    }
+    const float scale = rsqrtf(static_cast<float>(order));
+#pragma unroll
+    for (int i = 0; i < 8; ++i) x[i] *= scale;
+    return x;
+  }
+
   template <class Element>
   SLUICE_DEVICE uint4 packed() const {
     return {pack<Element>(values[0], values[1]), pack<Element>(values[2], values[3]),

@@ -19,17 +19,23 @@ struct AttentionArgs {
   int window = 0;
   int value_size = 0;  // the first elements of a row of values that count
   const float* sinks = nullptr;
+  bool bidirectional = false;  // a token sees all of its sequence's new tokens; not with a window
 };
+
+// Such a cache has kernel instances of its own, so that the others pay nothing for it.
+constexpr bool has_nibbles(const AttentionArgs& args) { return args.cache.keys.nibbles || args.cache.values.nibbles; }
 
 // Whether the kernels for the widest heads run it. Only those take values that are shorter than keys.
 constexpr bool splits_head(const AttentionArgs& args) {
   return args.heads.size > kMaxWholeHeadSize || args.value_size != args.heads.size;
 }
 
-// Any number of new tokens a sequence. Keys go in tiles at absolute positions, so the chunk size cannot change a bit.
+// Prefill: any number of new tokens a sequence. Keys go in tiles at absolute positions, so the chunk size cannot change
+// a bit.
 void prompt_attention(const Queue& queue, const AttentionArgs& args);
 
-// One new token a sequence. Its keys are split into segments that depend on its position alone.
+// Decode: one new token a sequence. Its keys are split into segments (flash decoding) that depend on its position
+// alone.
 struct DecodeWorkspace {
   // Zero before the first use, and left so.
   std::byte* tickets = nullptr;

@@ -55,11 +55,12 @@ SLUICE_DEVICE void copy_tile(std::byte* stage, const HeadCache& cache, const Pag
 #pragma unroll
       for (int copy = batch; copy < batch + kBatch; ++copy) {
         if (present(copy))
-          packed[copy - batch] =
-              QuantizedOctet::read(page, key + rows_down(copy), (own_chunk + chunks_across(copy)) * 8);
+          packed[copy - batch] = QuantizedOctet::read(page, T::nibbles(cache), key + rows_down(copy),
+                                                      (own_chunk + chunks_across(copy)) * 8);
       }
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) store(place(batch + i), packed[i].template widen<typename T::Element>());
+      for (int i = 0; i < kBatch; ++i)
+        store(place(batch + i), packed[i].template widen<typename T::Element>(T::nibbles(cache)));
     }
   }
 }

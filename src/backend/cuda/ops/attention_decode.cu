@@ -52,8 +52,10 @@ SLUICE_DEVICE Merged merge(const float* partial, int stride, int count, int colu
       const float share =
           fast_exp2((stats[i].x - merged.maximum.reference()) * gain) * (first + i < count ? 1.0F : 0.0F);
       const auto add = [&](float& sum, float term) { sum = fmaf(term, share, sum); };
-      add(merged.sums.x, sums[i].x), add(merged.sums.y, sums[i].y), add(merged.sums.z, sums[i].z),
-          add(merged.sums.w, sums[i].w);
+      add(merged.sums.x, sums[i].x);
+      add(merged.sums.y, sums[i].y);
+      add(merged.sums.z, sums[i].z);
+      add(merged.sums.w, sums[i].w);
       add(merged.total, stats[i].y);
     }
   }
@@ -90,7 +92,7 @@ SLUICE_DEVICE void finish(const DecodeArgs& args, const Job& job, const float* w
   });
 }
 
-template <class Element, int kWidth>
+template <class Types, int kWidth>
 SLUICE_DEVICE void run_job(const DecodeArgs& args, const Job& job) {
   extern __shared__ __align__(16) float warp_partials[];
   const AttentionArgs& attention = args.attention;
@@ -101,12 +103,10 @@ SLUICE_DEVICE void run_job(const DecodeArgs& args, const Job& job) {
   };
   const auto prefetch = [&](const PageRows& keys, const PageRows& values, int chunk) {
     if (chunk >= job.end || threadIdx.x != 32 * turn) return;
-    const auto rows = [&](const PageRows& page, bool quantized) {
-      const int elements = min(kChunkKeys, job.end - chunk) * page.size;
-      prefetch_bulk(quantized ? page.codes(chunk, 0) : page.elements(chunk, 0), quantized ? elements : 2 * elements);
-    };
-    rows(keys, attention.cache.keys.quantized);
-    rows(values, attention.cache.values.quantized);
+    const KvCache& cache = attention.cache;
+    const int rows = min(kChunkKeys, job.end - chunk);
+    prefetch_rows(keys, cache.keys.quantized, Types::nibbles(cache.keys), chunk, rows);
+    prefetch_rows(values, cache.values.quantized, Types::nibbles(cache.values), chunk, rows);
   };
   constexpr int kStride = JobShape::kKeys;
   int chunk = job.begin + turn * kChunkKeys;
@@ -119,33 +119,35 @@ SLUICE_DEVICE void run_job(const DecodeArgs& args, const Job& job) {
   prefetch(next_keys, next_values, chunk + kStride);
   wait_for_previous_kernel();
 
-  WarpAttention<Element, kWidth> share(attention, job);
+  WarpAttention<Types, kWidth> share(attention, job);
   for (; chunk < job.end; chunk += kStride) {
     const PageRows later_keys = page(attention.cache.keys, chunk + 2 * kStride);
     const PageRows later_values = page(attention.cache.values, chunk + 2 * kStride);
     share.add_chunk(chunk, keys, values, [&] { prefetch(later_keys, later_values, chunk + 2 * kStride); });
-    keys = next_keys, values = next_values;
-    next_keys = later_keys, next_values = later_values;
+    keys = next_keys;
+    values = next_values;
+    next_keys = later_keys;
+    next_values = later_values;
   }
   share.write(warp_partials + turn * job.heads * partial_floats(attention.value_size));
   __syncthreads();
   finish(args, job, warp_partials);
 }
 
-template <class Element, int kWidth>
+template <class Types, int kWidth>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     decode_kernel(const __grid_constant__ DecodeArgs args) {
   let_next_kernel_start();
   const JobList<JobShape> jobs(args);
-  for (int index = blockIdx.x; index < jobs.size(); index += gridDim.x) run_job<Element, kWidth>(args, jobs[index]);
+  for (int index = blockIdx.x; index < jobs.size(); index += gridDim.x) run_job<Types, kWidth>(args, jobs[index]);
   if (blockIdx.x == 0) wait_for_previous_kernel();
 }
 
-template <class Element>
+template <class Types>
 void launch_jobs(const Queue& queue, const DecodeArgs& args) {
   const Heads& heads = args.attention.heads;
   const int team_heads = std::min(heads.queries / heads.kv, JobShape::kTeamHeads);
-  launch(queue, heads.size <= 64 ? decode_kernel<Element, 64> : decode_kernel<Element, kWidestHead>,
+  launch(queue, heads.size <= 64 ? decode_kernel<Types, 64> : decode_kernel<Types, kWidestHead>,
          {.blocks = dim3(std::min(args.sequences * args.teams * args.max_segments,
                                   kBlocksPerMultiprocessor * queue.gpu.multiprocessors)),
           .threads = kThreads,
@@ -176,7 +178,7 @@ void decode_attention(const Queue& queue, const AttentionArgs& attention, const 
     if (stages) {
       staged_decode_attention(queue, args);
     } else {
-      attention.cache.element == ElementType::F16 ? launch_jobs<half>(queue, args) : launch_jobs<bfloat16>(queue, args);
+      with_cache_types(attention, [&]<class Types>(Types) { launch_jobs<Types>(queue, args); });
     }
   }
 }

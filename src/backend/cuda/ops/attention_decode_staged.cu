@@ -1,6 +1,6 @@
 // Decoding for wide heads. A block brings tiles of 32 keys and of their values into shared memory, or one tile for both
-// where values are the start of the keys' rows. The query heads are the 16-row operand. Each warp takes a quarter of
-// the columns, so the warps add their scores up and then mix their own values. A second kernel adds the segments.
+// where values are the start of the keys' rows (MLA). The query heads are the 16-row operand. Each warp takes a quarter
+// of the columns, so the warps add their scores up and then mix their own values. A second kernel adds the segments.
 
 #include "backend/cuda/ops/attention_copy.cuh"
 #include "backend/cuda/ops/attention_jobs.cuh"
@@ -10,9 +10,8 @@ namespace {
 
 constexpr int kWarps = kCopiers / 32;
 
-template <class ElementType, int kWidth>
-struct Shape {
-  using Element = ElementType;
+template <class Types, int kWidth>
+struct Shape : Types {
   static constexpr bool kSplitsHead = kWidth > kMaxWholeHeadSize;
   static constexpr int kTeamHeads = kStagedTeamHeads;
   static constexpr int kKeys = 32;
@@ -53,9 +52,7 @@ class TileStream {
     if (tile >= 4 || key_of(tile) >= range_.end) return;
     const HeadCache& cache = cache_of(tile);
     const PageRows page = cache.page(table_, range_.sequence, range_.kv_head, key_of(tile));
-    const int elements = min(T::kKeys, range_.end - key_of(tile)) * cache.size;
-    prefetch_bulk(cache.quantized ? page.codes(key_of(tile), 0) : page.elements(key_of(tile), 0),
-                  cache.quantized ? elements : 2 * elements);
+    prefetch_rows(page, cache.quantized, T::nibbles(cache), key_of(tile), min(T::kKeys, range_.end - key_of(tile)));
   }
 
   SLUICE_DEVICE void start() {
@@ -97,12 +94,13 @@ class TileStream {
   int taken_ = 0;
 };
 
-// One warp's share of a job. Lane 4g + t follows heads g and g + 8.
+// One warp's share of a job. The rows of its tiles are heads, and lane 4g + t loads the queries of g and g + 8.
 template <class T>
 class ColumnShare {
  public:
   using Element = typename T::Element;
-  static constexpr int kGroups = T::kKeys / 8;
+  using Scores = SumTile<T::kKeys>;  // [head][key]
+  static constexpr int kGroups = Scores::kGroups;
 
   SLUICE_DEVICE ColumnShare(const AttentionArgs& args, const Job& job) : args_(args), job_(job), rule_(args) {
 #pragma unroll
@@ -117,7 +115,7 @@ class ColumnShare {
 
   // Within a product the order of a head's elements is free, so each lane takes those of its own 16-byte loads.
   SLUICE_DEVICE void weigh(const std::byte* keys, int first_key) {
-    Sums scores[kGroups] = {};
+    Scores scores = {};
 #pragma unroll
     for (int piece = 0; piece < T::kOwnPieces; ++piece) {
       if (key_chunk(piece) >= T::kChunks) break;
@@ -125,38 +123,17 @@ class ColumnShare {
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
         const uint4 key = load<uint4>(keys + tile_offset<T::kKeys>(g(), key_chunk(piece)) + group * 8 * kSlabRowBytes);
-        mma<Element>(scores[group], {top.x, bottom.x, top.y, bottom.y}, key.x, key.y);
-        mma<Element>(scores[group], {top.z, bottom.z, top.w, bottom.w}, key.z, key.w);
+        mma<Element>(scores.groups[group], {top.x, bottom.x, top.y, bottom.y}, key.x, key.y);
+        mma<Element>(scores.groups[group], {top.z, bottom.z, top.w, bottom.w}, key.z, key.w);
       }
     }
     add_other_warps(scores);
 
-    if (rule_.caps()) {
-#pragma unroll
-      for (int i = 0; i < 4 * kGroups; ++i) scores[i / 4][i % 4] = rule_.cap(scores[i / 4][i % 4]);
-    }
-    float largest[2] = {-INFINITY, -INFINITY};
-#pragma unroll
-    for (int i = 0; i < 4 * kGroups; ++i) {
-      float& score = scores[i / 4][i % 4];
-      const int key = first_key + i / 4 * 8 + 2 * t() + i % 2;
-      if (key < job_.first_key || key >= job_.end) score = -INFINITY;
-      largest[i / 2 % 2] = fmaxf(largest[i / 2 % 2], score);
-    }
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const float factor = maxima_[row].raise(across_lanes(largest[row], Max{}, 1, 4), rule_.gain);
-      totals_[row] *= factor;
-#pragma unroll
-      for (int i = 0; i < 2 * T::kOwnChunks; ++i) sums_[i / 2][2 * row + i % 2] *= factor;
-#pragma unroll
-      for (int group = 0; group < kGroups; ++group) {
-        const float first = maxima_[row].weight(scores[group][2 * row], rule_.gain);
-        const float second = maxima_[row].weight(scores[group][2 * row + 1], rule_.gain);
-        totals_[row] += first + second;
-        weights_[group / 2].pairs[group % 2 * 2 + row] = pack<Element>(first, second);
-      }
-    }
+    if (rule_.caps()) scores.map([&](float score) { return rule_.cap(score); });
+    scores.mask([&](int, int column) { return job_.covers(first_key + Scores::first_column() + column); });
+    softmax_.weigh(scores, rule_.gain);
+    sums_.scale_rows(softmax_.factors);
+    scores.template round_to<Element>(weights_);
   }
 
   SLUICE_DEVICE void mix(const std::byte* values) {
@@ -167,26 +144,25 @@ class ColumnShare {
       for (int chunk = 0; chunk < T::kOwnChunks; chunk += 2) {
         const Fragment b = load_matrices_transposed(values + tile_offset<T::kKeys>(16 * step, warp() * T::kOwnChunks) +
                                                     tile_offset<T::kKeys>(lane % 16, chunk + lane / 16));
-        mma<Element>(sums_[chunk], weights_[step], b.pairs[0], b.pairs[1]);
-        mma<Element>(sums_[chunk + 1], weights_[step], b.pairs[2], b.pairs[3]);
+        mma<Element>(sums_.groups[chunk], weights_[step], b.pairs[0], b.pairs[1]);
+        mma<Element>(sums_.groups[chunk + 1], weights_[step], b.pairs[2], b.pairs[3]);
       }
     }
   }
 
-  SLUICE_DEVICE void write(const DecodeArgs& decode) const {
+  SLUICE_DEVICE void write(const DecodeArgs& decode) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float total = across_lanes(totals_[row], Plus{}, 1, 4);
-      if (g() + 8 * row >= job_.heads) continue;
-      float* partial = partials_of(decode, job_.row, job_.first_head + g() + 8 * row) +
-                       job_.segment * partial_floats(args_.value_size);
-#pragma unroll
-      for (int chunk = 0; chunk < T::kOwnChunks; ++chunk) {
-        const int column = 8 * (warp() * T::kOwnChunks + chunk) + 2 * t();
-        if (column < args_.value_size)
-          store(partial + column, float2{sums_[chunk][2 * row], sums_[chunk][2 * row + 1]});
-      }
-      if (warp() == 0 && t() == 0) store(partial + args_.value_size, float2{maxima_[row].largest, total});
+      const float total = softmax_.total(row);
+      const int head = Scores::row(row);
+      if (head >= job_.heads) continue;
+      float* partial =
+          partials_of(decode, job_.row, job_.first_head + head) + job_.segment * partial_floats(args_.value_size);
+      const int first_column = 8 * warp() * T::kOwnChunks + Scores::first_column();
+      sums_.for_each_pair(row, [&](float sum, float next, int column) {
+        if (first_column + column < args_.value_size) store(partial + first_column + column, float2{sum, next});
+      });
+      if (first_column == 0) store(partial + args_.value_size, float2{softmax_.maxima[row].largest, total});
     }
   }
 
@@ -197,19 +173,23 @@ class ColumnShare {
   SLUICE_DEVICE static int t() { return lane_index() % 4; }
 
   // Taking the next tile is the barrier that frees the shares again.
-  SLUICE_DEVICE static void add_other_warps(Sums (&scores)[kGroups]) {
+  SLUICE_DEVICE static void add_other_warps(Scores& scores) {
     __shared__ float4 shares[kWarps][kGroups][32];
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) shares[warp()][group][lane_index()] = bits_as<float4>(scores[group]);
+    for (int group = 0; group < kGroups; ++group)
+      shares[warp()][group][lane_index()] = bits_as<float4>(scores.groups[group]);
     __syncthreads();
+    scores = {};
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      Sums& sums = scores[group];
-      sums[0] = sums[1] = sums[2] = sums[3] = 0;
+      Sums& sums = scores.groups[group];
 #pragma unroll
       for (int other = 0; other < kWarps; ++other) {
         const float4 share = shares[other][group][lane_index()];
-        sums[0] += share.x, sums[1] += share.y, sums[2] += share.z, sums[3] += share.w;
+        sums[0] += share.x;
+        sums[1] += share.y;
+        sums[2] += share.z;
+        sums[3] += share.w;
       }
     }
   }
@@ -219,9 +199,8 @@ class ColumnShare {
   ScoreRule rule_;
   uint4 queries_[T::kOwnPieces][2];
   Fragment weights_[T::kKeys / 16];
-  RunningMax maxima_[2];
-  float totals_[2] = {};
-  Sums sums_[T::kOwnChunks] = {};
+  RunningSoftmax softmax_;
+  SumTile<8 * T::kOwnChunks> sums_ = {};  // [head][column of the values]
 };
 
 template <class T>
@@ -306,17 +285,16 @@ void launch_shape(const Queue& queue, const DecodeArgs& args) {
          args);
 }
 
-template <class Element>
-void launch_element(const Queue& queue, const DecodeArgs& args) {
-  if (splits_head(args.attention)) return launch_shape<Shape<Element, kMaxKeySize>>(queue, args);
-  launch_shape<Shape<Element, kMaxWholeHeadSize>>(queue, args);
+template <class Types>
+void launch_types(const Queue& queue, const DecodeArgs& args) {
+  if (splits_head(args.attention)) return launch_shape<Shape<Types, kMaxKeySize>>(queue, args);
+  launch_shape<Shape<Types, kMaxWholeHeadSize>>(queue, args);
 }
 
 }  // namespace
 
 void staged_decode_attention(const Queue& queue, const DecodeArgs& args) {
-  args.attention.cache.element == ElementType::F16 ? launch_element<half>(queue, args)
-                                                   : launch_element<bfloat16>(queue, args);
+  with_cache_types(args.attention, [&]<class Types>(Types) { launch_types<Types>(queue, args); });
 }
 
 }  // namespace sluice::cuda

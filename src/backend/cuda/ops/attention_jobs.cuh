@@ -38,6 +38,9 @@ struct Job {
   int first_key;  // that the token sees
   int begin;
   int end;
+
+  // For a key from `begin` on.
+  SLUICE_DEVICE bool covers(int key) const { return key >= first_key && key < end; }
 };
 
 // A partial result is a head's weighted values, then its largest score and the sum of its weights.
@@ -106,7 +109,8 @@ class JobList {
     const Segments<Shape> segments(args_, of_sequence(totals_));
     const int from_last = of_sequence(ends_) - 1 - index;
     Job job = job_of_team(args_.attention.heads, from_last % args_.teams, Shape::kTeamHeads);
-    job.row = job.sequence = args_.first_sequence + own;
+    job.sequence = args_.first_sequence + own;
+    job.row = job.sequence;
     job.segments = segments.count();
     job.segment = job.segments - 1 - from_last / args_.teams;
     job.first_key = segments.first_key;

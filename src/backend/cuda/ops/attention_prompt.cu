@@ -1,7 +1,7 @@
-// Flash attention. A block takes 16 query rows a warp, where the rows run through the query heads of one KV head and
-// then through the tokens, so that any head ratio fills the tile and shares its keys. Four more warps copy keys and
-// values into a ring. On Hopper, one tile's softmax runs while the tensor cores mix the values of the tile before.
-// Values that are the start of the keys' rows are mixed from the keys' tile.
+// Flash attention for prefill. A block takes 16 query rows a warp, where the rows run through the query heads of one KV
+// head and then through the tokens, so that any head ratio fills the tile and shares its keys. Four more warps copy
+// keys and values into a ring. On Hopper, one tile's softmax runs while the tensor cores mix the values of the tile
+// before. Values that are the start of the keys' rows, as in MLA, are mixed from the keys' tile.
 
 #include "backend/cuda/device/ring.cuh"
 #include "backend/cuda/ops/attention_copy.cuh"
@@ -16,6 +16,7 @@ struct QueryTile : KeyRange {
   int group;
   NewTokens span;
   int first;
+  int lookahead;  // how many keys after its own a row may see
 
   // The tiles with the most keys go first, so that the launch ends evenly.
   SLUICE_DEVICE QueryTile(const AttentionArgs& args, int rows) : group(args.heads.queries / args.heads.kv) {
@@ -24,12 +25,16 @@ struct QueryTile : KeyRange {
     kv_head = blockIdx.x % args.heads.kv;
     span = args.sequences[sequence];
     first = (gridDim.x / lanes - 1 - blockIdx.x / lanes) * rows;
-    begin = first_visible(position(0), args.window);
-    end = position(rows - 1) + 1;
+    lookahead = args.bidirectional ? span.count : 0;
+    begin = first_visible(last_key(0), args.window);
+    end = last_key(rows - 1) + 1;
   }
 
   SLUICE_DEVICE bool has(int row) const { return first + row < span.count * group; }
-  SLUICE_DEVICE int position(int row) const { return span.past + min((first + row) / group, span.count - 1); }
+  // The last that a row sees.
+  SLUICE_DEVICE int last_key(int row) const {
+    return span.past + min((first + row) / group + lookahead, span.count - 1);
+  }
   SLUICE_DEVICE int head(int row) const { return kv_head * group + (first + row) % group; }
   SLUICE_DEVICE std::byte* element(const Operand& operand, int row, int head_size, int column) const {
     return operand.at(span.first_row + (first + row) / group, head(row) * head_size + column);
@@ -72,78 +77,33 @@ SLUICE_DEVICE void for_each_query_chunk(int warp, int first_chunk, int chunks, a
   }
 }
 
-// The running softmax of this lane's two rows.
+// Which keys a warp's rows see.
 template <class T>
-class OnlineSoftmax {
+class Mask {
  public:
-  SLUICE_DEVICE OnlineSoftmax(const AttentionArgs& args, const QueryTile& tile, int warp)
-      : rule_(args),
-        window_(args.window > 0 ? args.window : INT32_MAX),
-        shared_begin_(first_visible(tile.position(16 * warp + 15), args.window)),
-        shared_end_(tile.position(16 * warp) + 1) {
-    const int lane = lane_index();
-    for (int row = 0; row < 2; ++row) positions_[row] = tile.position(16 * warp + lane / 4 + 8 * row) - lane % 4 * 2;
+  using Scores = typename T::Scores;
+
+  SLUICE_DEVICE Mask(const AttentionArgs& args, const QueryTile& tile, int warp)
+      : window_(args.window > 0 ? args.window : INT32_MAX),
+        shared_begin_(first_visible(tile.last_key(16 * warp + 15), args.window)),
+        shared_end_(tile.last_key(16 * warp) + 1) {
+    for (int row = 0; row < 2; ++row)
+      last_keys_[row] = tile.last_key(16 * warp + Scores::row(row)) - Scores::first_column();
   }
 
-  // Turns the scores of the keys from `key` on into weights.
-  SLUICE_DEVICE void weigh(typename T::Scores& scores, int key) {
-    if (rule_.caps()) {
-#pragma unroll
-      for (int i = 0; i < T::kKeys / 2; ++i) scores[i / 4][i % 4] = rule_.cap(scores[i / 4][i % 4]);
-    }
-    if (key < shared_begin_ || key + T::kKeys > shared_end_) {
-#pragma unroll
-      for (int i = 0; i < T::kKeys / 2; ++i) {
-        const unsigned age = positions_[i / 2 % 2] - key - (i / 4 * 8 + i % 2);
-        if (age >= window_) scores[i / 4][i % 4] = -INFINITY;
-      }
-    }
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      float largest = -INFINITY;
-#pragma unroll
-      for (int i = 0; i < T::kKeys / 4; ++i) largest = fmaxf(largest, scores[i / 2][2 * row + i % 2]);
-      factors_[row] = maxima_[row].raise(across_lanes(largest, Max{}, 1, 4), rule_.gain);
-      totals_[row] *= factors_[row];
-#pragma unroll
-      for (int group = 0; group < T::kKeys / 8; ++group) {
-        Sums& sums = scores[group];
-        sums[2 * row] = maxima_[row].weight(sums[2 * row], rule_.gain);
-        sums[2 * row + 1] = maxima_[row].weight(sums[2 * row + 1], rule_.gain);
-        totals_[row] += sums[2 * row] + sums[2 * row + 1];
-      }
-    }
-  }
-
-  // Brings what has been mixed so far to the scale of the latest weights.
-  SLUICE_DEVICE void rescale(typename T::Outputs& outputs) const {
-#pragma unroll
-    for (int i = 0; i < 4 * T::kOwnChunks; ++i) outputs[i / 4][i % 4] *= factors_[i / 2 % 2];
-  }
-
-  SLUICE_DEVICE float total(const AttentionArgs& args, int head, int row) const {
-    return across_lanes(totals_[row], Plus{}, 1, 4) + sink_weight(args, head, maxima_[row], rule_.gain);
+  // For the scores of the keys from `key` on. A key after a row's last has a negative age, which is large as unsigned.
+  SLUICE_DEVICE void apply(Scores& scores, int key) const {
+    if (key >= shared_begin_ && key + T::kKeys <= shared_end_) return;
+    scores.mask([&](int row, int column) { return static_cast<unsigned>(last_keys_[row] - key - column) < window_; });
   }
 
  private:
-  ScoreRule rule_;
   unsigned window_;
   // Every row of the warp sees the keys between these.
   int shared_begin_;
   int shared_end_;
-  int positions_[2];  // less the lane's first column
-  RunningMax maxima_[2];
-  float factors_[2];
-  float totals_[2] = {};
+  int last_keys_[2];  // less the lane's first column
 };
-
-template <class T>
-SLUICE_DEVICE void round_weights(const typename T::Scores& scores, typename T::Weights& weights) {
-#pragma unroll
-  for (int i = 0; i < T::kKeys / 4; ++i) {
-    weights[i / 4].pairs[i % 4] = pack<typename T::Element>(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
-  }
-}
 
 template <class T>
 SLUICE_DEVICE void attend(const AttentionArgs& args, const QueryTile& tile, std::byte* queries, Ring& ring,
@@ -157,10 +117,17 @@ SLUICE_DEVICE void attend(const AttentionArgs& args, const QueryTile& tile, std:
                tile.has(row) && chunk * 8 < size);
   });
   commit_copies();
-  OnlineSoftmax<T> softmax(args, tile, warp);
+  const ScoreRule rule(args);
+  const Mask<T> mask(args, tile, warp);
+  RunningSoftmax softmax;
   typename T::Outputs outputs = {};
   typename T::Scores scores = {};
   typename T::Weights weights;
+  const auto weigh = [&](int key) {
+    if (rule.caps()) scores.map([&](float score) { return rule.cap(score); });
+    mask.apply(scores, key);
+    softmax.weigh(scores, rule.gain);
+  };
   wait_for_copies<0>();
   publish_shared_writes();
   sync_first<T::kWarps * 32>();
@@ -171,8 +138,8 @@ SLUICE_DEVICE void attend(const AttentionArgs& args, const QueryTile& tile, std:
   T::score(scores, queries, keys.data(), warp);
   T::template finish<0>(scores);
   if (!in_keys) keys.release();
-  softmax.weigh(scores, key);
-  round_weights<T>(scores, weights);
+  weigh(key);
+  scores.template round_to<typename T::Element>(weights);
   for (key += T::kKeys; key < tile.end; key += T::kKeys) {
     const Ring::Lease earlier_values = in_keys ? keys : ring.acquire();
     keys = ring.acquire();
@@ -180,27 +147,31 @@ SLUICE_DEVICE void attend(const AttentionArgs& args, const QueryTile& tile, std:
     T::mix(outputs, weights, earlier_values.data() + own_values);
     T::template finish<1>(scores);
     if (!in_keys) keys.release();
-    softmax.weigh(scores, key);
+    weigh(key);
     T::template finish<0>(outputs);
     earlier_values.release();
-    softmax.rescale(outputs);
-    round_weights<T>(scores, weights);
+    outputs.scale_rows(softmax.factors);
+    scores.template round_to<typename T::Element>(weights);
   }
   T::mix(outputs, weights, (in_keys ? keys : ring.acquire()).data() + own_values);
   T::template finish<0>(outputs);
 
   // Through the warp's own part of the query tile, so that device memory gets 16-byte stores.
-  const int lane = lane_index();
-  T::kSplitsHead ? sync_first<T::kWarps * 32>() : __syncwarp();
+  if constexpr (T::kSplitsHead) {
+    sync_first<T::kWarps * 32>();
+  } else {
+    __syncwarp();
+  }
   std::byte* own_part = queries + tile_offset<T::kRows>(0, first_chunk);
 #pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    const float share = 1 / softmax.total(args, tile.head(16 * warp + lane / 4 + 8 * row), row);
-#pragma unroll
-    for (int chunk = 0; chunk < T::kOwnChunks; ++chunk) {
-      store(own_part + tile_offset<T::kRows>(16 * warp + lane / 4 + 8 * row, chunk) + lane % 4 * 4,
-            pack_as(args.out_element, outputs[chunk][2 * row] * share, outputs[chunk][2 * row + 1] * share));
-    }
+  for (int own_row = 0; own_row < 2; ++own_row) {
+    const int row = 16 * warp + outputs.row(own_row);
+    const float sink = sink_weight(args, tile.head(row), softmax.maxima[own_row], rule.gain);
+    const float share = 1 / (softmax.total(own_row) + sink);
+    outputs.for_each_pair(own_row, [&](float sum, float next, int column) {
+      store(own_part + tile_offset<T::kRows>(row, column / 8) + 2 * outputs.first_column(),
+            pack_as(args.out_element, sum * share, next * share));
+    });
   }
   __syncwarp();
   for_each_query_chunk<T>(warp, first_chunk, T::kOwnChunks, [&](int row, int chunk) {
@@ -243,24 +214,24 @@ void launch_tiles(const Queue& queue, const AttentionArgs& args) {
          args);
 }
 
-template <class Element, int kWidth>
+template <class Types, int kWidth>
 void launch_width(const Queue& queue, const AttentionArgs& args) {
-  if (queue.gpu.wgmma) return launch_tiles<HopperTiles<Element, kWidth>>(queue, args);
-  launch_tiles<PortableTiles<Element, kWidth>>(queue, args);
+  if (queue.gpu.wgmma) return launch_tiles<HopperTiles<Types, kWidth>>(queue, args);
+  launch_tiles<PortableTiles<Types, kWidth>>(queue, args);
 }
 
-template <class Element>
-void launch_element(const Queue& queue, const AttentionArgs& args) {
-  if (splits_head(args)) return launch_width<Element, kMaxKeySize>(queue, args);
-  if (args.heads.size <= 64) return launch_width<Element, 64>(queue, args);
-  if (args.heads.size <= 128) return launch_width<Element, 128>(queue, args);
-  launch_width<Element, kMaxWholeHeadSize>(queue, args);
+template <class Types>
+void launch_types(const Queue& queue, const AttentionArgs& args) {
+  if (splits_head(args)) return launch_width<Types, kMaxKeySize>(queue, args);
+  if (args.heads.size <= 64) return launch_width<Types, 64>(queue, args);
+  if (args.heads.size <= 128) return launch_width<Types, 128>(queue, args);
+  launch_width<Types, kMaxWholeHeadSize>(queue, args);
 }
 
 }  // namespace
 
 void prompt_attention(const Queue& queue, const AttentionArgs& args) {
-  args.cache.element == ElementType::F16 ? launch_element<half>(queue, args) : launch_element<bfloat16>(queue, args);
+  with_cache_types(args, [&]<class Types>(Types) { launch_types<Types>(queue, args); });
 }
 
 }  // namespace sluice::cuda

@@ -6,15 +6,15 @@
 #include <algorithm>
 
 #include "backend/cuda/device/operand.h"
+#include "backend/cuda/device/tile.cuh"
 #include "backend/cuda/device/wgmma.cuh"
 #include "backend/cuda/ops/kv.h"
 
 namespace sluice::cuda {
 
 // A warp takes 16 query rows. For the widest heads two warps take the same rows, and each mixes half of the values.
-template <class ElementType, int kWidth, int kRowWarpCount, int kKeyCount, int kStageCount>
-struct TileShape {
-  using Element = ElementType;
+template <class Types, int kWidth, int kRowWarpCount, int kKeyCount, int kStageCount>
+struct TileShape : Types {
   static constexpr bool kSplitsHead = kWidth > kMaxWholeHeadSize;
   static constexpr int kRowWarps = kRowWarpCount;
   static constexpr int kWarps = kSplitsHead ? 2 * kRowWarps : kRowWarps;
@@ -26,18 +26,19 @@ struct TileShape {
   static constexpr int kChunksAtOnce = kSplitsHead ? 8 : kChunks;  // of one row, that neighbouring lanes copy
   static constexpr int kQueryBytes = kRows * kWidth * 2;
   static constexpr int kStageBytes = kKeys * kWidth * 2;
-  using Scores = Sums[kKeys / 8];
+  using Scores = SumTile<kKeys>;  // [query][key]
   using Weights = Fragment[kKeys / 16];
-  using Outputs = Sums[kOwnChunks];
+  using Outputs = SumTile<8 * kOwnChunks>;  // [query][column of the values]
 };
 
-template <class Element, int kWidth>
-struct HopperTiles : TileShape<Element, kWidth, kWidth <= 128 ? 8 : 4,
+template <class Types, int kWidth>
+struct HopperTiles : TileShape<Types, kWidth, kWidth <= 128 ? 8 : 4,
                                kWidth <= 128   ? 128
                                : kWidth <= 256 ? 64
                                                : 32,
                                kWidth <= 256 ? 6 : 4> {
   using Shape = typename HopperTiles::TileShape;
+  using Element = typename Types::Element;
   static constexpr bool kCompiled = wgmma::kCompiled;
 
   // Three warpgroups start with 168 registers a thread; two have all that they can use.
@@ -52,12 +53,12 @@ struct HopperTiles : TileShape<Element, kWidth, kWidth <= 128 ? 8 : 4,
                                   int warp) {
     const uint64_t a = wgmma::describe(queries + warp / 4 * 64 * kSlabRowBytes);
     const uint64_t b = wgmma::describe(keys);
-    wgmma::pin(scores);
+    wgmma::pin(scores.groups);
     wgmma::begin();
-    wgmma::multiply_shared<Element, Shape::kKeys, false>(scores, a, b);
+    wgmma::multiply_shared<Element, Shape::kKeys, false>(scores.groups, a, b);
 #pragma unroll
     for (int chunk = 2; chunk < Shape::kChunks; chunk += 2) {
-      wgmma::multiply_shared<Element, Shape::kKeys, true>(scores, a + tile_offset<Shape::kRows>(0, chunk) / 16,
+      wgmma::multiply_shared<Element, Shape::kKeys, true>(scores.groups, a + tile_offset<Shape::kRows>(0, chunk) / 16,
                                                           b + tile_offset<Shape::kKeys>(0, chunk) / 16);
     }
     wgmma::commit();
@@ -67,13 +68,14 @@ struct HopperTiles : TileShape<Element, kWidth, kWidth <= 128 ? 8 : 4,
                                 const std::byte* values) {
     constexpr int kColumns = std::min(kWidth, 128);
     const uint64_t b = wgmma::describe(values, Shape::kKeys * kSlabRowBytes);
-    wgmma::pin(outputs), wgmma::pin(weights);
+    wgmma::pin(outputs.groups);
+    wgmma::pin(weights);
     wgmma::begin();
 #pragma unroll
     for (int step = 0; step < Shape::kKeys / 16; ++step) {
 #pragma unroll
       for (int chunk = 0; chunk < Shape::kOwnChunks; chunk += kColumns / 8) {
-        wgmma::multiply<Element, kColumns, true>(outputs + chunk, weights[step],
+        wgmma::multiply<Element, kColumns, true>(outputs.groups + chunk, weights[step],
                                                  b + tile_offset<Shape::kKeys>(16 * step, chunk) / 16);
       }
     }
@@ -81,15 +83,15 @@ struct HopperTiles : TileShape<Element, kWidth, kWidth <= 128 ? 8 : 4,
   }
 
   template <int kStillPending>
-  SLUICE_DEVICE static void finish(auto& sums) {
+  SLUICE_DEVICE static void finish(auto& tile) {
     wgmma::wait<kStillPending>();
-    wgmma::pin(sums);
+    wgmma::pin(tile.groups);
   }
 };
 
 // Within the 99 KiB of shared memory that most cards have.
-template <class Element, int kWidth>
-struct PortableTiles : TileShape<Element, kWidth,
+template <class Types, int kWidth>
+struct PortableTiles : TileShape<Types, kWidth,
                                  kWidth <= 128   ? 8
                                  : kWidth <= 256 ? 4
                                                  : 2,
@@ -98,6 +100,7 @@ struct PortableTiles : TileShape<Element, kWidth,
                                                  : 16,
                                  kWidth <= 256 ? 4 : 3> {
   using Shape = typename PortableTiles::TileShape;
+  using Element = typename Types::Element;
   static constexpr bool kCompiled = true;
 
   SLUICE_DEVICE static void become_copier() {}
@@ -106,8 +109,7 @@ struct PortableTiles : TileShape<Element, kWidth,
   SLUICE_DEVICE static void score(typename Shape::Scores& scores, const std::byte* queries, const std::byte* keys,
                                   int warp) {
     const unsigned lane = lane_index();
-#pragma unroll
-    for (int i = 0; i < Shape::kKeys / 2; ++i) scores[i / 4][i % 4] = 0;
+    scores = {};
 #pragma unroll
     for (int chunk = 0; chunk < Shape::kChunks; chunk += 2) {
       const Fragment a =
@@ -116,8 +118,8 @@ struct PortableTiles : TileShape<Element, kWidth,
 #pragma unroll
       for (int group = 0; group < Shape::kKeys / 8; group += 2) {
         const Fragment b = load_matrices(row + group * 8 * kSlabRowBytes);
-        mma<Element>(scores[group], a, b.pairs[0], b.pairs[1]);
-        mma<Element>(scores[group + 1], a, b.pairs[2], b.pairs[3]);
+        mma<Element>(scores.groups[group], a, b.pairs[0], b.pairs[1]);
+        mma<Element>(scores.groups[group + 1], a, b.pairs[2], b.pairs[3]);
       }
     }
   }
@@ -131,14 +133,14 @@ struct PortableTiles : TileShape<Element, kWidth,
       for (int chunk = 0; chunk < Shape::kOwnChunks; chunk += 2) {
         const Fragment b = load_matrices_transposed(values + 16 * step * kSlabRowBytes +
                                                     tile_offset<Shape::kKeys>(lane % 16, chunk + lane / 16));
-        mma<Element>(outputs[chunk], weights[step], b.pairs[0], b.pairs[1]);
-        mma<Element>(outputs[chunk + 1], weights[step], b.pairs[2], b.pairs[3]);
+        mma<Element>(outputs.groups[chunk], weights[step], b.pairs[0], b.pairs[1]);
+        mma<Element>(outputs.groups[chunk + 1], weights[step], b.pairs[2], b.pairs[3]);
       }
     }
   }
 
   template <int kStillPending>
-  SLUICE_DEVICE static void finish(auto& /*sums*/) {}
+  SLUICE_DEVICE static void finish(auto& /*tile*/) {}
 };
 
 }  // namespace sluice::cuda

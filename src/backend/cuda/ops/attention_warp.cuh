@@ -9,35 +9,40 @@ namespace sluice::cuda {
 constexpr int kChunkKeys = 16;
 
 // octets[i][j] = eight elements of key key_of(i), from column_of(j); zeros for what the job does not cover.
-template <class Element, int kKeys, int kOctets>
-SLUICE_DEVICE void read_rows(uint4 (&octets)[kKeys][kOctets], const PageRows& page, bool quantized, int size,
+template <class Types, int kKeys, int kOctets>
+SLUICE_DEVICE void read_rows(uint4 (&octets)[kKeys][kOctets], const PageRows& page, const HeadCache& cache, int size,
                              const Job& job, auto key_of, auto column_of) {
   const auto for_each = [&](auto visit) {
 #pragma unroll
     for (int i = 0; i < kKeys; ++i) {
 #pragma unroll
       for (int j = 0; j < kOctets; ++j) {
-        visit(i, j, key_of(i) >= job.first_key && key_of(i) < job.end && column_of(j) < size);
+        visit(i, j, job.covers(key_of(i)) && column_of(j) < size);
       }
     }
   };
-  if (!quantized) {
+  if (!cache.quantized) {
     return for_each([&](int i, int j, bool present) {
       octets[i][j] = present ? __ldcs(reinterpret_cast<const uint4*>(page.elements(key_of(i), column_of(j)))) : uint4{};
     });
   }
   QuantizedOctet packed[kKeys][kOctets];
   for_each([&](int i, int j, bool present) {
-    if (present) packed[i][j] = QuantizedOctet::read(page, key_of(i), column_of(j));
+    if (present) packed[i][j] = QuantizedOctet::read(page, Types::nibbles(cache), key_of(i), column_of(j));
   });
-  for_each([&](int i, int j, bool) { octets[i][j] = packed[i][j].template widen<Element>(); });
+  for_each([&](int i, int j, bool) {
+    octets[i][j] = packed[i][j].template widen<typename Types::Element>(Types::nibbles(cache));
+  });
 }
 
 // One warp's share of a job. Lane 4g + t follows heads 2t and 2t + 1. Within a product the order of a head's elements
 // is free, so each lane takes those of its own 16-byte loads.
-template <class Element, int kWidth>
+template <class Types, int kWidth>
 class WarpAttention {
  public:
+  using Element = typename Types::Element;
+  using Tile = SumTile<8>;  // its columns are heads
+
   SLUICE_DEVICE WarpAttention(const AttentionArgs& args, const Job& job) : args_(args), job_(job), rule_(args) {
 #pragma unroll
     for (int j = 0; j < kWidth / 32; ++j) {
@@ -51,17 +56,18 @@ class WarpAttention {
   SLUICE_DEVICE void add_chunk(int chunk, const PageRows& key_page, const PageRows& value_page, auto while_loading) {
     uint4 keys[2][kWidth / 32];
     uint4 values[4][kWidth / 64];
-    read_rows<Element>(
-        keys, key_page, args_.cache.keys.quantized, args_.heads.size, job_, [&](int i) { return chunk + g() + 8 * i; },
+    read_rows<Types>(
+        keys, key_page, args_.cache.keys, args_.heads.size, job_, [&](int i) { return chunk + g() + 8 * i; },
         [&](int j) { return key_column(j); });
-    read_rows<Element>(
-        values, value_page, args_.cache.values.quantized, args_.value_size, job_,
+    read_rows<Types>(
+        values, value_page, args_.cache.values, args_.value_size, job_,
         [&](int i) { return chunk + 2 * t() + i % 2 + i / 2 * 8; }, [&](int j) { return value_column(j); });
 
     while_loading();
 
-    Sums scores = {};
-    Sums more = {};
+    Tile tile = {};  // [key][head]
+    Sums& scores = tile.groups[0];
+    Sums more = {};  // a second chain, so that the products need not wait for each other
 #pragma unroll
     for (int j = 0; j < kWidth / 32; ++j) {
       const uint4 &top = keys[0][j], &bottom = keys[1][j];
@@ -70,29 +76,26 @@ class WarpAttention {
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) scores[i] += more[i];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int key = chunk + g() + i / 2 * 8;
-      if (rule_.caps()) scores[i] = rule_.cap(scores[i]);
-      if (key < job_.first_key || key >= job_.end) scores[i] = -INFINITY;
-    }
+    tile.map([&](float score) { return rule_.caps() ? rule_.cap(score) : score; });
+    tile.mask([&](int row, int) { return job_.covers(chunk + Tile::row(row)); });
     float factors[2];
 #pragma unroll
     for (int head = 0; head < 2; ++head) {
-      factors[head] = maxima_[head].raise(across_lanes(fmaxf(scores[head], scores[head + 2]), Max{}, 4), rule_.gain);
-      scores[head] = maxima_[head].weight(scores[head], rule_.gain);
-      scores[head + 2] = maxima_[head].weight(scores[head + 2], rule_.gain);
-      totals_[head] = fmaf(totals_[head], factors[head], scores[head] + scores[head + 2]);
+      float& top = tile.at(0, head);
+      float& bottom = tile.at(1, head);
+      factors[head] = maxima_[head].raise(Tile::across_column(fmaxf(top, bottom), Max{}), rule_.gain);
+      top = maxima_[head].weight(top, rule_.gain);
+      bottom = maxima_[head].weight(bottom, rule_.gain);
+      totals_[head] = fmaf(totals_[head], factors[head], top + bottom);
     }
 
-    const uint32_t near = transpose(pack<Element>(scores[0], scores[1]));
-    const uint32_t far = transpose(pack<Element>(scores[2], scores[3]));
+    const uint32_t near = transpose(pack<Element>(tile.at(0, 0), tile.at(0, 1)));
+    const uint32_t far = transpose(pack<Element>(tile.at(1, 0), tile.at(1, 1)));
 #pragma unroll
     for (int pair = 0; pair < kWidth / 16; ++pair) {
       const auto word = [&](int key) { return bits_as<Fragment>(values[key][pair / 4]).pairs[pair % 4]; };
-#pragma unroll
-      for (int i = 0; i < 4; ++i) sums_[pair][i] *= factors[i % 2];
-      mma<Element>(sums_[pair],
+      sums_[pair].for_each([&](float& sum, int, int head) { sum *= factors[head]; });
+      mma<Element>(sums_[pair].groups[0],
                    {__byte_perm(word(0), word(1), 0x5410), __byte_perm(word(0), word(1), 0x7632),
                     __byte_perm(word(2), word(3), 0x5410), __byte_perm(word(2), word(3), 0x7632)},
                    near, far);
@@ -100,18 +103,18 @@ class WarpAttention {
   }
 
   // One partial result for each of the job's heads.
-  SLUICE_DEVICE void write(float* partials) const {
+  SLUICE_DEVICE void write(float* partials) {
 #pragma unroll
     for (int own = 0; own < 2; ++own) {
-      const float total = across_lanes(totals_[own], Plus{}, 4);
+      const float total = Tile::across_column(totals_[own], Plus{});
       if (2 * t() + own >= job_.heads) continue;
       float* partial = partials + (2 * t() + own) * partial_floats(args_.value_size);
 #pragma unroll
       for (int pair = 0; pair < kWidth / 16; pair += 2) {
         const int column = value_column(pair / 4) + pair % 4 * 2;
         if (column >= args_.value_size) continue;
-        store(partial + column,
-              float4{sums_[pair][own], sums_[pair][own + 2], sums_[pair + 1][own], sums_[pair + 1][own + 2]});
+        store(partial + column, float4{sums_[pair].at(0, own), sums_[pair].at(1, own), sums_[pair + 1].at(0, own),
+                                       sums_[pair + 1].at(1, own)});
       }
       if (value_column(0) == 0) store(partial + args_.value_size, float2{maxima_[own].largest, total});
     }
@@ -129,7 +132,7 @@ class WarpAttention {
   uint4 queries_[kWidth / 32];
   RunningMax maxima_[2];
   float totals_[2] = {};
-  Sums sums_[kWidth / 16] = {};
+  Tile sums_[kWidth / 16] = {};  // a lane's two rows are neighbouring columns of the values
 };
 
 }  // namespace sluice::cuda

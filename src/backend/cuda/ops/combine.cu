@@ -10,21 +10,39 @@ namespace {
 
 constexpr int kHeld = 4;  // columns that a thread has in flight
 
-// A block takes one run of a row: what one norm covers.
-constexpr int run_length(const CombineArgs& args) {
+// A block takes one stretch of a row: a group of the norm, if there is one.
+constexpr int stretch_length(const CombineArgs& args) {
   return args.norm != nullptr ? args.norm_size : std::min(args.width, 1024);
 }
 
+// The other forms need more instructions, so they have an instance of their own.
+bool is_usual(const CombineArgs& args) {
+  return !args.subtracts_mean && args.norm_groups == 1 && args.norm_bias == nullptr &&
+         args.activation == Activation::Identity && is_sigmoidal(args.gating.activation);
+}
+
+template <bool kAnyForm>
 __global__ void combine_kernel(const __grid_constant__ CombineArgs args) {
   let_next_kernel_start();
   const int64_t row = blockIdx.x;
-  const int start = blockIdx.y * run_length(args);
-  const int length = min(run_length(args), args.width - start);
-  const auto input = [&](int at) { return element(args.in, row, args.first_column + start + at); };
+  const int start = blockIdx.y * stretch_length(args);
+  const int length = min(stretch_length(args), args.width - start);
+  const int first_weight = kAnyForm ? blockIdx.y % args.norm_groups * args.norm_size : 0;
+  float mean = 0;
+  const auto input = [&](int at) {
+    const float x = element(args.in, row, args.first_column + start + at);
+    return kAnyForm ? x - mean : x;
+  };
   float* out = args.out + row * args.width + start;
   if (args.norm != nullptr && threadIdx.x * 32 < length) prefetch_to_l2(args.norm + threadIdx.x * 32);
   wait_for_previous_kernel();
 
+  if (kAnyForm && args.subtracts_mean) {
+    float sum = 0;
+    for (int at = threadIdx.x; at < length; at += blockDim.x) sum += input(at);
+    mean = across_threads(sum, Plus{}) / length;
+    __syncthreads();
+  }
   float factor = 1;
   for (int first = 0; first < length; first += kHeld * blockDim.x) {
     float x[kHeld], weight[kHeld], gate[kHeld], residual[kHeld];
@@ -34,7 +52,7 @@ __global__ void combine_kernel(const __grid_constant__ CombineArgs args) {
     for (int i = 0; i < kHeld; ++i) {
       const int at = min(column(i), length - 1);
       x[i] = input(at);
-      weight[i] = args.norm != nullptr ? args.norm[at] : 1;
+      weight[i] = args.norm != nullptr ? args.norm[first_weight + at] : 1;
       gate[i] = args.gate.present() ? element(args.gate, row, args.gate.width == 1 ? 0 : start + at) : 0;
       residual[i] = args.accumulate ? out[at] : 0;
       if (column(i) < length) squares = fmaf(x[i], x[i], squares);
@@ -46,7 +64,11 @@ __global__ void combine_kernel(const __grid_constant__ CombineArgs args) {
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
       float value = x[i] * factor * weight[i];
-      if (args.gate.present()) value = gated(args.gating, gate[i], value);
+      if constexpr (kAnyForm) {
+        if (args.norm_bias != nullptr) value += args.norm_bias[first_weight + min(column(i), length - 1)];
+        value = activated(args.activation, value);
+      }
+      if (args.gate.present()) value = gated<kAnyForm>(args.gating, gate[i], value);
       value = (value + residual[i]) * args.scale;
       if (args.softcap != 0) value = args.softcap * tanhf(value / args.softcap);
       if (column(i) < length) out[column(i)] = value;
@@ -54,11 +76,11 @@ __global__ void combine_kernel(const __grid_constant__ CombineArgs args) {
   }
 }
 
-// The usual case, with four columns a thread. A generated step waits for each of this kernel's instructions.
+// The most usual case, with four columns a thread. A generated step waits for each of this kernel's instructions.
 bool is_in_quads(const CombineArgs& args) {
   const auto has_quads = [](const View& view) { return view.floats != nullptr && view.width % 4 == 0; };
   return has_quads(args.in) && (!args.gate.present() || has_quads(args.gate)) && args.softcap == 0 &&
-         (args.first_column | args.width | run_length(args)) % 4 == 0 && run_length(args) <= 4096;
+         (args.first_column | args.width | stretch_length(args)) % 4 == 0 && stretch_length(args) <= 4096;
 }
 
 __global__ void __launch_bounds__(1024) quads_kernel(const __grid_constant__ CombineArgs args) {
@@ -66,13 +88,13 @@ __global__ void __launch_bounds__(1024) quads_kernel(const __grid_constant__ Com
   let_next_kernel_start();
   const int64_t row = blockIdx.x;
   const int at = 4 * threadIdx.x;
-  const int column = blockIdx.y * run_length(args) + at;
-  const bool present = at < run_length(args) && column < args.width;
+  const int column = blockIdx.y * stretch_length(args) + at;
+  const bool present = at < stretch_length(args) && column < args.width;
   const auto read = [&](bool wanted, const float* from, float otherwise) {
     return bits_as<Quad>(wanted && present ? load<float4>(from) : float4{otherwise, otherwise, otherwise, otherwise});
   };
   const Quad weights = read(args.norm != nullptr, args.norm + at, 1);
-  const float reciprocal_length = 1.0F / run_length(args);
+  const float reciprocal_length = 1.0F / stretch_length(args);
   float* out = args.out + row * args.width + column;
   wait_for_previous_kernel();
 
@@ -97,9 +119,11 @@ __global__ void __launch_bounds__(1024) quads_kernel(const __grid_constant__ Com
 }  // namespace
 
 void combine(const Queue& queue, const CombineArgs& args) {
-  const int threads = std::min(round_up(ceil_div(run_length(args), kHeld), 32), 1024);
-  launch(queue, is_in_quads(args) ? quads_kernel : combine_kernel,
-         {.blocks = dim3(args.tokens, ceil_div(args.width, run_length(args))), .threads = threads}, args);
+  const int threads = std::min(round_up(ceil_div(stretch_length(args), kHeld), 32), 1024);
+  auto* kernel = combine_kernel<true>;
+  if (is_usual(args)) kernel = is_in_quads(args) ? quads_kernel : combine_kernel<false>;
+  launch(queue, kernel, {.blocks = dim3(args.tokens, ceil_div(args.width, stretch_length(args))), .threads = threads},
+         args);
 }
 
 }  // namespace sluice::cuda

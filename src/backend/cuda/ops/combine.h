@@ -2,7 +2,7 @@
 
 #include "backend/cuda/device/runtime.h"
 #include "backend/cuda/ops/view.h"
-#include "plan/gating.h"
+#include "plan/activation.h"
 
 namespace sluice::cuda {
 
@@ -11,7 +11,7 @@ struct CombineArgs {
   View in;
   int first_column = 0;
   const float* norm = nullptr;
-  int norm_size = 0;
+  int norm_size = 0;  // of one group
   float epsilon = 0;
   View gate;
   Gating gating;
@@ -21,6 +21,12 @@ struct CombineArgs {
   float* out = nullptr;
   int width = 0;
   int tokens = 0;
+
+  // The rarer forms.
+  bool subtracts_mean = false;
+  int norm_groups = 1;
+  const float* norm_bias = nullptr;
+  Activation activation = Activation::Identity;
 };
 void combine(const Queue& queue, const CombineArgs& args);
 

@@ -4,14 +4,15 @@
 
 #include "backend/cuda/device/ptx.cuh"
 #include "backend/cuda/ops/view.h"
-#include "plan/gating.h"
+#include "plan/activation.h"
 
 namespace sluice::cuda {
 
+template <class Element = half>
 SLUICE_DEVICE float element(const View& view, int64_t row, int column) {
   if (view.floats != nullptr) return view.floats[row * view.width + column];
   const float scale = view.scale * (view.token_scales != nullptr ? view.token_scales[row] : 1);
-  return __half2float(load<half>(view.operand.at(row, column))) * scale;
+  return static_cast<float>(load<Element>(view.operand.at(row, column))) * scale;
 }
 
 // x * sigmoid(steepness)
@@ -22,25 +23,42 @@ struct SmoothGate {
   float linear;
   float cubic;
 
-  SLUICE_DEVICE explicit SmoothGate(Gating::Kind kind)
-      : linear(kind == Gating::Kind::Gelu ? 1.5957691216F : 1),
-        cubic(kind == Gating::Kind::Gelu ? 0.044715F * linear : 0) {}
+  SLUICE_DEVICE explicit SmoothGate(Activation activation)
+      : linear(activation == Activation::Gelu ? 1.5957691216F : 1),
+        cubic(activation == Activation::Gelu ? 0.044715F * linear : 0) {}
 
   SLUICE_DEVICE float operator()(float gate, float x) const {
     return sigmoid_share(gate, gate * fmaf(cubic * gate, gate, linear)) * x;
   }
 };
 
+SLUICE_DEVICE float activated(Activation activation, float x) {
+  switch (activation) {
+    case Activation::Identity: break;
+    case Activation::Silu:
+    case Activation::Gelu: return SmoothGate(activation)(x, 1);
+    case Activation::Sigmoid: return sigmoid_share(1, x);
+    case Activation::GeluErf: return x * normcdff(x);
+    case Activation::Tanh: return tanhf(x);
+    case Activation::ReluSquared: return x < 0 ? 0 : x * x;
+  }
+  return x;
+}
+
+// The activation must be sigmoidal unless kAnyForm is set.
+template <bool kAnyForm = false>
 SLUICE_DEVICE float gated(const Gating& gating, float gate, float x) {
-  if (gating.kind == Gating::Kind::Sigmoid) return sigmoid_share(x, gate);
-  if (gating.kind != Gating::Kind::ClampedSilu) return SmoothGate(gating.kind)(gate, x);
+  if (kAnyForm && !is_sigmoidal(gating.activation)) return activated(gating.activation, gate) * x;
+  if (gating.activation == Activation::Sigmoid) return sigmoid_share(x, gate);
+  if (!gating.clamped) return SmoothGate(gating.activation)(gate, x);
   // Written so that a NaN stays one.
   const auto at_most = [](float value, float limit) { return value > limit ? limit : value; };
   gate = at_most(gate, gating.limit);
   return sigmoid_share(gate, gating.slope * gate) * (1 - at_most(-at_most(x, gating.limit), gating.limit));
 }
 
-// Combines a value from each of the block's threads, in a fixed order. 0 must be neutral. A kernel may call it once.
+// Combines a value from each of the block's threads, in a fixed order. 0 must be neutral. Two calls need a
+// barrier between them.
 template <class Combine>
 SLUICE_DEVICE float across_threads(float value, Combine combine) {
   __shared__ float of_warp[32];

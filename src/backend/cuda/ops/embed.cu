@@ -14,6 +14,13 @@ struct Gather {
   GatherArgs args;
 };
 
+SLUICE_DEVICE void deliver(const GatherArgs& args, int column, float value) {
+  if (column >= args.width) return;
+  float* out = args.out + int64_t{blockIdx.x} * args.width + column;
+  if (args.accumulate) return add_in_memory(out, value * args.scale);
+  *out = value * args.scale;
+}
+
 // Four threads take a slab, as the four lanes that hold the row would.
 __global__ void gather_tiled_kernel(const __grid_constant__ Gather<Matrix> gather) {
   let_next_kernel_start();
@@ -23,7 +30,6 @@ __global__ void gather_tiled_kernel(const __grid_constant__ Gather<Matrix> gathe
   const int row = args.indices[blockIdx.x];
   const int lane = row % 8 * 4 + threadIdx.x % 4;
   const bool bottom = row % kTileRows >= 8;
-  float* out = args.out + int64_t{blockIdx.x} * args.width;
   with_slab_type(part.format, [&]<class Slab>(std::type_identity<Slab>) {
     for (int slab = threadIdx.x / 4; slab < gather.source.slabs; slab += kThreads / 4) {
       const Slab weights = Slab::read(gather.source.tile(part, row / kTileRows), Slab::place(slab, lane));
@@ -31,8 +37,8 @@ __global__ void gather_tiled_kernel(const __grid_constant__ Gather<Matrix> gathe
       for (int pair = 0; pair < kSteps * 4; pair += 2) {
         const float2 values = bottom ? weights.exact(pair / 4, pair % 4 + 1) : weights.exact(pair / 4, pair % 4);
         const int column = slab * kSlabColumns + pair_column(lane, pair / 4, pair % 4);
-        if (column < args.width) out[column] = values.x * part.scale * args.scale;
-        if (column + 1 < args.width) out[column + 1] = values.y * part.scale * args.scale;
+        deliver(args, column, values.x * part.scale);
+        deliver(args, column + 1, values.y * part.scale);
       }
     }
   });
@@ -43,9 +49,7 @@ __global__ void gather_kernel(const __grid_constant__ Gather<View> gather) {
   wait_for_previous_kernel();
   const GatherArgs& args = gather.args;
   const int column = blockIdx.y * kThreads + threadIdx.x;
-  if (column >= args.width) return;
-  args.out[int64_t{blockIdx.x} * args.width + column] =
-      element(gather.source, args.indices[blockIdx.x], column) * args.scale;
+  if (column < args.width) deliver(args, column, element(gather.source, args.indices[blockIdx.x], column));
 }
 
 }  // namespace

@@ -6,13 +6,14 @@
 
 namespace sluice::cuda {
 
-// out[i] = row indices[i] of the source, times `scale`
+// out[i] = row indices[i] of the source, times `scale`, added to what is there if `accumulate`
 struct GatherArgs {
   const int32_t* indices = nullptr;
   int count = 0;
   int width = 0;
   float* out = nullptr;
   float scale = 1;
+  bool accumulate = false;
 };
 
 // The exact values of a tiled matrix, so that a tied output head can share it.

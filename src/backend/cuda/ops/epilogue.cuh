@@ -89,7 +89,7 @@ class LinearWriter {
 class GatedWriter {
  public:
   SLUICE_DEVICE explicit GatedWriter(const Destination& to)
-      : scale_(to.scale()), gated_scale_(to.args.epilogue.gated_scale), gate_(to.args.epilogue.gate_kind) {
+      : scale_(to.scale()), gated_scale_(to.args.epilogue.gated_scale), gate_(to.args.epilogue.gate_activation) {
     const int token = to.tokens.begin + lane_index() / 4;
     out_ = to.args.epilogue.gated.at(token, to.tile * 8 + lane_index() % 4 * 2);
     tokens_left_ = to.tile < to.part().tile_count ? to.tokens.end - token : 0;

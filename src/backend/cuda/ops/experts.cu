@@ -20,7 +20,10 @@ SLUICE_DEVICE int take_best(uint32_t (&keys)[kOwn]) {
   unsigned index = 0;
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) {
-    if (keys[i] > best) best = keys[i], index = 32 * i + lane_index();
+    if (keys[i] > best) {
+      best = keys[i];
+      index = 32 * i + lane_index();
+    }
   }
   index = __reduce_min_sync(kAllLanes, best == __reduce_max_sync(kAllLanes, best) ? index : UINT32_MAX);
 #pragma unroll
@@ -80,11 +83,16 @@ __global__ void route_kernel(const __grid_constant__ RouteArgs args) {
   float total = 0;
   for_own([&](int i, int) {
     const float power = expf(args.sigmoid ? -scores[i] : scores[i] - largest);
-    total += scores[i] = args.sigmoid ? __frcp_rn(1 + power) : power;
+    scores[i] = args.sigmoid ? __frcp_rn(1 + power) : power;
+    total += scores[i];
   });
   const float share = args.sigmoid ? 1 : __frcp_rn(across_lanes(total, Plus{}));
   uint32_t keys[kOwn] = {};
-  for_own([&](int i, int expert) { keys[i] = key_of((all_scores[expert] = scores[i] * share) + biases[i]); });
+  for_own([&](int i, int expert) {
+    const float score = scores[i] * share;
+    all_scores[expert] = score;
+    keys[i] = key_of(score + biases[i]);
+  });
   if (args.groups_used < args.groups) {
     for_own([&](int i, int expert) { all_keys[expert] = keys[i]; });
     keep_best_groups(args, all_keys, all_keys + args.experts);
@@ -121,7 +129,7 @@ __global__ void __launch_bounds__(kGroupThreads) group_kernel(const __grid_const
   for (int block = threadIdx.x; block < args.blocks; block += kGroupThreads) args.block_tokens[block] = 0;
   __syncthreads();
   for (int index = threadIdx.x; index < count; index += kGroupThreads) {
-    assignments.slots[index] = atomicAdd(&counts[assignments.expert(index)], 1);
+    assignments.lines[index] = atomicAdd(&counts[assignments.expert(index)], 1);
   }
   __syncthreads();
 
@@ -138,7 +146,7 @@ __global__ void __launch_bounds__(kGroupThreads) group_kernel(const __grid_const
   }
   __syncthreads();
   for (int index = threadIdx.x; index < count; index += kGroupThreads) {
-    assignments.slots[index] += first_blocks[assignments.expert(index)] * args.block_rows;
+    assignments.lines[index] += first_blocks[assignments.expert(index)] * args.block_rows;
   }
 }
 
@@ -147,11 +155,11 @@ __global__ void scatter_kernel(const __grid_constant__ ScatterArgs args) {
   let_next_kernel_start();
   wait_for_previous_kernel();
   const int token = blockIdx.x;
-  const int64_t slot = args.assignments.slot(token * args.assignments.used + blockIdx.y);
+  const int64_t line = args.assignments.line(token * args.assignments.used + blockIdx.y);
   for (int column = threadIdx.x * 8; column < args.in.pitch; column += blockDim.x * 8) {
-    store(args.out.at(slot, column), load<uint4>(args.in.at(token, column)));
+    store(args.out.at(line, column), load<uint4>(args.in.at(token, column)));
   }
-  if (threadIdx.x == 0 && args.token_scales != nullptr) args.slot_scales[slot] = args.token_scales[token];
+  if (threadIdx.x == 0 && args.token_scales != nullptr) args.line_scales[line] = args.token_scales[token];
 }
 
 __global__ void mix_kernel(const __grid_constant__ MixArgs args) {
@@ -171,7 +179,7 @@ __global__ void mix_kernel(const __grid_constant__ MixArgs args) {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const int rank = min(first + i, assignments.used - 1);
-      terms[i] = weights[rank] * args.rows[assignments.slot(token * assignments.used + rank) * args.width + column];
+      terms[i] = weights[rank] * args.rows[assignments.line(token * assignments.used + rank) * args.width + column];
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) sum = fmaf(terms[i], first + i < assignments.used ? 1.0F : 0.0F, sum);
@@ -199,7 +207,7 @@ void group_by_expert(const Queue& queue, const GroupArgs& args) {
          args);
 }
 
-void scatter_to_slots(const Queue& queue, const ScatterArgs& args) {
+void scatter_to_lines(const Queue& queue, const ScatterArgs& args) {
   launch(queue, scatter_kernel, {.blocks = dim3(args.assignments.tokens, args.assignments.used), .threads = 128}, args);
 }
 

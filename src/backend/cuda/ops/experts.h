@@ -1,6 +1,6 @@
 #pragma once
 
-// What a mixture of experts needs around its products. An assignment is one of a token's chosen experts, and a slot is
+// What a mixture of experts needs around its products. An assignment is one of a token's chosen experts, and a line is
 // the row that it gets in an operand whose blocks each belong to one expert.
 
 #include "backend/cuda/device/operand.h"
@@ -32,14 +32,14 @@ struct Assignments {
   const float* routes = nullptr;
   int tokens = 0;
   int used = 0;
-  int32_t* slots = nullptr;  // of each assignment; null: its own index
+  int32_t* lines = nullptr;  // of each assignment; null: its own index
 
   constexpr int count() const { return tokens * used; }
   constexpr int expert(int index) const { return static_cast<int>(routes[index + index / used * used]); }
-  constexpr int64_t slot(int index) const { return slots != nullptr ? slots[index] : index; }
+  constexpr int64_t line(int index) const { return lines != nullptr ? lines[index] : index; }
 };
 
-// Gives every assignment a slot, and says whose each block is. The order within an expert is left to chance, since a
+// Gives every assignment a line, and says whose each block is. The order within an expert is left to chance, since a
 // row's bits do not depend on where it lies.
 struct GroupArgs {
   Assignments assignments;
@@ -55,17 +55,17 @@ struct GroupArgs {
 };
 void group_by_expert(const Queue& queue, const GroupArgs& args);
 
-// Copies each token's row, and its scale if it has one, to its slots.
+// Copies each token's row, and its scale if it has one, to its lines.
 struct ScatterArgs {
   Assignments assignments;
   Operand in;
   Operand out;
   const float* token_scales = nullptr;
-  float* slot_scales = nullptr;
+  float* line_scales = nullptr;
 };
-void scatter_to_slots(const Queue& queue, const ScatterArgs& args);
+void scatter_to_lines(const Queue& queue, const ScatterArgs& args);
 
-// out = the weighted rows of each token's slots, added in the order of its routes, plus what is there if `accumulate`
+// out = the weighted rows of each token's lines, added in the order of its routes, plus what is there if `accumulate`
 struct MixArgs {
   Assignments assignments;
   const float* rows = nullptr;

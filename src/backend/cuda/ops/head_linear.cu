@@ -7,31 +7,31 @@ namespace {
 constexpr int kThreads = 128;
 
 // In both kernels a block takes one head of one token.
-__global__ void split_kernel(const __grid_constant__ HeadSlots args) {
+__global__ void split_kernel(const __grid_constant__ HeadLines args) {
   let_next_kernel_start();
   wait_for_previous_kernel();
   const int token = blockIdx.x;
   const int head = blockIdx.y;
-  const int slot = head * args.slots_per_head + token;
+  const int line = head * args.lines_per_head + token;
   const int first = head * (args.in.width / args.heads);
   const float scale =
-      fit_row(args.inputs, slot, args.columns, [&](int column) { return element(args.in, token, first + column); });
+      fit_row(args.inputs, line, args.columns, [&](int column) { return element(args.in, token, first + column); });
   if (threadIdx.x != 0) return;
-  args.scales[slot] = scale;
+  args.scales[line] = args.head_scales != nullptr ? scale * args.head_scales[head] : scale;
   const int block_rows = args.inputs.block_rows();
   if (token % block_rows != 0) return;
-  args.block_heads[slot / block_rows] = static_cast<float>(head);
-  args.block_tokens[slot / block_rows] = min(args.tokens - token, block_rows);
+  args.block_heads[line / block_rows] = static_cast<float>(head);
+  args.block_tokens[line / block_rows] = min(args.tokens - token, block_rows);
 }
 
-__global__ void join_kernel(const __grid_constant__ HeadSlots args) {
+__global__ void join_kernel(const __grid_constant__ HeadLines args) {
   let_next_kernel_start();
   wait_for_previous_kernel();
   const int64_t token = blockIdx.x;
   const int head = blockIdx.y;
   const int size = args.in.width / args.heads;
   const int out_size = args.rows + size - args.columns;
-  const float* products = args.products + (head * args.slots_per_head + token) * args.rows;
+  const float* products = args.products + (head * args.lines_per_head + token) * args.rows;
   float* out = args.out + (token * args.heads + head) * out_size;
 #pragma unroll 4
   for (int at = threadIdx.x; at < out_size; at += kThreads) {
@@ -41,11 +41,11 @@ __global__ void join_kernel(const __grid_constant__ HeadSlots args) {
 
 }  // namespace
 
-void split_heads(const Queue& queue, const HeadSlots& args) {
+void split_heads(const Queue& queue, const HeadLines& args) {
   launch(queue, split_kernel, {.blocks = dim3(args.tokens, args.heads), .threads = kThreads}, args);
 }
 
-void join_heads(const Queue& queue, const HeadSlots& args) {
+void join_heads(const Queue& queue, const HeadLines& args) {
   launch(queue, join_kernel, {.blocks = dim3(args.tokens, args.heads), .threads = kThreads}, args);
 }
 

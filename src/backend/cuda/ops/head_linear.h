@@ -1,20 +1,22 @@
 #pragma once
 
 // A product for each head is a product by expert, in which every token chooses every head once. These kernels go before
-// and after it. A head's slots are whole blocks, with a row for each token.
+// and after it. A head's lines are whole blocks, with a row for each token.
 
 #include "backend/cuda/device/runtime.h"
 #include "backend/cuda/ops/view.h"
 
 namespace sluice::cuda {
 
-struct HeadSlots {
+struct HeadLines {
   View in;
   int tokens = 0;
   int heads = 0;
   int columns = 0;  // that the matrix takes; the rest of a head passes through
   int rows = 0;     // of the matrix
-  int slots_per_head = 0;
+  int lines_per_head = 0;
+
+  const float* head_scales = nullptr;  // of each matrix; null: all are 1
 
   Operand inputs;
   float* scales = nullptr;
@@ -24,7 +26,7 @@ struct HeadSlots {
   const float* products = nullptr;
   float* out = nullptr;
 };
-void split_heads(const Queue& queue, const HeadSlots& args);
-void join_heads(const Queue& queue, const HeadSlots& args);
+void split_heads(const Queue& queue, const HeadLines& args);
+void join_heads(const Queue& queue, const HeadLines& args);
 
 }  // namespace sluice::cuda

@@ -51,7 +51,7 @@ __global__ void answer_kernel(const __grid_constant__ HostExpertArgs args) {
   let_next_kernel_start();
   if (!wanted) return;
   const float* from = exchange.results + int64_t{index} * args.out_width;
-  float* to = args.out + args.assignments.slot(index) * args.out_width;
+  float* to = args.out + args.assignments.line(index) * args.out_width;
 #pragma unroll 8
   for (int at = threadIdx.x; at < args.out_width; at += kThreads) to[at] = __ldcv(from + at);
 }

@@ -35,7 +35,7 @@ struct HostExpertArgs {
   std::byte* const* resident = nullptr;  // null for each expert that is the CPU's
   const float* in = nullptr;
   int in_width = 0;
-  float* out = nullptr;  // a row a slot
+  float* out = nullptr;  // a row a line
   int out_width = 0;
 };
 void ask_cpu(const Queue& queue, const HostExpertArgs& args);

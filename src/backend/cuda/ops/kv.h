@@ -55,7 +55,8 @@ struct Sequences {
   }
 };
 
-// The rows of one head in one page. Quantized ones are bytes, followed by an F16 scale for every 32.
+// The rows of one head in one page. Quantized ones are bytes, followed by an F16 scale for every 32. In Q4_0
+// eight elements take four bytes, with the first four in the low nibbles and the others in the high ones.
 struct PageRows {
   static constexpr int kGroup = 32;
   std::byte* data = nullptr;
@@ -68,6 +69,10 @@ struct PageRows {
   constexpr std::byte* scale(int position, int column) const {
     return data + static_cast<ptrdiff_t>(kPageTokens * size + index(position, column) / kGroup * 2);
   }
+  constexpr std::byte* nibbles(int position, int column) const { return data + index(position, column) / 2; }
+  constexpr std::byte* nibble_scale(int position, int column) const {
+    return data + static_cast<ptrdiff_t>(kPageTokens / 2 * size + index(position, column) / kGroup * 2);
+  }
   constexpr unsigned index(unsigned position, int column) const { return position % kPageTokens * size + column; }
 };
 
@@ -78,6 +83,7 @@ struct HeadCache {
   int64_t head_stride = 0;
   int size = 0;
   bool quantized = false;
+  bool nibbles = false;  // if quantized: Q4_0, and not Q8_0
 
   // The page that holds the position. `table` is Sequences::table(sequence).
   constexpr PageRows page(const PageId* table, int sequence, int head, unsigned position) const {

@@ -6,7 +6,7 @@
 #include "backend/cuda/device/operand.h"
 #include "backend/cuda/device/runtime.h"
 #include "backend/cuda/weights/matrix.h"
-#include "plan/gating.h"
+#include "plan/activation.h"
 
 namespace sluice::cuda {
 
@@ -41,7 +41,7 @@ struct Epilogue {
   // GELU
   Operand gated;
   float gated_scale = 1;
-  Gating::Kind gate_kind = Gating::Kind::Silu;
+  Activation gate_activation = Activation::Silu;
 };
 
 // For a mixture of experts: each block of the operand has rows for one expert. The arrays are in device memory.
@@ -60,25 +60,25 @@ struct ProductArgs {
   ExpertBlocks blocks;
 };
 
-// The narrow product runs at the speed of memory, for one block of `in` a pass over the weights. A sum's order depends
+// The GEMV runs at the speed of memory, for one block of `in` a pass over the weights. A sum's order depends
 // on the matrix alone, so a token has the same bits in any batch.
-int narrow_block_rows(const Gpu& gpu, int tokens);
-void narrow_product(const Queue& queue, const ProductArgs& args);
+int gemv_block_rows(const Gpu& gpu, int tokens);
+void gemv(const Queue& queue, const ProductArgs& args);
 
-// For one token, the same bits as norm() and then narrow_product(), in one kernel. It reads neither args.in nor
+// For one token, the same bits as norm() and then gemv(), in one kernel. It reads neither args.in nor
 // token scales.
-bool narrow_product_can_normalize(int tokens, int width);
-void narrow_product(const Queue& queue, const ProductArgs& args, const NormSource& source);
+bool gemv_can_normalize(int tokens, int width);
+void gemv(const Queue& queue, const ProductArgs& args, const NormSource& source);
 
-// The wide product runs at the speed of the tensor cores. Each sum runs through the columns in order, whatever the
+// The GEMM runs at the speed of the tensor cores. Each sum runs through the columns in order, whatever the
 // number of tokens.
-constexpr int kWideBlockRows = 128;
-void wide_product(const Queue& queue, const ProductArgs& args);
+constexpr int kGemmBlockRows = 128;
+void gemm(const Queue& queue, const ProductArgs& args);
 
 // The same on int8 tensor cores, which GeForce cards run four times as fast, for a matrix of quantized parts. The
 // activations are rounded to 8 bits, with a scale for every 32, and staged 2 or 4 slabs ahead, which changes no bit.
 int64_t int8_operand_bytes(int64_t rows, int columns);
-void int8_product(const Queue& queue, const ProductArgs& args, std::byte* int8_operand, int stages);
+void int8_gemm(const Queue& queue, const ProductArgs& args, std::byte* int8_operand, int stages);
 
 struct NormArgs {
   NormSource source;
@@ -88,7 +88,8 @@ struct NormArgs {
 };
 void norm(const Queue& queue, const NormArgs& args);
 
-// A row holds `width` gates and then their ups. gated(gate, up) gets the power of two that suits its largest element.
+// A row holds `width` gates and then their ups, or the ups alone. gated(gate, up), or else activation(up), gets the
+// power of two that suits its largest element.
 struct GateArgs {
   const float* rows = nullptr;
   int width = 0;
@@ -96,6 +97,15 @@ struct GateArgs {
   float* token_scales = nullptr;
   int tokens = 0;
   Gating gating;
+  bool has_gates = true;
+
+  // For experts whose matrices have scales. That of the down matrix goes into the row's own scale.
+  struct ExpertScales {
+    float gate, up, down;
+  };
+  const ExpertScales* expert_scales = nullptr;
+  int experts = 0;
+  const float* block_experts = nullptr;  // of each block of `out`; anything for an empty one
 };
 void gate_to_f16(const Queue& queue, const GateArgs& args);
 

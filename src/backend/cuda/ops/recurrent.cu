@@ -9,7 +9,8 @@ namespace {
 
 constexpr int kThreads = 128;
 
-// A thread takes a column of every gridDim.z-th token.
+// A thread takes a column of every gridDim.z-th token. kAnyForm allows for a bias, and for any activation.
+template <bool kAnyForm>
 __global__ void convolution_kernel(const __grid_constant__ ConvolutionArgs args) {
   let_next_kernel_start();
   const StatefulRun run(args.states, blockIdx.y);
@@ -25,11 +26,12 @@ __global__ void convolution_kernel(const __grid_constant__ ConvolutionArgs args)
     return run.before != nullptr ? run.before[(kept + unabsorbed) * args.width + column] : 0;
   };
   for (int token = blockIdx.z; token < run.tokens.count; token += gridDim.z) {
-    float sum = 0;
+    float sum = kAnyForm && args.bias != nullptr ? args.bias[column] : 0;
 #pragma unroll 4
     for (int tap = 0; tap <= kept; ++tap)
       sum = fmaf(args.taps[tap * args.width + column], input(token - kept + tap), sum);
-    args.out[(run.tokens.first_row + token) * args.width + column] = sigmoid_share(sum, sum);
+    args.out[(run.tokens.first_row + token) * args.width + column] =
+        kAnyForm ? activated(args.activation, sum) : sigmoid_share(sum, sum);
   }
   for (int row = blockIdx.z; row < kept; row += gridDim.z)
     run.after[row * args.width + column] = input(run.certain() - kept + row);
@@ -61,10 +63,15 @@ SLUICE_DEVICE void stage_token(const DeltaArgs& args, const DeltaToken& from, in
   float query[DeltaToken::kOwnElements], key[DeltaToken::kOwnElements];
   from.read_query_and_key(query, key);
 #pragma unroll
-  for (int i = 0; i < DeltaToken::kOwnElements; ++i)
-    token.query[32 * i + lane] = query[i], token.key[32 * i + lane] = key[i];
+  for (int i = 0; i < DeltaToken::kOwnElements; ++i) {
+    token.query[32 * i + lane] = query[i];
+    token.key[32 * i + lane] = key[i];
+  }
   if (lane < kColumns) token.value[lane] = value;
-  if (lane == 0) token.decay = decay, token.strength = strength;
+  if (lane == 0) {
+    token.decay = decay;
+    token.strength = strength;
+  }
 }
 
 // The row of the state that is a lane's i-th.
@@ -98,26 +105,15 @@ SLUICE_DEVICE void absorb(const DeltaArgs& args, float (&state)[kOwnRows], Stage
   }
 }
 
-// By all the blocks of a run.
-SLUICE_DEVICE void journal_drafts(const DeltaArgs& args, const StatefulRun& run) {
-  const int threads = gridDim.x * gridDim.y * kThreads;
-  const int gates = 2 * args.heads.values;
-  const int own = (blockIdx.y * gridDim.x + blockIdx.x) * kThreads + threadIdx.x;
-  float* to = args.journal + int64_t{run.journal.drafted_to} * args.journal_width();
-  for (int at = own; at < run.journal.drafted * args.journal_width(); at += threads) {
-    const int64_t row = run.tokens.first_row + run.certain() + at / args.journal_width();
-    const int column = at % args.journal_width();
-    to[at] = column < args.qkv_width() ? args.qkv[row * args.qkv_width() + column]
-                                       : args.gates[row * gates + column - args.qkv_width()];
-  }
-}
-
 __global__ void __launch_bounds__(kThreads) delta_kernel(const __grid_constant__ DeltaArgs args) {
   __shared__ StagedToken staged[kStagedTokens];
   let_next_kernel_start();
   const DeltaHeads& heads = args.heads;
   const StatefulRun run(args.states, blockIdx.z);
-  if (run.tokens.count == 0) return blockIdx.z == 0 ? wait_for_previous_kernel() : void();
+  if (run.tokens.count == 0) {
+    if (blockIdx.z == 0) wait_for_previous_kernel();
+    return;
+  }
   const int head = blockIdx.y;
   const int column = blockIdx.x * kColumns + threadIdx.x / kColumnLanes;
   const int64_t first_state = (int64_t{head} * heads.value_size + column) * heads.key_size;
@@ -143,7 +139,7 @@ __global__ void __launch_bounds__(kThreads) delta_kernel(const __grid_constant__
       if (exists(i)) run.after[first_state + own_row(i)] = state[i];
     }
   });
-  journal_drafts(args, run);
+  run.journal_drafts(args.journal, args.qkv, args.qkv_width(), args.gates, 2 * heads.values);
 }
 
 }  // namespace
@@ -151,7 +147,9 @@ __global__ void __launch_bounds__(kThreads) delta_kernel(const __grid_constant__
 void short_convolution(const Queue& queue, const ConvolutionArgs& args) {
   const Sequences& sequences = args.states.sequences;
   const dim3 blocks(ceil_div(args.width, kThreads), sequences.count, std::min(ceil_div(sequences.tokens, 8), 1024));
-  launch(queue, convolution_kernel, {.blocks = blocks, .threads = kThreads}, args);
+  const bool usual = args.bias == nullptr && args.activation == Activation::Silu;
+  launch(queue, usual ? convolution_kernel<false> : convolution_kernel<true>, {.blocks = blocks, .threads = kThreads},
+         args);
 }
 
 void gated_delta(const Queue& queue, const DeltaArgs& args) {

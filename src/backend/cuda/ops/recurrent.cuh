@@ -32,7 +32,24 @@ struct StatefulRun {
 
   // The tokens that the written state takes in.
   SLUICE_DEVICE int certain() const { return tokens.count - journal.drafted; }
+
+  // Keeps the drafts' rows of two inputs, side by side. By all the blocks of a run, which differ in x and y.
+  SLUICE_DEVICE void journal_drafts(float* rows, const float* first, int first_width, const float* second,
+                                    int second_width) const {
+    const int width = first_width + second_width;
+    const int threads = gridDim.x * gridDim.y * blockDim.x;
+    const int own = (blockIdx.y * gridDim.x + blockIdx.x) * blockDim.x + threadIdx.x;
+    float* to = rows + int64_t{journal.drafted_to} * width;
+    for (int at = own; at < journal.drafted * width; at += threads) {
+      const int64_t row = tokens.first_row + certain() + at / width;
+      const int column = at % width;
+      to[at] =
+          column < first_width ? first[row * first_width + column] : second[row * second_width + column - first_width];
+    }
+  }
 };
+
+SLUICE_DEVICE float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }
 
 // One token's inputs to one head of the delta rule.
 class DeltaToken {
@@ -71,16 +88,16 @@ class DeltaToken {
     const float query_factor = rsqrtf(across_lanes(query_squares, Plus{}) + 1e-6F);
     const float key_factor = rsqrtf(across_lanes(key_squares, Plus{}) + 1e-6F);
 #pragma unroll
-    for (int i = 0; i < kOwnElements; ++i) query[i] *= query_factor, key[i] *= key_factor;
+    for (int i = 0; i < kOwnElements; ++i) {
+      query[i] *= query_factor;
+      key[i] *= key_factor;
+    }
   }
 
   SLUICE_DEVICE float value(int column) const {
     return qkv_[2 * key_width() + head_ * args_.heads.value_size + column];
   }
-  SLUICE_DEVICE float log_decay() const {
-    const float a = gates_[head_];
-    return args_.decay_rates[head_] * (fmaxf(a, 0) + log1pf(expf(-fabsf(a))));
-  }
+  SLUICE_DEVICE float log_decay() const { return args_.decay_rates[head_] * softplus(gates_[head_]); }
   SLUICE_DEVICE float strength() const { return 1 / (1 + expf(-gates_[args_.heads.values + head_])); }
 
   SLUICE_DEVICE void write(int column, float query_times_state) const {

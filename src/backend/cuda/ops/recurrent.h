@@ -25,6 +25,8 @@ struct ConvolutionArgs {
   int width = 0;
   float* out = nullptr;
   float* journal = nullptr;  // rows of `in`
+  const float* bias = nullptr;
+  Activation activation = Activation::Silu;
 };
 void short_convolution(const Queue& queue, const ConvolutionArgs& args);
 
@@ -49,5 +51,23 @@ void gated_delta(const Queue& queue, const DeltaArgs& args);
 // range.
 int64_t chunked_delta_bytes(const DeltaHeads& heads, int rows, int sequences);
 void chunked_gated_delta(const Queue& queue, const DeltaArgs& args, std::byte* workspace);
+
+constexpr int kMaxScanStateSize = 256;
+
+struct ScanArgs {
+  StatePages states;
+  ScanHeads heads;
+  const float* in = nullptr;
+  const float* steps = nullptr;
+  const float* decay_rates = nullptr;
+  const float* skips = nullptr;
+  float* out = nullptr;
+  float* journal = nullptr;  // a row has that of `in`, and then that of `steps`
+
+  constexpr int in_width() const { return heads.heads * heads.size + 2 * heads.groups * heads.state_size; }
+  constexpr int journal_width() const { return in_width() + heads.heads; }
+};
+// Token by token in either role.
+void selective_scan(const Queue& queue, const ScanArgs& args);
 
 }  // namespace sluice::cuda

@@ -12,14 +12,14 @@ constexpr int kThreads = 128;
 enum Kind { kQuery, kKey, kValue };
 
 // One new token, as a block sees it.
-struct Slot {
+struct NewToken {
   int sequence;
   int position;
   int64_t row;
   bool padding;
   int rope_shift;
 
-  SLUICE_DEVICE static Slot of_block(const Sequences& sequences) {
+  SLUICE_DEVICE static NewToken of_block(const Sequences& sequences) {
     const int sequence = blockIdx.x / sequences.tokens;
     const int token = blockIdx.x % sequences.tokens;
     const NewTokens span = sequences[sequence];
@@ -29,9 +29,9 @@ struct Slot {
 };
 
 template <class Source>
-SLUICE_DEVICE float2 cos_and_sin(const Rotation& rotation, const Slot& slot, int pair) {
+SLUICE_DEVICE float2 cos_and_sin(const Rotation& rotation, const NewToken& token, int pair) {
   const int64_t position =
-      rotation.positions != nullptr ? rotation.positions[slot.row] : slot.position + slot.rope_shift;
+      rotation.positions != nullptr ? rotation.positions[token.row] : token.position + token.rope_shift;
   if (rotation.frequencies == nullptr) {
     const int64_t index = position * rotation.pairs + pair;
     return {static_cast<const Source*>(rotation.cos)[index], static_cast<const Source*>(rotation.sin)[index]};
@@ -56,13 +56,57 @@ struct Pairing {
 
 SLUICE_DEVICE int quantize(float value, float scale) { return scale > 0 ? __float2int_rn(value / scale) : 0; }
 
+// By the whole warp, in which four lanes hold a group. The element of the largest magnitude gets the code for -8.
+SLUICE_DEVICE float nibble_scale(const Octet& x) {
+  float highest = 0;
+  float lowest = 0;  // negated
+  float poison = 0;  // so that what is not finite stays so
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    highest = fmaxf(highest, x[i]);
+    lowest = fmaxf(lowest, -x[i]);
+    poison += 0 * x[i];
+  }
+  const auto across_group = [](float value, auto combine) {
+    return across_lanes(value, combine, 1, PageRows::kGroup / 8);
+  };
+  highest = across_group(highest, Max{});
+  lowest = across_group(lowest, Max{});
+  return (highest > lowest ? -highest : lowest) / 8 + across_group(poison, Plus{});
+}
+
+SLUICE_DEVICE void store_nibbles(const PageRows& page, int position, int column, const Octet& x, float scale) {
+  uint32_t codes = 0;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const int code = scale != 0 ? min(max(__float2int_rd(x[i] / scale + 8.5F), 0), 15) : 8;
+    codes |= static_cast<uint32_t>(code) << (i % 4 * 8 + i / 4 * 4);
+  }
+  store(page.nibbles(position, column), codes);
+  if (column % PageRows::kGroup == 0) store(page.nibble_scale(position, column), __float2half(scale));
+}
+
+// By the whole warp, whose heads may be of different kinds: the queries' scale, and the Hadamard transforms.
+SLUICE_DEVICE void transform(const RopeArgs& args, int kind, int position, Octet& x) {
+  if (kind == kQuery && args.query_period > 0) {
+    const float scale = fmaf(args.query_gain, log1pf(static_cast<float>(position / args.query_period)), 1);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) x[i] *= scale;
+  }
+  // Where both have an order, it is the same.
+  const int order = max(args.key_hadamard, args.value_hadamard);
+  if (order == 0) return;
+  const Octet transformed = x.hadamard(order);
+  if ((kind == kValue ? args.value_hadamard : args.key_hadamard) != 0) x = transformed;
+}
+
 // A block takes one token and some of its heads. A head is a group of `lanes` lanes, each with eight elements.
 struct FusedArgs {
   RopeArgs rope;
   int lanes;
 };
 
-template <class Source, class Element>
+template <class Source, class Element, bool kTransforms>
 __global__ void __launch_bounds__(kThreads) fused_kernel(const __grid_constant__ FusedArgs fused) {
   // Both are indexed [element of the octet][lane], which keeps a warp's accesses in different banks.
   __shared__ float2 turns[8][kMaxKeySize / 8];
@@ -71,33 +115,36 @@ __global__ void __launch_bounds__(kThreads) fused_kernel(const __grid_constant__
   let_next_kernel_start();
   const RopeArgs& args = fused.rope;
   const Heads& heads = args.heads;
-  const Slot slot = Slot::of_block(args.sequences);
+  const NewToken token = NewToken::of_block(args.sequences);
   const int lane = threadIdx.x % fused.lanes;
   const int column = lane * 8;
   const int rotated = 2 * args.rotation.pairs;
   const int turning_lane = lane - args.rotation.first_column / 8;
   // A head of over 32 lanes spans warps.
-  const auto sync_head = [&] { fused.lanes > 32 ? __syncthreads() : __syncwarp(); };
+  const auto sync_head = [&] {
+    if (fused.lanes > 32) return __syncthreads();
+    __syncwarp();
+  };
   const int heads_per_turn = kThreads / fused.lanes;
   const int first_head = blockIdx.y * heads_per_turn;
 
-  if (slot.padding) {
+  if (token.padding) {
     wait_for_previous_kernel();
     if (args.padded_output.data == nullptr || blockIdx.y != 0) return;
     for (int at = threadIdx.x * 8; at < heads.queries * heads.size; at += kThreads * 8) {
-      store(args.padded_output.at(slot.row, at), uint4{});
+      store(args.padded_output.at(token.row, at), uint4{});
     }
     return;
   }
 
   for (int at = threadIdx.x; at < rotated; at += kThreads) {
     const Pairing pairing = Pairing::of(args.rotation, at);
-    const float2 turn = cos_and_sin<Source>(args.rotation, slot, pairing.pair);
+    const float2 turn = cos_and_sin<Source>(args.rotation, token, pairing.pair);
     turns[at % 8][at / 8] = {turn.x, turn.y * pairing.sign};
   }
-  const PageId* table = args.sequences.table(slot.sequence);
-  const PageRows first_keys = args.cache.keys.page(table, slot.sequence, 0, slot.position);
-  const PageRows first_values = args.cache.values.page(table, slot.sequence, 0, slot.position);
+  const PageId* table = args.sequences.table(token.sequence);
+  const PageRows first_keys = args.cache.keys.page(table, token.sequence, 0, token.position);
+  const PageRows first_values = args.cache.values.page(table, token.sequence, 0, token.position);
   __syncthreads();
 
   const int all_heads = heads.queries + args.stored * heads.kv;
@@ -111,7 +158,8 @@ __global__ void __launch_bounds__(kThreads) fused_kernel(const __grid_constant__
     const Octet weights = normalizes ? load_octet(static_cast<const Source*>(source.norm) + column) : Octet{};
     if (base == first_head) wait_for_previous_kernel();
 
-    const Source* from = static_cast<const Source*>(source.rows) + slot.row * source.pitch + head * heads.size + column;
+    const Source* from =
+        static_cast<const Source*>(source.rows) + token.row * source.pitch + head * heads.size + column;
     Octet x = active ? load_octet(from) : Octet{};
     float squares = across_lanes(normalizes ? x.sum_of_squares() : 0, Plus{}, 1, min(fused.lanes, 32));
     if (fused.lanes > 32) {
@@ -128,7 +176,6 @@ __global__ void __launch_bounds__(kThreads) fused_kernel(const __grid_constant__
       exchange[i][threadIdx.x] = x[i];
     }
     sync_head();
-    float largest = 0;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       if (kind != kValue && turning_lane >= 0 && 8 * turning_lane + i < rotated) {
@@ -136,46 +183,51 @@ __global__ void __launch_bounds__(kThreads) fused_kernel(const __grid_constant__
         const float2 turn = turns[i][turning_lane];
         x[i] = fmaf(x[i], turn.x, exchange[partner % 8][threadIdx.x - turning_lane + partner / 8] * turn.y);
       }
-      largest = fmaxf(largest, fabsf(x[i]));
     }
-    const float scale = across_lanes(largest, Max{}, 1, PageRows::kGroup / 8) / 127;
+    if constexpr (kTransforms) transform(args, kind, token.position + token.rope_shift, x);
+    const float scale = across_lanes(x.largest_magnitude(), Max{}, 1, PageRows::kGroup / 8) / 127;
+    const float scale_of_nibbles = kTransforms ? nibble_scale(x) : 0;
     if (!active) continue;
 
     if (kind == kQuery) {
-      store(args.queries.at(slot.row, head * heads.size + column), x.packed<Element>());
+      store(args.queries.at(token.row, head * heads.size + column), x.packed<Element>());
       continue;
     }
     const HeadCache& cache = kind == kKey ? args.cache.keys : args.cache.values;
     const PageRows page{(kind == kKey ? first_keys : first_values).data + head * cache.head_stride, heads.size};
     if (!cache.quantized) {
-      store(page.elements(slot.position, column), x.packed<Element>());
+      store(page.elements(token.position, column), x.packed<Element>());
+      continue;
+    }
+    if (kTransforms && cache.nibbles) {
+      store_nibbles(page, token.position, column, x, scale_of_nibbles);
       continue;
     }
     uint64_t codes = 0;
 #pragma unroll
     for (int i = 0; i < 8; ++i) codes |= uint64_t{static_cast<uint8_t>(quantize(x[i], scale))} << (8 * i);
-    store(page.codes(slot.position, column), codes);
-    if (column % PageRows::kGroup == 0) store(page.scale(slot.position, column), __float2half(scale));
+    store(page.codes(token.position, column), codes);
+    if (column % PageRows::kGroup == 0) store(page.scale(token.position, column), __float2half(scale));
   }
 }
 
 // A block takes one head of one token.
 template <class Source, class Element, Kind kKind>
 __global__ void unfused_kernel(const __grid_constant__ RopeArgs args) {
-  const Slot slot = Slot::of_block(args.sequences);
+  const NewToken token = NewToken::of_block(args.sequences);
   const int size = args.heads.size;
   const int head = blockIdx.y;
   const int column = threadIdx.x;
   if (column >= size) return;
-  if (slot.padding) {
+  if (token.padding) {
     if (kKind == kQuery && args.padded_output.data != nullptr) {
-      store(args.padded_output.at(slot.row, head * size + column), uint16_t{0});
+      store(args.padded_output.at(token.row, head * size + column), uint16_t{0});
     }
     return;
   }
 
   const HeadSource& source = args.sources[kKind];
-  const Source* row = static_cast<const Source*>(source.rows) + slot.row * source.pitch + head * size;
+  const Source* row = static_cast<const Source*>(source.rows) + token.row * source.pitch + head * size;
   float squares = 0;
   for (int at = 0; source.norm != nullptr && at < source.norm_size; ++at) squares = fmaf(row[at], row[at], squares);
   const auto normalized = [&](int at) -> float {
@@ -187,19 +239,19 @@ __global__ void unfused_kernel(const __grid_constant__ RopeArgs args) {
   if (const int turning = column - args.rotation.first_column;
       kKind != kValue && turning >= 0 && turning < 2 * args.rotation.pairs) {
     const Pairing pairing = Pairing::of(args.rotation, turning);
-    const float2 turn = cos_and_sin<Source>(args.rotation, slot, pairing.pair);
+    const float2 turn = cos_and_sin<Source>(args.rotation, token, pairing.pair);
     x = fmaf(x, turn.x, normalized(args.rotation.first_column + pairing.partner) * pairing.sign * turn.y);
   }
 
   if constexpr (kKind == kQuery) {
-    store(args.queries.at(slot.row, head * size + column), Element(x));
+    store(args.queries.at(token.row, head * size + column), Element(x));
   } else {
     const HeadCache& cache = kKind == kKey ? args.cache.keys : args.cache.values;
-    const PageRows page = cache.page(args.sequences.table(slot.sequence), slot.sequence, head, slot.position);
-    if (!cache.quantized) return store(page.elements(slot.position, column), Element(x));
+    const PageRows page = cache.page(args.sequences.table(token.sequence), token.sequence, head, token.position);
+    if (!cache.quantized) return store(page.elements(token.position, column), Element(x));
     const float scale = across_lanes(fabsf(x), Max{}) / 127;
-    store(page.codes(slot.position, column), static_cast<int8_t>(quantize(x, scale)));
-    if (column % PageRows::kGroup == 0) store(page.scale(slot.position, column), __float2half(scale));
+    store(page.codes(token.position, column), static_cast<int8_t>(quantize(x, scale)));
+    if (column % PageRows::kGroup == 0) store(page.scale(token.position, column), __float2half(scale));
   }
 }
 
@@ -218,10 +270,11 @@ __global__ void copy_past_kernel(const __grid_constant__ CopyPastArgs args) {
 
 // Calls visit.template operator()<Source, Element>().
 void with_types(const RopeArgs& args, auto visit) {
-  if (args.cache.element == ElementType::F16) {
-    return args.float_sources ? visit.template operator()<float, half>() : visit.template operator()<half, half>();
-  }
-  args.float_sources ? visit.template operator()<float, bfloat16>() : visit.template operator()<bfloat16, bfloat16>();
+  const bool f16 = args.cache.element == ElementType::F16;
+  if (args.float_sources && f16) return visit.template operator()<float, half>();
+  if (args.float_sources) return visit.template operator()<float, bfloat16>();
+  if (f16) return visit.template operator()<half, half>();
+  visit.template operator()<bfloat16, bfloat16>();
 }
 
 }  // namespace
@@ -233,7 +286,11 @@ void rope_and_store(const Queue& queue, const RopeArgs& args) {
   const int turns = ceil_div(args.heads.queries + args.stored * args.heads.kv, kThreads / lanes);
   const dim3 blocks(tokens, std::clamp(8 * queue.gpu.multiprocessors / tokens, 1, turns));
   with_types(args, [&]<class Source, class Element>() {
-    launch(queue, fused_kernel<Source, Element>, {.blocks = blocks, .threads = kThreads}, FusedArgs{args, lanes});
+    auto* kernel = fused_kernel<Source, Element, false>;
+    if constexpr (std::is_same_v<Source, float>) {
+      if (args.transforms()) kernel = fused_kernel<Source, Element, true>;
+    }
+    launch(queue, kernel, {.blocks = blocks, .threads = kThreads}, FusedArgs{args, lanes});
   });
 }
 

@@ -41,6 +41,15 @@ struct RopeArgs {
   Operand queries;
   // Attention writes nothing for padding. If this is set, padding rows of it become zeros.
   Operand padded_output;
+
+  // As in plan/ops.h, and only for float sources.
+  float query_gain = 0;
+  int query_period = 0;
+  int key_hadamard = 0;
+  int value_hadamard = 0;
+
+  // Only the fused kernel does these.
+  bool transforms() const { return query_period > 0 || key_hadamard > 0 || value_hadamard > 0; }
 };
 
 // Unpacks, normalises, rotates and appends in one kernel.

@@ -18,7 +18,7 @@ struct Residence {
   std::vector<int> on_device;
   std::vector<int> in_host;  // may also have those on the device, so that they can leave it
   int experts = 1;
-  bool streams = false;  // whether a wide product uses its matrices, each once and in the order of their loading
+  bool streams = false;  // whether a GEMM uses its matrices, each once and in the order of their loading
 };
 
 class Offloaded {

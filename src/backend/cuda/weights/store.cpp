@@ -5,6 +5,11 @@
 #include <numeric>
 
 namespace sluice::cuda {
+namespace {
+
+bool share_a_part(const Weight& a, const Weight& b) { return a.format == b.format && a.scale == b.scale; }
+
+}  // namespace
 
 float scale_for_f16(float bound) {
   constexpr int kTopExponent = 15;
@@ -69,12 +74,13 @@ void WeightStore::add_part(Matrix& matrix, std::span<const Weight> weights, int 
 int WeightStore::part_count(std::span<const Weight> weights) {
   int count = 1;
   for (size_t index = 1; index < weights.size(); ++index)
-    count += weights[index].format != weights[index - 1].format ? 1 : 0;
+    count += share_a_part(weights[index], weights[index - 1]) ? 0 : 1;
   return count;
 }
 
 Matrix WeightStore::stacked(std::span<const Weight> weights) {
-  const std::tuple key{weights.front().data, weights.front().format, weights.front().rows, weights.front().columns};
+  const Weight& first = weights.front();
+  const std::tuple key{first.data, first.format, first.rows, first.columns, first.scale};
   const bool single = weights.size() == 1 && (residence_ == nullptr || !residence_->streams);
   if (single && single_.contains(key)) return single_.at(key);
   Matrix matrix;
@@ -94,7 +100,7 @@ void WeightStore::add_stacked(Matrix& matrix, std::span<const Weight> weights) {
   while (!weights.empty()) {
     int64_t rows = 0;
     size_t count = 0;
-    while (count < weights.size() && weights[count].format == weights.front().format) rows += weights[count++].rows;
+    while (count < weights.size() && share_a_part(weights[count], weights.front())) rows += weights[count++].rows;
     const std::span<const Weight> alike = weights.first(count);
     add_part(matrix, alike, 1, rows, [&](int /*expert*/, int64_t row) -> const std::byte* {
       for (const Weight& weight : alike) {
@@ -103,6 +109,7 @@ void WeightStore::add_stacked(Matrix& matrix, std::span<const Weight> weights) {
       }
       return nullptr;
     });
+    matrix.parts[matrix.part_count - 1].scale *= alike.front().scale;
     weights = weights.subspan(count);
   }
 }

@@ -29,13 +29,13 @@ class WeightStore {
   // An F32 matrix as it is.
   const float* untiled(const Weight& weight);
 
-  // The weights' rows one after another. Neighbours of one format make one part.
+  // The weights' rows one after another. Neighbours of one format and scale make one part.
   Matrix stacked(std::span<const Weight> weights);
   static int part_count(std::span<const Weight> weights);
   // Several such lists, which share no part.
   Matrix stacked(std::span<const std::vector<Weight>> lists);
   // Each list has a weight for every expert, and makes a part. The matrix describes the first expert, and each part's
-  // tiles go on with the others.
+  // tiles go on with the others. This and the next leave the weights' own scales to the caller.
   Matrix of_experts(std::initializer_list<std::span<const Weight>> lists);
   // One part, with eight gate rows and then their up rows in each tile, padded so that the result fills whole slabs.
   Matrix interleaved(std::span<const Weight> gates, std::span<const Weight> ups);
@@ -56,7 +56,7 @@ class WeightStore {
   Residence* residence_ = nullptr;
   std::optional<Uploader> uploader_;
   // Matrices of a single weight, so that a tied output head shares the embeddings.
-  std::map<std::tuple<const std::byte*, Format, int64_t, int64_t>, Matrix> single_;
+  std::map<std::tuple<const std::byte*, Format, int64_t, int64_t, float>, Matrix> single_;
 };
 
 }  // namespace sluice::cuda

@@ -59,7 +59,7 @@ void main() {
   const uint line_count = min(kLines, args.row_count * group_size() - first_line);
   const Row row = args.rows.at[first_row];
   const uint lowest = first_key(row.position + first_line / group_size());
-  const uint highest = row.position + (first_line + line_count - 1) / group_size();
+  const uint highest = last_key(row.position + (first_line + line_count - 1) / group_size());
   uint first_page = lowest / kPageTokens;
   uint end_page = highest / kPageTokens + 1;
   if (args.most_segments != 0) {

@@ -24,6 +24,7 @@ layout(push_constant, std430) uniform Arguments {
   uint first_row;
   uint row_count;
   uint window;
+  uint last_of_run;  // a position that all lines see, even from before it; 0 if attention is causal
   uint most_segments;  // that a token's keys are cut into; 0: they are not cut
   float scale;
   float softcap;
@@ -35,6 +36,7 @@ const float kNoScoreYet = -1e37;
 
 uint group_size() { return args.heads / args.kv_heads; }
 uint first_key(uint position) { return args.window != 0 && position >= args.window ? position + 1 - args.window : 0; }
+uint last_key(uint position) { return max(position, args.last_of_run); }
 
 // Where a line's head is among those of all rows.
 uint head_index(uint first_row, uint kv_head, uint line) {
@@ -42,7 +44,7 @@ uint head_index(uint first_row, uint kv_head, uint line) {
 }
 
 float score_of(float product, uint key, uint position) {
-  if (key > position || key < first_key(position)) return kUnseen;
+  if (key > last_key(position) || key < first_key(position)) return kUnseen;
   return args.softcap != 0 ? capped(product * args.scale, args.softcap) : product * args.scale;
 }
 

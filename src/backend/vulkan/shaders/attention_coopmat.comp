@@ -60,7 +60,7 @@ void main() {
   const Row row = args.rows.at[args.first_row];
   sequence = row.sequence;
   lowest = first_key(row.position + first_line / group_size());
-  highest = row.position + (first_line + line_count - 1) / group_size();
+  highest = last_key(row.position + (first_line + line_count - 1) / group_size());
   const uint own_lines = gl_SubgroupID * kM;
   const uint line = own_lines + gl_SubgroupInvocationID % kM;
   const uint sharer = gl_SubgroupInvocationID / kM;

@@ -1,11 +1,12 @@
-// Where paged_cache.cpp puts things. A page has each head's rows together; in Q8_0, F32 scales follow them.
+// Where paged_cache.cpp puts things. A page has each head's rows together; in Q8_0 and Q4_0, F32 scales follow them.
+// A word of Q4_0 has four elements in its low nibbles, and the next four in its high ones.
 
 #include "step.glsl"
 
 // Unless 0, a slot is larger than one allocation, and its address is that of a list of its segments.
 layout(constant_id = 1) const uint kSegmentBytes = 0;
 
-const uint kCacheF16 = 0, kCacheBF16 = 1, kCacheQ8 = 2;
+const uint kCacheF16 = 0, kCacheBF16 = 1, kCacheQ8 = 2, kCacheQ4 = 3;
 
 struct PageTables {
   Words pages;
@@ -21,7 +22,8 @@ Address page_address(Address slot, uint page, uint page_bytes) {
 }
 
 Address head_address(Address slot, uint format, uint width, uint heads, uint page, uint head) {
-  const uint bytes = kPageTokens * (format == kCacheQ8 ? width + width / 8 : 2 * width);
+  const uint code_bytes = format == kCacheQ8 ? width : width / 2;
+  const uint bytes = kPageTokens * (format >= kCacheQ8 ? code_bytes + width / 8 : 2 * width);
   return advanced(page_address(slot, page, heads * bytes), head * bytes);
 }
 
@@ -33,6 +35,11 @@ void read_octet(Address head, uint format, uint width, uint row, uint octet, out
     const float scale = Floats(head).at[kPageTokens * width / 4 + index / 4];
     low = from_bytes(codes.x, 128) * scale;
     high = from_bytes(codes.y, 128) * scale;
+  } else if (format == kCacheQ4) {
+    const uint codes = Words(head).at[index];
+    const float scale = Floats(head).at[kPageTokens * width / 8 + index / 4];
+    low = from_bytes(codes & 0x0f0f0f0fu, 8) * scale;
+    high = from_bytes(codes >> 4 & 0x0f0f0f0fu, 8) * scale;
   } else {
     const uvec4 bits = Words4(head).at[index];
     low = format == kCacheF16 ? from_halves(bits.xy) : from_brain_floats(bits.xy);

@@ -77,14 +77,16 @@ float capped(float x, float limit) {
   return limit * (2 * sigmoid(2 * y) - 1);
 }
 
-// As plan/gating.h, with the kinds counted from 1.
+// As plan/activation.h, with the activations counted from 1, and the clamped gate as one more.
 struct Gating {
   uint kind;
   float slope;
   float limit;
 };
-const uint kUngated = 0, kSilu = 1, kGelu = 2, kSigmoid = 3, kClampedSilu = 4;
+const uint kUngated = 0, kIdentity = 1, kSilu = 2, kGelu = 3, kSigmoid = 4, kGeluErf = 5, kTanh = 6, kReluSquared = 7;
+const uint kClampedSilu = 8;
 
+// For the sigmoidal kinds and the clamped one, which are all that a product's epilogue has.
 float gated(Gating gating, float gate, float x) {
   precise float argument = gate;
   if (gating.kind == kGelu) argument = 1.5957691216 * (gate + 0.044715 * gate * gate * gate);
@@ -95,4 +97,27 @@ float gated(Gating gating, float gate, float x) {
   }
   precise float result = (gating.kind == kSigmoid ? 1 : gate) * sigmoid(argument) * x;
   return result;
+}
+
+// The standard normal distribution function, by formula 7.1.26 of Abramowitz and Stegun. It is good to 1e-7.
+float normal_cdf(float x) {
+  const float t = 1 / (1 + 0.2316419 * abs(x));
+  const float series = 0.1274148 + t * (-0.1422484 + t * (0.7107069 + t * (-0.7265760 + t * 0.5307027)));
+  const float tail = series * t * exp(-0.5 * x * x);
+  return x < 0 ? tail : 1 - tail;
+}
+
+float gated_in_any_way(Gating gating, float gate, float x) {
+  if (gating.kind == kIdentity) return gate * x;
+  if (gating.kind == kGeluErf) return gate * normal_cdf(gate) * x;
+  if (gating.kind == kTanh) return capped(gate, 1) * x;
+  if (gating.kind == kReluSquared) return (gate < 0 ? 0 : gate * gate) * x;
+  return gated(gating, gate, x);
+}
+
+float activated(uint kind, float x) { return gated_in_any_way(Gating(kind, 1, 0), x, 1); }
+
+float softplus(float x) {
+  const float small = exp(-abs(x));
+  return max(x, 0) + (small < 0.01 ? small * (1 - small * (0.5 - small / 3)) : log(1 + small));
 }

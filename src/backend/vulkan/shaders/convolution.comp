@@ -5,6 +5,8 @@
 #include "cache.glsl"
 
 layout(constant_id = 2) const uint kTaps = 2;
+layout(constant_id = 3) const uint kActivation = kSilu;
+layout(constant_id = 4) const bool kHasBias = false;  // which then follows the taps
 
 layout(push_constant, std430) uniform Arguments {
   PageTables tables;
@@ -31,7 +33,7 @@ void main() {
   const uint certain = run.count - run.drafted;
   if (within >= certain)
     args.journal.at[(run.drafted_to + within - certain) * args.columns + column] = args.source.at[GROUP.y * args.columns + column];
-  float sum = 0;
+  float sum = kHasBias ? args.taps.at[kTaps * args.columns + column] : 0;
   for (uint tap = 0; tap < kTaps; ++tap) {
     const uint back = kTaps - 1 - tap;
     float x = 0;
@@ -45,5 +47,5 @@ void main() {
     sum = fma(args.taps.at[tap * args.columns + column], x, sum);
     if (tap > 0 && within == certain - 1) state(run.sequence, 1).at[(tap - 1) * args.columns + column] = x;
   }
-  args.target.at[GROUP.y * args.columns + column] = sum * sigmoid(sum);
+  args.target.at[GROUP.y * args.columns + column] = activated(kActivation, sum);
 }

@@ -1,5 +1,5 @@
 #version 460
-// Looks up the tokens that lie in one part of a table. A thread has four columns.
+// Looks up the rows that lie in one part of a table. A thread has four columns.
 
 #include "common.glsl"
 #include "step.glsl"
@@ -16,16 +16,25 @@ layout(push_constant, std430) uniform Arguments {
   uint columns;
   uint group;
   float scale;
+  uint index;
+  uint adds;
 }
 args;
 
+const uint kByToken = 0, kByPosition = 1, kBySegment = 2;
+
 uint group_argument() { return args.group; }
+
+uint index_of(Row row) {
+  if (args.index == kByPosition) return row.position;
+  if (args.index == kBySegment) return row.segment;
+  return row.source < 0 ? args.last_drawn.at[row.sequence] : uint(row.source);
+}
 
 void main() {
   load_table(args.table);
   if (kTableWords != 0) barrier();
-  const Row row = args.rows.at[GROUP.y];
-  const uint token = (row.source < 0 ? args.last_drawn.at[row.sequence] : uint(row.source)) - args.first_token;
+  const uint token = index_of(args.rows.at[GROUP.y]) - args.first_token;
   const uint column = 4 * gl_GlobalInvocationID.x;
   if (token >= args.tokens || column >= args.columns) return;
 
@@ -40,6 +49,10 @@ void main() {
     load_unit(unit, tile, units, token % kTileRows, column / kUnitColumns, true);
     values = weights_of(unit, scales_of(unit, token), token, four);
   }
-  for (uint i = 0; i < 4 && column + i < args.columns; ++i)
-    args.target.at[GROUP.y * args.columns + column + i] = values[i] * args.scale;
+  for (uint i = 0; i < 4 && column + i < args.columns; ++i) {
+    const uint at = GROUP.y * args.columns + column + i;
+    float x = values[i] * args.scale;
+    if (args.adds != 0) x += args.target.at[at];
+    args.target.at[at] = x;
+  }
 }

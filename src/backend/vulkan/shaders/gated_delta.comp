@@ -4,6 +4,7 @@
 
 #include "common.glsl"
 #include "cache.glsl"
+#include "journal.glsl"
 
 layout(constant_id = 2) const uint kKeySize = 8;
 layout(constant_id = 3) const uint kSlices = 8;
@@ -38,20 +39,6 @@ Floats state(uint sequence, uint index) {
   return Floats(advanced(page, GROUP.y * bytes));
 }
 
-float softplus(float x) {
-  const float small = exp(-abs(x));
-  return max(x, 0) + (small < 0.01 ? small * (1 - small * (0.5 - small / 3)) : log(1 + small));
-}
-
-// Keeps the run's drafted rows, by all of its workgroups.
-void journal(Floats from, Floats to, uint width, Run run) {
-  const uint across = ceil_div(args.value_size, kColumns);
-  const uint first = (run.first_row + run.count - run.drafted) * width;
-  const uint threads = across * args.value_heads * kThreads;
-  for (uint at = (GROUP.y * across + GROUP.x) * kThreads + THREAD; at < run.drafted * width; at += threads)
-    to.at[run.drafted_to * width + at] = from.at[first + at];
-}
-
 void main() {
   const Run run = args.runs.at[GROUP.z];
   const uint head = GROUP.y;
@@ -68,8 +55,9 @@ void main() {
     own[i] = run.position > 0 && k < kKeySize ? state(run.sequence, 0).at[k * args.value_size + column] : 0;
   }
   const uint certain = run.count - run.drafted;
-  journal(args.source, args.source_journal, 2 * keys_width + values_width, run);
-  journal(args.gates, args.gates_journal, 2 * args.value_heads, run);
+  const uint across = ceil_div(args.value_size, kColumns);
+  journal(args.source, args.source_journal, 2 * keys_width + values_width, run, across, args.value_heads);
+  journal(args.gates, args.gates_journal, 2 * args.value_heads, run, across, args.value_heads);
   for (uint turn = 0; turn < run.accepted + run.count; ++turn) {
     const bool replays = turn < run.accepted;
     const uint row = replays ? run.accepted_from + turn : run.first_row + turn - run.accepted;

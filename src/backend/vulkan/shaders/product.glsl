@@ -13,6 +13,7 @@ layout(push_constant, std430) uniform Arguments {
   Address source;
   Address factors;  // a norm's weights, or the scale of each of an operand's lines
   Address bias;     // padded as the rows are
+  Address row_scales;  // of each row's matrix, padded in the same way
   Address target;
   Address routes;  // a Route's output, or for a tiled product the blocks that group_experts made of it
   uint rows;
@@ -45,7 +46,9 @@ Address tile_address(uint matrix, uint tile) {
 void emit(uint matrix, uint line, uint row, vec4 sums, float scale) {
   if (row >= rows()) return;
   precise vec4 values = sums * scale;
-  if (present(args.bias)) values += Floats4(args.bias).at[(matrix * tiles() * kTileRows + row) / 4];
+  const uint four_rows = (matrix * tiles() * kTileRows + row) / 4;
+  if (present(args.row_scales)) values *= Floats4(args.row_scales).at[four_rows];
+  if (present(args.bias)) values += Floats4(args.bias).at[four_rows];
   uint count = min(4, rows() - row);
   if (args.gating.kind != kUngated) {
     values.xy = vec2(gated(args.gating, values.x, values.y), gated(args.gating, values.z, values.w));

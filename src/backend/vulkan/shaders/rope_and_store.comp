@@ -6,6 +6,9 @@
 #include "reduce.glsl"
 
 layout(constant_id = 2) const uint kSize = 8;
+layout(constant_id = 3) const uint kKeyHadamard = 0;
+layout(constant_id = 4) const uint kValueHadamard = 0;
+layout(constant_id = 5) const uint kQueryPeriod = 0;
 
 layout(push_constant, std430) uniform Arguments {
   PageTables tables;
@@ -25,10 +28,13 @@ layout(push_constant, std430) uniform Arguments {
   uint pairs;
   uint adjacent;
   float magnitude;
+  float query_gain;
 }
 args;
 
 shared float head[kSize];
+
+#include "hadamard.glsl"
 
 // The cosine and the sine of a 32-bit fraction of a turn. The built-in ones need be right to only 11 bits.
 vec2 direction(uint phase) {
@@ -55,7 +61,32 @@ void rotate(uint position) {
   }
 }
 
+// The element of the largest magnitude in a group gets the code for -8.
+void store_nibbles(Address to, uint row) {
+  for (uint octet = THREAD; octet < kSize / 8; octet += kThreads) {
+    float extreme = 0;
+    [[dont_unroll]] for (uint i = 0; i < 32; ++i) {
+      const float x = head[octet / 4 * 32 + i];
+      // As bits, among which a NaN is the largest.
+      if ((floatBitsToUint(x) & 0x7fffffffu) > (floatBitsToUint(extreme) & 0x7fffffffu)) extreme = x;
+    }
+    const float scale = extreme / -8;
+    uint codes = 0;
+    for (uint i = 0; i < 8; ++i) {
+      const float code = scale != 0 ? clamp(floor(head[8 * octet + i] / scale + 8.5), 0, 15) : 8;
+      codes |= (uint(code) & 15) << i % 4 * 8 + i / 4 * 4;
+    }
+    const uint index = row * (kSize / 8) + octet;
+    Words(to).at[index] = codes;
+    if (octet % 4 == 0) Floats(to).at[kPageTokens * kSize / 8 + index / 4] = scale;
+  }
+}
+
 void store(Address to, uint format, uint row) {
+  if (kKeyHadamard + kValueHadamard != 0 && format == kCacheQ4) {
+    store_nibbles(to, row);
+    return;
+  }
   for (uint four = THREAD; four < kSize / 4; four += kThreads) {
     const vec4 x = vec4(head[4 * four], head[4 * four + 1], head[4 * four + 2], head[4 * four + 3]);
     const uint index = row * (kSize / 4) + four;
@@ -98,9 +129,12 @@ void main() {
   if (kind != kValue) rotate(row.rope_position);
   barrier();
 
+  if (kKeyHadamard + kValueHadamard != 0) transform_head(kind == kValue ? kValueHadamard : kKeyHadamard);
+
   if (kind == kQuery) {
+    const float scale = kQueryPeriod != 0 ? 1 + args.query_gain * log(float(1 + row.rope_position / max(kQueryPeriod, 1))) : 1;
     for (uint i = THREAD; i < kSize; i += kThreads)
-      args.queries.at[(GROUP.y * args.query_heads + GROUP.x) * kSize + i] = head[i];
+      args.queries.at[(GROUP.y * args.query_heads + GROUP.x) * kSize + i] = head[i] * scale;
     return;
   }
   const uint format = kind == kKey ? args.key_format : args.value_format;

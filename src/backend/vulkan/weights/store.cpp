@@ -7,6 +7,16 @@ namespace {
 
 constexpr int64_t kMostTiles = 65535;  // in a part, so that one dispatch covers it
 
+float bias_of(const Source& source, int64_t matrix, int64_t row) {
+  return source.bias.empty() ? 0 : source.bias[matrix * source.matrices.front().rows + row];
+}
+
+float scale_of(const Source& source, int64_t matrix, int64_t /*row*/) { return source.matrices[matrix].scale; }
+
+bool is_scaled(const Source& source) {
+  return std::ranges::any_of(source.matrices, [](const Weight& weight) { return weight.scale != 1; });
+}
+
 }  // namespace
 
 Kernel Part::kernel(const std::string& shader, int threads, bool fixes_group) const {
@@ -28,15 +38,16 @@ bool WeightStore::packed_alike(const Source& one, const Source& other) {
   return one.matrices.front().format == other.matrices.front().format;
 }
 
-Address WeightStore::put_bias(const Part& part, int64_t count, int64_t first, const Locate& locate) {
+Address WeightStore::put_by_row(const Part& part, int64_t count, int64_t first, const Locate& locate,
+                                const RowNumber& number) {
   const int64_t padded_rows = round_up(part.rows, kTileRows);
-  std::vector<float> bias(count * padded_rows);
+  std::vector<float> numbers(count * padded_rows);
   for (int64_t row = 0; row < part.rows && uploader_ != nullptr; ++row) {
     const auto [source, own_row] = locate(first + row);
-    for (int64_t index = 0; index < count && !source->bias.empty(); ++index)
-      bias[index * padded_rows + row] = source->bias[index * source->matrices.front().rows + own_row];
+    for (int64_t index = 0; index < count; ++index)
+      numbers[index * padded_rows + row] = number(*source, index, own_row);
   }
-  return put(bias);
+  return put(numbers);
 }
 
 void WeightStore::add_parts(Matrix& matrix, std::span<const Source> sources, const Locate& locate) {
@@ -61,7 +72,8 @@ void WeightStore::add_parts(Matrix& matrix, std::span<const Source> sources, con
     const int64_t tiles = ceil_div(part.rows, kTileRows);
     part.weights = matrices_.take(count * tiles * tile_room);
     if (std::ranges::any_of(sources, [](const Source& source) { return !source.bias.empty(); }))
-      part.bias = put_bias(part, count, first, locate);
+      part.bias = put_by_row(part, count, first, locate, bias_of);
+    if (std::ranges::any_of(sources, is_scaled)) part.row_scales = put_by_row(part, count, first, locate, scale_of);
     matrix.parts.push_back(part);
     if (uploader_ == nullptr) continue;
     uploader_->write(part.weights, count * tiles, packing.tile_bytes(like.columns),
@@ -79,7 +91,7 @@ void WeightStore::add_parts(Matrix& matrix, std::span<const Source> sources, con
 
 Matrix WeightStore::stacked(std::span<const Source> sources) {
   const Weight& first = sources.front().matrices.front();
-  const std::tuple key{first.data, first.format, first.rows, first.columns};
+  const std::tuple key{first.data, first.format, first.rows, first.columns, first.scale};
   const bool plain = sources.size() == 1 && sources.front().matrices.size() == 1 && sources.front().bias.empty();
   if (plain && plain_.contains(key)) return plain_.at(key);
 

@@ -16,6 +16,7 @@ struct Part {
   Place weights;
   Address table = 0;
   Address bias = 0;
+  Address row_scales = 0;
   int first_row = 0;
   int rows = 0;
 
@@ -62,14 +63,16 @@ class WeightStore {
 
   Address put(std::span<const std::byte> bytes);
   void add_parts(Matrix& matrix, std::span<const Source> sources, const Locate& locate);
-  Address put_bias(const Part& part, int64_t count, int64_t first, const Locate& locate);
+  // A number for each row of each of the part's `count` matrices.
+  using RowNumber = std::function<float(const Source& source, int64_t matrix, int64_t row)>;
+  Address put_by_row(const Part& part, int64_t count, int64_t first, const Locate& locate, const RowNumber& number);
 
   Arena& matrices_;
   Arena& rest_;
   Uploader* uploader_;
   std::map<Format, Address> tables_;
   // A table that is also the output head is stored once.
-  std::map<std::tuple<const std::byte*, Format, int64_t, int64_t>, Matrix> plain_;
+  std::map<std::tuple<const std::byte*, Format, int64_t, int64_t, float>, Matrix> plain_;
 };
 
 }  // namespace sluice::vulkan

@@ -1,24 +1,24 @@
 #pragma once
 
-// What the wide products share. A block multiplies 8 or 16 tiles by 128 tokens, slab by slab. The activations, which
+// What the GEMMs share. A block multiplies 8 or 16 tiles by 128 tokens, slab by slab. The activations, which
 // all warps need, pass through shared memory. Each warp reads its own tiles straight into registers, a slab ahead.
 
 #include "backend/cuda/ops/epilogue.cuh"
 #include "backend/cuda/weights/slab.cuh"
 #include "base/arithmetic.h"
 
-namespace sluice::cuda::wide {
+namespace sluice::cuda::gemm_parts {
 
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * 32;
-constexpr int kGroups = kWideBlockRows / 8;
+constexpr int kGroups = kGemmBlockRows / 8;
 
 inline int block_count(const ProductArgs& args, int tiles_per_warp) {
   int row_blocks = 0;
   for (int index = 0; index < args.matrix.part_count; ++index) {
     row_blocks += ceil_div(args.matrix.parts[index].tile_count, kWarps * tiles_per_warp);
   }
-  return row_blocks * ceil_div(args.tokens, kWideBlockRows);
+  return row_blocks * ceil_div(args.tokens, kGemmBlockRows);
 }
 
 // A warp's tiles and tokens.
@@ -31,7 +31,7 @@ struct Share {
   // Blocks that run together cover a few blocks of tokens and many of rows, so that both stay in L2.
   SLUICE_DEVICE explicit Share(const ProductArgs& args) {
     constexpr int kBand = 8;
-    const int token_blocks = ceil_div(args.tokens, kWideBlockRows);
+    const int token_blocks = ceil_div(args.tokens, kGemmBlockRows);
     const int band_size = kBand * (gridDim.x / token_blocks);
     const int band = blockIdx.x / band_size;
     const int within = blockIdx.x % band_size;
@@ -117,4 +117,4 @@ class StagedSlabs {
   int slabs_;
 };
 
-}  // namespace sluice::cuda::wide
+}  // namespace sluice::cuda::gemm_parts

@@ -1,15 +1,15 @@
-// The wide product in F16. On Hopper a block is two warpgroups, and one decodes its weights while the tensor cores work
-// for the other.
+// The GEMM, the product for prefill, in F16. On Hopper a block is two warpgroups, and one decodes its weights while the
+// tensor cores work for the other.
 
 #include "backend/cuda/device/wgmma.cuh"
-#include "backend/cuda/ops/linear_wide.cuh"
+#include "backend/cuda/ops/gemm.cuh"
 
 namespace sluice::cuda {
 namespace {
 
-using namespace wide;
+using namespace gemm_parts;
 
-constexpr int kStageBytes = kWideBlockRows * kSlabRowBytes;
+constexpr int kStageBytes = kGemmBlockRows * kSlabRowBytes;
 
 // Multiplies with wgmma, from a ring that one thread fills with bulk copies.
 class HopperPipeline {
@@ -40,14 +40,17 @@ class HopperPipeline {
     const unsigned stage = slab % kStages;
     const uint64_t b = wgmma::describe(memory_ + stage * kStageBytes);
 #pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) wgmma::pin(a[tile]), wgmma::pin(sums[tile]);
+    for (int tile = 0; tile < kTiles; ++tile) {
+      wgmma::pin(a[tile]);
+      wgmma::pin(sums[tile]);
+    }
     filled_[stage].wait(slab / kStages % 2);
     wgmma::begin();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
-        wgmma::multiply<half, kWideBlockRows, false>(sums[tile], a[tile][step], b + 2 * step);
+        wgmma::multiply<half, kGemmBlockRows, false>(sums[tile], a[tile][step], b + 2 * step);
       }
     }
     wgmma::commit();
@@ -124,7 +127,7 @@ SLUICE_DEVICE void multiply_tiles(auto& pipeline, const std::byte* const (&tiles
 }
 
 template <class Pipeline, int kTiles>
-__global__ void __launch_bounds__(kThreads, 1) wide_kernel(const __grid_constant__ ProductArgs args) {
+__global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant__ ProductArgs args) {
   if constexpr (Pipeline::kCompiled) {
     extern __shared__ __align__(1024) std::byte memory[];
     let_next_kernel_start();
@@ -150,7 +153,7 @@ void launch_pipeline(const Queue& queue, const ProductArgs& args) {
   // Blocks of half the size are less efficient, but may waste less of the last wave.
   const auto waves = [&](int tiles) { return ceil_div(block_count(args, tiles), queue.gpu.multiprocessors); };
   const int tiles = waves(1) * 62 < waves(2) * 100 ? 1 : 2;
-  launch(queue, tiles == 1 ? wide_kernel<Pipeline, 1> : wide_kernel<Pipeline, 2>,
+  launch(queue, tiles == 1 ? gemm_kernel<Pipeline, 1> : gemm_kernel<Pipeline, 2>,
          {.blocks = dim3(block_count(args, tiles)),
           .threads = kThreads,
           .shared_bytes = Pipeline::kBytes + args.matrix.codebook_bytes(),
@@ -160,7 +163,7 @@ void launch_pipeline(const Queue& queue, const ProductArgs& args) {
 
 }  // namespace
 
-void wide_product(const Queue& queue, const ProductArgs& args) {
+void gemm(const Queue& queue, const ProductArgs& args) {
   if (queue.gpu.wgmma) return launch_pipeline<HopperPipeline>(queue, args);
   launch_pipeline<PortablePipeline>(queue, args);
 }

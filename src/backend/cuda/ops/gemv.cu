@@ -1,7 +1,8 @@
+// The GEMV: the product for decoding, which is bound by memory.
 // One block a multiprocessor streams its share of the tiles through a ring in shared memory. A warp of its own fills
 // the ring with weights, and starts while the previous kernel still runs; another adds the activations once that kernel
-// is done. Sixteen warps multiply, in teams of `splits` to a tile: slab s goes to member s % splits, and the members'
-// sums are added in order.
+// is done. Sixteen warps multiply, in teams of `splits` to a tile (split-K): slab s goes to member s % splits, and the
+// members' sums are added in order.
 // Whatever follows the wait for the previous kernel delays the whole step, so the multiplying warps do not wait for it:
 // they get as far as the ring, which holds them until their data is there.
 
@@ -37,7 +38,7 @@ struct Staging {
   int stages_per_pass;
 };
 
-struct NarrowArgs {
+struct GemvArgs {
   ProductArgs product;
   NormSource source;  // with rows: the block normalises its one token into shared memory, and streams no activations
   std::array<Staging, Matrix::kMaxParts> staging;
@@ -61,8 +62,8 @@ struct Pass {
 template <bool kDense>
 class Share {
  public:
-  SLUICE_DEVICE explicit Share(const NarrowArgs& args) : args_(args) {
-    while (index_ >= args.blocks[part_]) index_ -= args.blocks[part_++];
+  SLUICE_DEVICE explicit Share(const GemvArgs& args) : args_(args) {
+    for (; index_ >= args.blocks[part_]; ++part_) index_ -= args.blocks[part_];
   }
 
   SLUICE_DEVICE int part() const { return part_; }
@@ -101,14 +102,14 @@ class Share {
     } while (tile < end);
   }
 
-  const NarrowArgs& args_;
+  const GemvArgs& args_;
   int part_ = 0;
   int index_ = blockIdx.x;  // among the part's blocks
 };
 
 // Streams the weights, or else the activations, by one warp.
 template <bool kDense>
-SLUICE_DEVICE void fill_ring(const NarrowArgs& args, const Share<kDense>& share, Ring& ring, bool weights) {
+SLUICE_DEVICE void fill_ring(const GemvArgs& args, const Share<kDense>& share, Ring& ring, bool weights) {
   const Matrix& matrix = args.product.matrix;
   const Part& part = matrix.parts[share.part()];
   const Staging staging = args.staging[share.part()];
@@ -155,7 +156,7 @@ SLUICE_DEVICE void fill_ring(const NarrowArgs& args, const Share<kDense>& share,
 // Adds this warp's slabs of one tile to its sums. A warp without a tile only keeps step with the ring.
 // `normalized` is the shared address of all the activations once they are `ready`, or 0 if each stage has its own.
 template <class Slab, int kGroups>
-SLUICE_DEVICE void multiply(const NarrowArgs& args, const Staging& staging, Ring& ring, uint32_t normalized,
+SLUICE_DEVICE void multiply(const GemvArgs& args, const Staging& staging, Ring& ring, uint32_t normalized,
                             Barrier& ready, int team, int member, bool has_tile, Sums (&sums)[kGroups]) {
   constexpr TileGeometry kGeometry = Slab::kGeometry;
   const int lane = lane_index();
@@ -210,13 +211,16 @@ SLUICE_DEVICE void add_members(float4* exchange, int warp, int splits, bool lead
   for (int member = 1; member < 8; ++member) {
     if (member >= splits) continue;
     const float4 share = exchange[(warp + member) * 32 + lane_index()];
-    sums[0] += share.x, sums[1] += share.y, sums[2] += share.z, sums[3] += share.w;
+    sums[0] += share.x;
+    sums[1] += share.y;
+    sums[2] += share.z;
+    sums[3] += share.w;
   }
 }
 
 // Known is the slab type of every part, or AnySlab. With kDense there are no experts, and the tiles follow one another.
 template <int kGroups, class Known, bool kDense>
-__global__ void __maxnreg__(register_limit(kGroups)) narrow_kernel(const __grid_constant__ NarrowArgs args) {
+__global__ void __maxnreg__(register_limit(kGroups)) gemv_kernel(const __grid_constant__ GemvArgs args) {
   extern __shared__ __align__(128) std::byte memory[];  // the exchange, the ring, a normalised row, a codebook
   __shared__ Ring::Gates gates[Ring::kMaxStages];
   __shared__ Barrier row_ready;
@@ -283,15 +287,15 @@ __global__ void __maxnreg__(register_limit(kGroups)) narrow_kernel(const __grid_
   });
 }
 
-using Kernel = void (*)(NarrowArgs);
+using Kernel = void (*)(GemvArgs);
 
 template <bool kDense>
 Kernel kernel_for_few_tokens(const Matrix& matrix) {
   const std::span parts(matrix.parts.data(), matrix.part_count);
   const Format format = parts.front().format;
-  Kernel kernel = narrow_kernel<1, AnySlab, kDense>;
+  Kernel kernel = gemv_kernel<1, AnySlab, kDense>;
   if (std::ranges::all_of(parts, [&](const Part& part) { return part.format == format; })) {
-    with_slab_type(format, [&]<class Slab>(std::type_identity<Slab>) { kernel = narrow_kernel<1, Slab, kDense>; });
+    with_slab_type(format, [&]<class Slab>(std::type_identity<Slab>) { kernel = gemv_kernel<1, Slab, kDense>; });
   }
   return kernel;
 }
@@ -301,7 +305,7 @@ Kernel kernel_for_few_tokens(const Matrix& matrix) {
 template <int kGroups>
 Kernel kernel_for(const ProductArgs& product) {
   if constexpr (kGroups > 1) {
-    return narrow_kernel<kGroups, AnySlab, false>;
+    return gemv_kernel<kGroups, AnySlab, false>;
   } else {
     const Matrix& matrix = product.matrix;
     const bool dense = product.blocks.experts == nullptr && matrix.parts.front().expert_tiles == nullptr;
@@ -317,7 +321,7 @@ int block_count(const Matrix& matrix, int tiles_per_block) {
 }
 
 // Two slabs a warp spread the cost of a stage's barriers, if the ring is then still deep enough.
-Staging plan_staging(const NarrowArgs& args, TileGeometry geometry, int ring_bytes) {
+Staging plan_staging(const GemvArgs& args, TileGeometry geometry, int ring_bytes) {
   const int activation_bytes = args.source.rows != nullptr ? 0 : args.product.in.slab_bytes();
   const auto with_slabs = [&](int slabs) {
     Staging staging{.slabs = slabs, .tile_bytes = geometry.bytes(slabs)};
@@ -332,7 +336,7 @@ Staging plan_staging(const NarrowArgs& args, TileGeometry geometry, int ring_byt
 }
 
 // Decides which tiles each block takes, and returns the grid.
-dim3 share_out(NarrowArgs& args, int multiprocessors) {
+dim3 share_out(GemvArgs& args, int multiprocessors) {
   const ProductArgs& product = args.product;
   const Matrix& matrix = product.matrix;
   const bool has_experts = product.blocks.experts != nullptr;
@@ -345,8 +349,9 @@ dim3 share_out(NarrowArgs& args, int multiprocessors) {
   int blocks = 0;
   for (int index = 0; index < matrix.part_count; ++index) {
     const int tiles = matrix.parts[index].tile_count;
-    blocks += args.blocks[index] =
+    args.blocks[index] =
         shared_on_device ? std::max(most * tiles / matrix.tile_count(), 1) : ceil_div(tiles, args.tiles_per_block);
+    blocks += args.blocks[index];
   }
 
   // As many teams as the block has tiles. This fixes the order of the sums, so it must not depend on the tokens.
@@ -360,7 +365,7 @@ dim3 share_out(NarrowArgs& args, int multiprocessors) {
 template <int kGroups>
 void launch_groups(const Queue& queue, const ProductArgs& product, const NormSource& source) {
   const Matrix& matrix = product.matrix;
-  NarrowArgs args{.product = product, .source = source, .bulk_copy = queue.gpu.bulk_copy};
+  GemvArgs args{.product = product, .source = source, .bulk_copy = queue.gpu.bulk_copy};
   const dim3 grid = share_out(args, queue.gpu.multiprocessors);
 
   const int fixed_bytes = kExchangeBytes + (source.rows != nullptr ? matrix.slabs * kSlabRowBytes : 0);
@@ -372,7 +377,8 @@ void launch_groups(const Queue& queue, const ProductArgs& product, const NormSou
   int used_bytes = 0;
   for (int index = 0; index < matrix.part_count; ++index) {
     const TileGeometry geometry = matrix.parts[index].geometry;
-    const Staging& staging = args.staging[index] = plan_staging(args, geometry, ring_bytes - geometry.codebook_bytes);
+    const Staging staging = plan_staging(args, geometry, ring_bytes - geometry.codebook_bytes);
+    args.staging[index] = staging;
     used_bytes = std::max(used_bytes, staging.stages * staging.stage_bytes + geometry.codebook_bytes);
   }
   launch(queue, kernel_for<kGroups>(product),
@@ -382,12 +388,12 @@ void launch_groups(const Queue& queue, const ProductArgs& product, const NormSou
 
 }  // namespace
 
-int narrow_block_rows(const Gpu& gpu, int tokens) {
+int gemv_block_rows(const Gpu& gpu, int tokens) {
   const int most = gpu.shared_bytes >= 200 * 1024 ? 64 : 32;
   return std::min(static_cast<int>(std::bit_ceil(static_cast<unsigned>(tokens))), most);
 }
 
-void narrow_product(const Queue& queue, const ProductArgs& args) {
+void gemv(const Queue& queue, const ProductArgs& args) {
   const int rows = args.in.block_rows();
   if (rows <= 8) return launch_groups<1>(queue, args, {});
   if (rows == 16) return launch_groups<2>(queue, args, {});
@@ -395,9 +401,9 @@ void narrow_product(const Queue& queue, const ProductArgs& args) {
   launch_groups<8>(queue, args, {});
 }
 
-bool narrow_product_can_normalize(int tokens, int width) { return tokens == 1 && width <= 16384; }
+bool gemv_can_normalize(int tokens, int width) { return tokens == 1 && width <= 16384; }
 
-void narrow_product(const Queue& queue, const ProductArgs& args, const NormSource& source) {
+void gemv(const Queue& queue, const ProductArgs& args, const NormSource& source) {
   launch_groups<1>(queue, args, source);
 }
 

@@ -1,21 +1,21 @@
-// The wide product on int8 tensor cores. A group of columns that shares a weight's scale is one integer product, which
+// The GEMM on int8 tensor cores. A group of columns that shares a weight's scale is one integer product, which
 // is then scaled and added in F32.
 
 #include "backend/cuda/device/octet.cuh"
-#include "backend/cuda/ops/linear_wide.cuh"
+#include "backend/cuda/ops/gemm.cuh"
 
 namespace sluice::cuda {
 namespace {
 
-using namespace wide;
+using namespace gemm_parts;
 
 constexpr int kTiles = 2;
 
 // One slab of a block's activations, as lanes read it. A lane's sums are of two neighbouring tokens.
 struct alignas(16) Int8Slab {
-  uint32_t codes[kWideBlockRows][4][kSteps];  // [token][lane % 4][step]
-  alignas(16) float scales[kWideBlockRows / 2][kSteps / 2][2];
-  alignas(16) float code_sums[kWideBlockRows / 2][kSteps][2];
+  uint32_t codes[kGemmBlockRows][4][kSteps];  // [token][lane % 4][step]
+  alignas(16) float scales[kGemmBlockRows / 2][kSteps / 2][2];
+  alignas(16) float code_sums[kGemmBlockRows / 2][kSteps][2];
 };
 
 struct Int8Args {
@@ -24,7 +24,7 @@ struct Int8Args {
 };
 
 // A block takes one slab, and four lanes a token.
-__global__ void __launch_bounds__(4 * kWideBlockRows) quantize_kernel(const __grid_constant__ Int8Args args) {
+__global__ void __launch_bounds__(4 * kGemmBlockRows) quantize_kernel(const __grid_constant__ Int8Args args) {
   let_next_kernel_start();
   wait_for_previous_kernel();
   const ProductArgs& product = args.product;
@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(4 * kWideBlockRows) quantize_kernel(const __gr
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int column = blockIdx.y * kSlabColumns + pair_column(lane, 2 * group + i / 2, i % 2 * 2);
-      pairs[i] = unpack<half>(load<uint32_t>(product.in.at(int64_t{blockIdx.x} * kWideBlockRows + token, column)));
+      pairs[i] = unpack<half>(load<uint32_t>(product.in.at(int64_t{blockIdx.x} * kGemmBlockRows + token, column)));
       largest = fmaxf(largest, fmaxf(fabsf(pairs[i].x), fabsf(pairs[i].y)));
       poison += 0 * (pairs[i].x + pairs[i].y);
     }
@@ -175,14 +175,15 @@ void launch_stages(const Queue& queue, const Int8Args& args) {
 }  // namespace
 
 int64_t int8_operand_bytes(int64_t rows, int columns) {
-  return ceil_div(rows, kWideBlockRows) * ceil_div(columns, kSlabColumns) * sizeof(Int8Slab);
+  return ceil_div(rows, kGemmBlockRows) * ceil_div(columns, kSlabColumns) * sizeof(Int8Slab);
 }
 
-void int8_product(const Queue& queue, const ProductArgs& product, std::byte* int8_operand, int stages) {
+void int8_gemm(const Queue& queue, const ProductArgs& product, std::byte* int8_operand, int stages) {
   const Int8Args args{product, reinterpret_cast<Int8Slab*>(int8_operand)};
-  const dim3 slabs(ceil_div(product.tokens, kWideBlockRows), product.matrix.slabs);
-  launch(queue, quantize_kernel, {.blocks = slabs, .threads = 4 * kWideBlockRows}, args);
-  stages == 2 ? launch_stages<2>(queue, args) : launch_stages<4>(queue, args);
+  const dim3 slabs(ceil_div(product.tokens, kGemmBlockRows), product.matrix.slabs);
+  launch(queue, quantize_kernel, {.blocks = slabs, .threads = 4 * kGemmBlockRows}, args);
+  if (stages == 2) return launch_stages<2>(queue, args);
+  launch_stages<4>(queue, args);
 }
 
 }  // namespace sluice::cuda

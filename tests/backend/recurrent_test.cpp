@@ -1,0 +1,73 @@
+// The ops that keep a state.
+
+#include <fmt/core.h>
+
+#include "backend/small_plans.h"
+
+namespace sluice::test {
+namespace {
+
+TEST_P(Ops, ConvolvesAcrossSteps) {
+  for (const auto& [width, count] : {std::pair{1030, 4}, {24, 2}}) {
+    PlanBuilder builder;
+    std::vector<std::vector<float>> taps(count);
+    for (auto& tap : taps) tap = random.values(width);
+    const Plan plan = show(builder, builder.short_convolution(input(builder, random, width), taps));
+    check_texts(drive(plan, two_texts(random)));
+  }
+}
+
+TEST_P(Ops, FollowsTheDeltaRuleAcrossSteps) {
+  for (const DeltaHeads& heads : {DeltaHeads{2, 4, 128, 128, true}, DeltaHeads{2, 4, 24, 80, false}}) {
+    PlanBuilder builder;
+    const Value qkv = input(builder, random, 4 * heads.key_size + 4 * heads.value_size);
+    const Plan plan =
+        show(builder, builder.gated_delta(qkv, input(builder, random, 8, 2), heads, {-0.01F, -0.1F, -1, -16}));
+    check_texts(drive(plan, two_texts(random, 200)), 200, kPageTokens);
+  }
+}
+
+TEST_P(Ops, GoesOnFromAStateSavedOnTheHost) {
+  PlanBuilder builder;
+  const Value qkv = builder.short_convolution(input(builder, random, 192), {random.values(192), random.values(192)});
+  const Plan plan =
+      show(builder, builder.gated_delta(qkv, input(builder, random, 4, 2), {1, 2, 32, 64}, {-0.01F, -0.1F}));
+  Driver driver = drive(plan, two_texts(random));
+  driver.prompt(0, 64);
+  const std::unique_ptr<HostPage> saved = driver.program().make_host_page(0);
+  saved->save(driver.pages(0, 0).front());
+  const std::vector<Logits> expected = driver.prompt(0, 70, Keep::All);
+  driver.prompt(0, 73);  // overwrites the page that was saved
+  saved->load(driver.pages(0, 0).front());
+  driver.seek(0, 64);
+  EXPECT_TRUE(same_bits(driver.prompt(0, 70, Keep::All), expected));
+}
+
+TEST_P(Ops, ConvolvesWithABiasOrAnotherActivation) {
+  for (const auto& [activation, bias] : {std::pair{Activation::Identity, 0}, {Activation::Silu, 530}}) {
+    PlanBuilder builder;
+    const Value out = builder.short_convolution(input(builder, random, 530),
+                                                {random.values(530), random.values(530), random.values(530)},
+                                                {.bias = random.values(bias), .activation = activation});
+    const Plan plan = show(builder, out);
+    check_texts(drive(plan, two_texts(random)));
+  }
+}
+
+Plan scan_plan(reference::RandomWeights& random, const ScanHeads& heads) {
+  PlanBuilder builder;
+  const Value in = input(builder, random, heads.heads * heads.size + 2 * heads.groups * heads.state_size);
+  const Value steps = input(builder, random, heads.heads, 2);
+  return show(builder, builder.selective_scan(in, steps, heads, {-0.01F, -0.1F, -1, -16}, random.values(heads.heads)));
+}
+
+TEST_P(Ops, ScansAcrossSteps) {
+  for (const ScanHeads& heads : {ScanHeads{4, 64, 2, 128}, ScanHeads{4, 80, 1, 21}, ScanHeads{4, 16, 4, 256}}) {
+    SCOPED_TRACE(fmt::format("heads of {} x {}", heads.state_size, heads.size));
+    const Plan plan = scan_plan(random, heads);
+    check_texts(drive(plan, two_texts(random)));
+  }
+}
+
+}  // namespace
+}  // namespace sluice::test
