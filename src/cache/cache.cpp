@@ -26,8 +26,7 @@ Key Cache::OpenSequence::key_at(int position, Token token) const {
   return last >= 0 && position - media[last].first < media[last].count ? media_keys[last] : token;
 }
 
-Cache::Cache(const Shape& shape, PageMover& mover)
-    : sequences_(shape.sequences), states_within_pages_(shape.states_within_pages), mover_(mover) {
+Cache::Cache(const Shape& shape, PageMover& mover) : sequences_(shape.sequences), mover_(mover) {
   for (size_t pool = 0; pool < shape.pools.size(); ++pool) {
     pools_.push_back({shape.pools[pool], PagePool(shape.pages[pool]),
                       PagePool(shape.host_pages.empty() ? 0 : shape.host_pages[pool])});
@@ -46,10 +45,16 @@ Cache::Occupancy Cache::occupancy() const {
   return sum;
 }
 
-bool Cache::extend(int sequence, int end) {
+bool Cache::extend(int sequence, int end, int drafted) {
+  if (!allocate_up_to(sequence, end, 1)) return false;
+  sequences_[sequence].step_ends.push_back(end - drafted);
+  return true;
+}
+
+bool Cache::allocate_up_to(int sequence, int end, int states) {
   OpenSequence& open = sequences_[sequence];
   const auto missing = [&](int pool) {
-    return pools_[pool].is_state() ? 1 : pages_for(end) - static_cast<int>(open.holdings[pool].table.size());
+    return pools_[pool].is_state() ? states : pages_for(end) - static_cast<int>(open.holdings[pool].table.size());
   };
   for (int pool = 0; pool < std::ssize(pools_); ++pool) {
     if (missing(pool) > pools_[pool].pages.available()) return false;
@@ -57,14 +62,21 @@ bool Cache::extend(int sequence, int end) {
   for (int pool = 0; pool < std::ssize(pools_); ++pool) {
     for (int count = missing(pool); count > 0; --count) open.holdings[pool].table.push_back(allocate(pool));
   }
-  open.step_ends.push_back(end);
+  open.extended = end;
   return true;
 }
 
 std::span<const PageId> Cache::page_table(int sequence, int pool) const {
   const OpenSequence& open = sequences_[sequence];
   const std::span<const PageId> table = open.holdings[pool].table;
-  return pools_[pool].is_state() ? table.last(2) : table.first(pages_for(open.step_ends.back()));
+  return pools_[pool].is_state() ? table.last(std::min<size_t>(2, table.size()))
+                                 : table.first(pages_for(open.extended));
+}
+
+std::vector<std::span<const PageId>> Cache::page_tables(int sequence) const {
+  std::vector<std::span<const PageId>> tables;
+  for (int pool = 0; pool < std::ssize(pools_); ++pool) tables.push_back(page_table(sequence, pool));
+  return tables;
 }
 
 void Cache::commit(int sequence, std::span<const Token> tokens, bool shareable) {
@@ -89,7 +101,7 @@ void Cache::publish_tail(OpenSequence& open) {
   const bool whole = length == kPageTokens;
   auto [node, shared] = PrefixTree::closest_child(*open.node, open.tail);
   const bool adds_nothing = length == 0 || (shared == length && std::ssize(node->keys) > length);
-  if (adds_nothing || (!whole && has_state() && !states_within_pages_)) return open.tail.clear();
+  if (adds_nothing || (!whole && has_state())) return open.tail.clear();
   if (shared < length) {
     if (node != nullptr && shared == std::ssize(node->keys)) forget(*node);  // the tail begins with all of it
     node = &tree_.add(*open.node, open.tail, pools_.size());

@@ -35,7 +35,6 @@ class Cache {
     std::vector<int> pages;       // in each pool
     std::vector<int> host_pages;  // likewise, but none where all positions are kept; may be empty
     int sequences = 1;
-    bool states_within_pages = false;  // a state also resumes where its sequence stopped sharing
   };
 
   struct Occupancy {
@@ -57,12 +56,16 @@ class Cache {
   // How much of `prefix` begins a cached sequence, whether or not it can resume there.
   int shared_length(const Prefix& prefix) const { return match(prefix).length; }
 
-  // Gives the sequence the pages for a step that ends at position `end`. Without room, it changes nothing.
-  bool extend(int sequence, int end);
+  // Gives the sequence the pages for a step that ends at position `end`. Without room, it changes nothing. A state does
+  // not take in the last `drafted` tokens, so for commit the step ends before those.
+  bool extend(int sequence, int end, int drafted = 0);
+  // The same for a step that writes no state, and is never committed.
+  bool extend_rows(int sequence, int end) { return allocate_up_to(sequence, end, 0); }
 
   // For the step last extended for. A State pool's has two pages: the state to read (kNoPage at position 0), and the
   // one to write.
   std::span<const PageId> page_table(int sequence, int pool) const;
+  std::vector<std::span<const PageId>> page_tables(int sequence) const;
 
   // Makes the next positions, which hold these tokens, final. Later prompts are served those up to the first that is
   // not `shareable`. With a State pool they must end where a step does.
@@ -109,6 +112,7 @@ class Cache {
     std::vector<Key> tail;       // shareable keys committed after that page
     bool sharing = true;
     int committed = 0;
+    int extended = 0;               // the end of the last step
     std::vector<int> step_ends;     // the committed position, then the end of each step beyond it
     std::vector<Holding> holdings;  // one a pool
     std::vector<int> resume_points;
@@ -124,6 +128,7 @@ class Cache {
   };
 
   // cache.cpp: an open sequence
+  bool allocate_up_to(int sequence, int end, int states);
   void truncate(int pool, std::vector<PageId>& table, size_t size);
   void publish_tail(OpenSequence& open);
   void drop_past(OpenSequence& open);
@@ -152,7 +157,6 @@ class Cache {
   std::vector<Pool> pools_;
   PrefixTree tree_;
   std::vector<OpenSequence> sequences_;
-  bool states_within_pages_;
   PageMover& mover_;
 };
 

@@ -3,32 +3,17 @@
 #include <algorithm>
 #include <utility>
 
-#include "engine/drafting/lookup_drafter.h"
-#include "engine/drafting/model_drafter.h"
 #include "engine/scheduler.h"
 
 namespace sluice {
-namespace {
-
-std::unique_ptr<Scheduler> make_scheduler(Backend& backend, const Workload& model, const EngineOptions& options,
-                                          const Workload& draft_model) {
-  std::unique_ptr<Drafter> drafter;
-  if (options.draft.source == DraftOptions::Source::Lookup) {
-    drafter = std::make_unique<LookupDrafter>(model.limits.sequences);
-  } else if (options.draft.source == DraftOptions::Source::Model) {
-    drafter = std::make_unique<ModelDrafter>(backend, draft_model, model.plan->vocabulary(), options.launch_ahead);
-  }
-  return std::make_unique<Scheduler>(backend.compile(*model.plan, model.limits), model, options,
-                                     backend.device().roles_agree, std::move(drafter));
-}
-
-}  // namespace
 
 Engine::Engine(Backend& backend, const Workload& model, const EngineOptions& options, const Workload& draft_model)
     : limits_(model.limits),
       vocabulary_(model.plan->vocabulary()),
+      generates_(model.plan->generates()),
+      needs_whole_runs_(model.plan->needs_whole_runs()),
       options_(options),
-      scheduler_(make_scheduler(backend, model, options, draft_model)),
+      scheduler_(std::make_unique<Scheduler>(backend, model, options, draft_model)),
       metrics_(scheduler_->metrics()),
       thread_([this] { run(); }) {}
 
@@ -51,6 +36,10 @@ std::vector<Generation> Engine::submit(std::vector<Request> requests) {
   std::vector<std::shared_ptr<Sequence>> sequences;
   std::vector<Generation> generations;
   for (Request& request : requests) {
+    require(generates_ || (request.max_tokens == 0 && !request.on_logits),
+            "this model gives vectors, and cannot generate or score text");
+    // A token that sees the tokens after it has no prefix to share.
+    if (needs_whole_runs_) request.reuse_cache = false;
     prepare(request, vocabulary_, limits_.positions);
     sequences.push_back(std::make_shared<Sequence>(std::move(request), vocabulary_));
     generations.emplace_back(sequences.back()->channel);

@@ -56,6 +56,8 @@ class Engine {
 
   const Limits limits_;
   const int vocabulary_;
+  const bool generates_;
+  const bool needs_whole_runs_;
   const EngineOptions options_;
   const std::unique_ptr<Scheduler> scheduler_;
 

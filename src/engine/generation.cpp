@@ -12,6 +12,7 @@ bool Channel::put(Update& news) {
     const std::lock_guard lock(mutex_);
     was_read = unread_.tokens.empty();
     std::ranges::move(news.tokens, std::back_inserter(unread_.tokens));
+    unread_.vector = std::move(news.vector);
     unread_.usage = news.usage;
     unread_.finish = news.finish;
     unread_.error = news.error;
@@ -26,7 +27,7 @@ Update Channel::take(Clock::duration patience) {
   if (patience > Clock::duration::zero()) {
     arrived_.wait_for(lock, patience, [&] { return !unread_.tokens.empty() || unread_.finish; });
   }
-  return {std::exchange(unread_.tokens, {}), unread_.usage, unread_.finish, unread_.error};
+  return {std::exchange(unread_.tokens, {}), unread_.usage, unread_.finish, unread_.error, unread_.vector};
 }
 
 Generation& Generation::operator=(Generation&& other) noexcept {

@@ -6,6 +6,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/machine.h"
+#include "engine/drafting/head_drafter.h"
 
 namespace sluice {
 namespace {
@@ -15,6 +16,8 @@ constexpr int kMaxContext = 1 << 24;
 constexpr int kMaxParallel = 1024;
 constexpr int kMaxSpareRows = 64;  // of a Generated step, and of the outputs, beyond one for each sequence
 constexpr int kReplayRows = 16;
+// For each sequence. A recurrent model keeps every layer's input for a drafted row, which is 4 MiB in a 27B.
+constexpr int kStateDraftRows = 4;
 constexpr int kLeastDefaultContext = 512;
 // By default, weights leave a GPU to make room for this much. Experts cost little there, and an agent's prompt is long.
 constexpr int kUsefulDenseContext = 4096;
@@ -44,6 +47,22 @@ int pool_pages(const Retention& retention, const Sizing& sizing, const Limits& l
   return all;
 }
 
+// The context bounds one text. A step takes many, and the pool has room for those of two steps.
+Limits limits_for_vectors(const Plan& plan, const Sizing& sizing) {
+  const int rows = round_up(std::min(sizing.prompt_rows, kMaxContext), plan.has_state() ? kPageTokens : 1);
+  Limits limits{.sequences = sizing.parallel,
+                .positions = sizing.context,
+                .prompt_rows = plan.needs_whole_runs() ? std::max(rows, sizing.context) : rows,
+                .outputs = sizing.parallel};
+  const int64_t all_texts = int64_t{sizing.parallel} * sizing.context;
+  limits.prompt_rows = static_cast<int>(std::min<int64_t>(limits.prompt_rows, all_texts));
+  Sizing pooled = sizing;
+  pooled.unified = true;
+  pooled.context = static_cast<int>(std::clamp<int64_t>(int64_t{2} * limits.prompt_rows, sizing.context, all_texts));
+  for (const Retention& retention : plan.pools) limits.pages.push_back(pool_pages(retention, pooled, limits));
+  return limits;
+}
+
 void check(const Sizing& sizing) {
   require(sizing.parallel >= 1 && sizing.parallel <= kMaxParallel, "-np must be from 1 to {}, not {}", kMaxParallel,
           sizing.parallel);
@@ -57,7 +76,11 @@ void check(const Sizing& sizing) {
 int last_passing(int low, int high, const auto& passes) {
   while (high - low > 1) {
     const int middle = low + (high - low) / 2;
-    (passes(middle) ? low : high) = middle;
+    if (passes(middle)) {
+      low = middle;
+    } else {
+      high = middle;
+    }
   }
   return low;
 }
@@ -65,10 +88,12 @@ int last_passing(int low, int high, const auto& passes) {
 }  // namespace
 
 Limits limits_for(const Plan& plan, const Sizing& sizing, int draft_tokens) {
-  const int draft_rows = std::min(kMaxSpareRows, sizing.parallel * draft_tokens);
+  if (!plan.generates()) return limits_for_vectors(plan, sizing);
+  int draft_rows = std::min(kMaxSpareRows, sizing.parallel * draft_tokens);
+  if (plan.has_state()) draft_rows = std::min(draft_rows, std::max(draft_tokens, sizing.parallel * kStateDraftRows));
   const bool may_pause = sizing.unified && sizing.parallel > 1;
   // With a state, a prompt is cut only at the edges of pages, even one that is scored.
-  const bool has_state = std::ranges::find(plan.pools, Retention::Rule::State, &Retention::rule) != plan.pools.end();
+  const bool has_state = plan.has_state();
   Limits limits{.sequences = sizing.parallel,
                 .positions = sizing.unified ? sizing.context : sizing.context / sizing.parallel,
                 .prompt_rows = std::min(
@@ -76,6 +101,8 @@ Limits limits_for(const Plan& plan, const Sizing& sizing, int draft_tokens) {
                 .generated_rows = sizing.parallel + std::max(draft_rows, may_pause ? kReplayRows : 0),
                 .outputs = sizing.parallel + (sizing.scores_prompts || has_state ? kMaxSpareRows - 1 : 0)};
   limits.outputs = std::max(limits.outputs, sizing.parallel + draft_rows);
+  limits.draft_rows = draft_rows;
+  if (!plan.ports.empty()) limits.port_rows = port_rows_for(limits);
   for (const Retention& retention : plan.pools) limits.pages.push_back(pool_pages(retention, sizing, limits));
   return limits;
 }
@@ -104,7 +131,7 @@ MemoryPlan plan_memory(const Backend& backend, const Plan& plan, int trained_con
     memory.assessment = backend.assess(plan, memory.model.limits);
     if (draft_plan == nullptr) return memory;
 
-    memory.draft_model = {draft_plan, limits_for(*draft_plan, sized, 1)};
+    memory.draft_model = {draft_plan, limits_for(*draft_plan, sized, draft_tokens)};
     const Assessment draft = backend.assess(*draft_plan, memory.draft_model.limits);
     for (const std::string& refusal : draft.refusals) memory.assessment.refusals.push_back("draft model: " + refusal);
     memory.assessment.memory.weights += draft.memory.weights;
@@ -118,7 +145,7 @@ MemoryPlan plan_memory(const Backend& backend, const Plan& plan, int trained_con
     const MemoryUse use = plan_for(context, offload).assessment.memory;
     return use.total() <= budget && use.cache <= cache_budget;
   };
-  const int64_t shares = sizing.unified ? 1 : sizing.parallel;
+  const int64_t shares = sizing.unified || !plan.generates() ? 1 : sizing.parallel;
   const int wanted = static_cast<int>(std::clamp<int64_t>(trained_context * shares, shares, kMaxContext));
   const auto context_beside = [&](const Offload& offload, int most) {
     if (sizing.context > 0) return sizing.context;

@@ -9,12 +9,22 @@ namespace sluice {
 
 // Drafting never changes a reply: a drafted token is kept only if the model then draws it.
 struct DraftOptions {
-  enum class Source { None, Lookup, Model };
+  enum class Source {
+    None,
+    Lookup,
+    Model,  // a smaller one
+    Head,   // the plan's Draft pass
+    Best,   // Model settles on one of the others
+  };
   Source source = Source::None;
   int min_tokens = 0;  // above 0, it drafts this many even where that does not pay
   int max_tokens = 15;
+  bool with_lookup = false;  // beside a model or a head, for where the reply copies
+  // For benchmarks on random weights: the mean tokens that a round yields, whatever its drafts are.
+  std::optional<double> synthetic_length;
 
   int most_tokens() const { return source == Source::None ? 0 : max_tokens; }
+  bool uses_lookup() const { return source == Source::Lookup || (source != Source::None && with_lookup); }
 };
 
 struct EngineOptions {
@@ -24,7 +34,6 @@ struct EngineOptions {
   DraftOptions draft;
   // Bytes of host memory for resume points. Unset: a quarter of what is free once the model is loaded, up to 8 GiB.
   std::optional<int64_t> cache_ram = 0;
-  bool same_bits = true;  // false for a draft model, whose bits reach no reply: its state may resume within a page
   // Throws if the weights' files have changed, since a back end may read a table from them at any step.
   std::function<void()> check_files = [] {};
 };

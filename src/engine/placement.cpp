@@ -1,43 +1,28 @@
 #include "engine/placement.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "engine/expert_profile.h"
+#include "plan/properties.h"
 
 namespace sluice {
 namespace {
 
-// One of the op's matrices, or null if it has none worth offloading.
-const Weight* matrix_of(const Op& op) {
-  if (const auto* embed = std::get_if<Embed>(&op)) return &embed->table;
-  if (const auto* linear = std::get_if<Linear>(&op)) return &linear->parts.front().weight;
-  if (const auto* gated = std::get_if<GatedLinear>(&op)) return &gated->gate;
-  if (const auto* experts = std::get_if<Experts>(&op)) return &experts->gate.matrices.front();
-  return nullptr;
-}
+using Use = OpProperties::Matrices::Use;
 
-// In both kinds of checkpoint, a weight's layer is the first number after a dot in its name.
-int layer_of(const Weight& weight) {
-  const std::string_view name = weight.name;
-  for (size_t dot = name.find('.'); dot != std::string_view::npos; dot = name.find('.', dot + 1)) {
-    int layer = 0;
-    if (std::from_chars(name.data() + dot + 1, name.data() + name.size(), layer).ec == std::errc{}) return layer;
-  }
-  return -1;
-}
-
-bool is_also_multiplied(const Plan& plan, const Weight& table) {
-  return std::ranges::any_of(
-      plan.ops, [&](const Op& op) { return std::holds_alternative<Linear>(op) && matrix_of(op)->data == table.data; });
+bool is_multiplied(const Plan& plan, const Weight& table) {
+  return std::ranges::any_of(plan.ops, [&](const Op& op) {
+    const auto* linear = std::get_if<Linear>(&op);
+    return linear != nullptr && linear->parts.front().weight.data == table.data;
+  });
 }
 
 std::vector<size_t> experts_by_layer(const Plan& plan) {
   std::vector<size_t> counts;
-  for (const Op& op : plan.ops) {
+  for (const Op& op : plan[plan.text().ops]) {
     if (const auto* experts = std::get_if<Experts>(&op)) counts.push_back(experts->count());
   }
   return counts;
@@ -45,7 +30,8 @@ std::vector<size_t> experts_by_layer(const Plan& plan) {
 
 }  // namespace
 
-OffloadOrder::OffloadOrder(const Plan& plan, Placement placement) : placement_(std::move(placement)) {
+OffloadOrder::OffloadOrder(const Plan& plan, Placement placement)
+    : placement_(std::move(placement)), layers_(static_cast<int>(plan.layers.size())) {
   const ExpertUsage& profile = placement_.profile;
   require(profile.empty() || std::ranges::equal(profile, experts_by_layer(plan), {}, std::ranges::size),
           "the expert profile is of another model: its layers or their numbers of experts differ");
@@ -53,12 +39,13 @@ OffloadOrder::OffloadOrder(const Plan& plan, Placement placement) : placement_(s
   // Experts that are used alike leave all layers evenly.
   std::vector<std::pair<std::tuple<Rank, int64_t, int>, Piece>> ranked;
   size_t expert_layer = 0;
-  for (int index = 0; index < std::ssize(plan.ops); ++index) {
+  // A drafting head's own weights stay on the device, and those that it shares lie where the text pass has them.
+  for (int index = 0; index < plan.text().ops.end; ++index) {
     const Op& op = plan.ops[index];
-    const Weight* matrix = matrix_of(op);
-    if (matrix == nullptr) continue;
-    const int layer = layer_of(*matrix);
-    layers_ = std::max(layers_, layer + 1);
+    const OpProperties::Matrices matrices = properties(op).matrices;
+    // A product by head is small, and its kernel reads only the device's memory.
+    if (matrices.use == Use::None || std::holds_alternative<HeadLinear>(op)) continue;
+    const int layer = plan.layer_of(index);
     if (const auto* experts = std::get_if<Experts>(&op)) {
       for (int expert = 0; expert < experts->count(); ++expert, ++experts_) {
         ranked.push_back(
@@ -66,7 +53,7 @@ OffloadOrder::OffloadOrder(const Plan& plan, Placement placement) : placement_(s
       }
       ++expert_layer;
     } else {
-      const bool is_table = std::holds_alternative<Embed>(op) && !is_also_multiplied(plan, *matrix);
+      const bool is_table = matrices.use == Use::LookedUp && !is_multiplied(plan, *matrices.weights.front());
       ranked.push_back({{is_table ? kTable : layer >= 0 ? kLayer : kHead, 0, 0}, {index, layer, -1, is_table}});
     }
   }

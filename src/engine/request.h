@@ -41,6 +41,8 @@ struct Request {
   int max_tokens = kUnlimited;     // cut to the room that the context has left; 0 only computes the prompt
   std::vector<Token> stop_tokens;  // empty: ignore_eos
 
+  int second_segment = kUnlimited;  // of a pair of texts: the position where the second begins
+
   SamplerSettings sampler;
   int penalty_window = 64;  // how many of the latest tokens, the prompt's included, the penalties count; -1: all
   PenaltyScope penalty_scope = PenaltyScope::Window;
@@ -89,6 +91,7 @@ enum class FinishReason {
 struct Usage {
   int prompt_tokens = 0;
   int cached_tokens = 0;  // the part of the prompt that was not computed; known by the first token
+  int prompt_done = 0;    // cached or computed so far
   int generated_tokens = 0;
   int drafted_tokens = 0;
   int accepted_tokens = 0;  // of those drafted
@@ -110,6 +113,7 @@ struct Update {
   Usage usage;                         // so far
   std::optional<FinishReason> finish;  // once set, no more tokens follow
   std::string error;                   // why it Failed
+  std::vector<float> vector;           // at the end, from a model that gives vectors
 };
 
 // Engine::submit throws these three, and a plain Error for any other fault in a request.

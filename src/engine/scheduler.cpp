@@ -1,162 +1,77 @@
 #include "engine/scheduler.h"
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
+#include "engine/drafting/head_drafter.h"
+#include "engine/drafting/model_drafter.h"
+
 namespace sluice {
+namespace {
 
-Scheduler::Scheduler(std::unique_ptr<Program> program, const Workload& workload, const EngineOptions& options,
-                     bool roles_agree, std::unique_ptr<Drafter> drafter)
-    : program_(std::move(program)),
-      limits_(workload.limits),
-      options_(options),
-      roles_agree_(roles_agree),
-      store_(*program_, workload.plan->pools, options),
-      cache_({.pools = workload.plan->pools,
-              .pages = limits_.pages,
+std::unique_ptr<Drafter> trained_drafter(Backend& backend, Program& program, Cache& cache, const Workload& model,
+                                         const Workload& draft_model, DraftOptions::Source source) {
+  if (source == DraftOptions::Source::Model) return std::make_unique<ModelDrafter>(backend, draft_model);
+  if (source == DraftOptions::Source::Head) return std::make_unique<HeadDrafter>(program, cache, model);
+  return nullptr;
+}
+
+void require_finite(const OutputResult& result, int position) {
+  require(result.status != OutputResult::Status::NotFinite,
+          "the {} at position {} are not finite; the model's weights may be corrupt",
+          result.vector.empty() ? "logits" : "outputs", position);
+}
+
+}  // namespace
+
+Scheduler::Scheduler(Backend& backend, const Workload& model, const EngineOptions& options, const Workload& draft_model)
+    : options_(options),
+      program_(backend.compile(*model.plan, model.limits)),
+      store_(*program_, model.plan->pools, options),
+      cache_({.pools = model.plan->pools,
+              .pages = model.limits.pages,
               .host_pages = store_.capacities(),
-              .sequences = limits_.sequences,
-              .states_within_pages = !options.same_bits},
+              .sequences = model.limits.sequences},
              store_),
-      drafting_(std::move(drafter), options, cache_.has_state()),
-      free_slots_(limits_.sequences) {
-  std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
-}
-
-void Scheduler::add(SequencePtr sequence) {
-  waiting_.push_back(std::move(sequence));
-  admission_due_ = true;
-}
+      drafting_(trained_drafter(backend, *program_, cache_, model, draft_model, options.draft.source), options,
+                model.limits.sequences),
+      roster_(model.limits.sequences, backend.device().roles_agree, cache_, drafting_, counters_),
+      builder_(model, backend.device().roles_agree, cache_, roster_, drafting_) {}
 
 void Scheduler::launch() {
-  end_cancelled();
+  roster_.end_cancelled();
   while (std::ssize(flights_) < (options_.launch_ahead ? Program::kMaxStepsInFlight : 1)) {
-    if (starved_) {
+    if (roster_.is_starved()) {
       if (!flights_.empty()) return;  // they may end a sequence, and none can be paused in flight
-      pause_youngest();
+      roster_.pause_youngest();
     }
-    admit();
+    roster_.admit();
     if (!launch_step()) return;
   }
 }
 
-void Scheduler::end_cancelled() {
-  std::vector<SequencePtr> cancelled;
-  const auto is_cancelled = [](const SequencePtr& sequence) { return sequence->channel->cancelled(); };
-  std::ranges::copy_if(running_, std::back_inserter(cancelled), is_cancelled);
-  std::ranges::copy_if(waiting_, std::back_inserter(cancelled), is_cancelled);
-  for (const SequencePtr& sequence : cancelled) end(sequence, FinishReason::Cancelled);
-}
+// A step has one role. The roles take turns, so that a long prompt stalls a stream by one chunk at most.
+bool Scheduler::launch_step() {
+  const auto any = [&](auto test) { return std::ranges::any_of(roster_.running(), test); };
+  const bool prompts_turn = last_role_ == Role::Generated || options_.prompts_first || !any(&Sequence::generating);
+  const Role role = prompts_turn && any(&Sequence::in_prompt) ? Role::Prompt : Role::Generated;
+  if (!builder_.build(role, !flights_.empty())) return false;
 
-// In order of arrival, so that a long prompt is not passed for ever by short ones that fit.
-void Scheduler::admit() {
-  if (!std::exchange(admission_due_, false) && !running_.empty()) return;
-  for (size_t next = 0; next < waiting_.size() && !free_slots_.empty();) {
-    const SequencePtr sequence = waiting_[next];
-    if (awaits_shared_prompt(*sequence)) {
-      ++next;
-    } else if (!start(sequence)) {
-      return require(!running_.empty(), "the cache is too small for one sequence");
-    }
+  program_->submit(builder_.step());
+  for (const Flight::Part& part : flights_.emplace_back(builder_.take_flight()).parts) {
+    const Sequence& sequence = *part.sequence;
+    // A state that has taken in a token which is still in flight may have to be dropped.
+    const bool is_ahead = part.end - sequence.drafted > sequence.known;
+    if (!is_ahead || !cache_.has_state()) roster_.commit(sequence, std::min(part.end, sequence.known));
   }
-}
-
-// Whether a running sequence is about to compute a page that this one could then take from the cache.
-bool Scheduler::awaits_shared_prompt(const Sequence& sequence) const {
-  return sequence.request.reuse_cache && std::ranges::any_of(running_, [&](const SequencePtr& other) {
-           const int page_end = (other->fed / kPageTokens + 1) * kPageTokens;
-           return page_end <= other->generated_from && page_end < sequence.generated_from &&
-                  other->prefix(page_end) == sequence.prefix(page_end);
-         });
-}
-
-bool Scheduler::start(const SequencePtr& sequence) {
-  const Request& request = sequence->request;
-  int reusable = request.reuse_cache ? sequence->known - 1 : 0;  // the last token is computed for its logits
-  if (!roles_agree_) reusable = std::min(reusable, sequence->generated_from);
-  if (sequence->scores(request.logits_from)) reusable = std::min(reusable, request.logits_from);
-  const Prefix prefix = sequence->prefix(reusable);
-  sequence->add_resume_point(cache_.shared_length(prefix));  // where two prompts part, a third may well
-  const auto hit = cache_.open(free_slots_.back(), prefix, sequence->known, sequence->resume_points);
-  if (!hit) return false;
-
-  sequence->slot = free_slots_.back();
-  sequence->fed = *hit;
-  free_slots_.pop_back();
-  std::erase(waiting_, sequence);
-  running_.push_back(sequence);
-  drafting_.start(*sequence);
-  if (std::exchange(sequence->started, true)) return true;
-
-  Usage& usage = sequence->news.usage;
-  usage.started = usage.first_token = usage.last_token = Clock::now();
-  usage.cached_tokens = *hit;
-  counters_.prompt_tokens += usage.prompt_tokens;
-  counters_.cached_tokens += usage.cached_tokens;
-  try {
-    sequence->update_mask();
-  } catch (const std::exception& error) {
-    end(sequence, FinishReason::Failed, error.what());
-  }
+  last_role_ = role;
+  if (role == Role::Prompt) roster_.review_admission();
   return true;
 }
 
-// It will be replayed from what the cache then still has, with each token in the role it had, and so keep its bits.
-void Scheduler::pause_youngest() {
-  const SequencePtr sequence = running_.back();
-  vacate(*sequence);
-  waiting_.push_front(sequence);
-  admission_due_ = false;
-  ++counters_.pauses;
-}
-
-void Scheduler::vacate(Sequence& sequence) {
-  cache_.close(sequence.slot);
-  free_slots_.push_back(std::exchange(sequence.slot, -1));
-  std::erase_if(running_, [&](const SequencePtr& other) { return other.get() == &sequence; });
-  starved_ = false;
-}
-
-void Scheduler::end(const SequencePtr& sequence, FinishReason reason, const std::string& error) {
-  if (sequence->slot >= 0) {
-    vacate(*sequence);
-  } else {
-    std::erase(waiting_, sequence);
-  }
-  admission_due_ = true;
-  sequence->news.finish = reason;
-  sequence->news.error = error;
-  announce(sequence);
-  switch (reason) {
-    case FinishReason::Cancelled: ++counters_.cancelled_requests; break;
-    case FinishReason::Failed: ++counters_.failed_requests; break;
-    default: ++counters_.completed_requests;
-  }
-}
-
 void Scheduler::end_all(FinishReason reason, const std::string& error) {
-  std::vector<SequencePtr> all = running_;
-  all.insert(all.end(), waiting_.begin(), waiting_.end());
-  for (const SequencePtr& sequence : all) end(sequence, reason, error);
+  roster_.end_all(reason, error);
   if (reason == FinishReason::Failed) flights_.clear();
-}
-
-void Scheduler::announce(const SequencePtr& sequence) {
-  if (!std::exchange(sequence->has_news, true)) news_.push_back(sequence);
-}
-
-std::vector<Scheduler::SequencePtr> Scheduler::take_news() {
-  for (const SequencePtr& sequence : news_) sequence->has_news = false;
-  return std::exchange(news_, {});
-}
-
-// A step need not have run for its known tokens to be final: whatever reads their pages comes after it.
-void Scheduler::commit(Sequence& sequence, int end) {
-  const int begin = cache_.committed(sequence.slot);
-  if (end <= begin) return;
-  cache_.commit(sequence.slot, sequence.known_tokens().subspan(begin, end - begin),
-                roles_agree_ || end <= sequence.generated_from);
 }
 
 void Scheduler::collect() {
@@ -164,97 +79,112 @@ void Scheduler::collect() {
   std::span<const OutputResult> results = program_->collect();
   const Flight flight = std::move(flights_.front());
   flights_.pop_front();
+  count_step(flight);
+  for (const Flight::Part& part : flight.parts) {
+    try {
+      if (!part.sequence->news.finish) take_in(part, results.first(part.outputs));
+    } catch (const std::exception& error) {
+      roster_.end(part.sequence, FinishReason::Failed, error.what());
+    }
+    results = results.subspan(part.outputs);
+  }
+}
 
-  const Clock::time_point begun = std::max(flight.begun, last_collected_);
-  last_collected_ = Clock::now();
-  const double seconds = seconds_between(begun, last_collected_);
-  const int sequences = static_cast<int>(flight.runs.size());
+void Scheduler::count_step(const Flight& flight) {
+  const Clock::time_point free_since = std::exchange(last_collected_, Clock::now());
+  const double seconds = seconds_between(std::max(flight.begun, free_since), last_collected_);
   if (flight.role == Role::Prompt) {
     ++counters_.prompt_steps;
     counters_.prompt_seconds += seconds;
-  } else {
-    ++counters_.generated_steps;
-    counters_.generated_seconds += seconds;
-    if (flight.rows == sequences + flight.drafted) drafting_.record_step(sequences, flight.drafted, seconds);
+    return;
   }
-
-  for (const LaunchedRun& run : flight.runs) {
-    try {
-      if (!run.sequence->news.finish) take_in(run, results.first(run.outputs));
-    } catch (const std::exception& error) {
-      end(run.sequence, FinishReason::Failed, error.what());
-    }
-    results = results.subspan(run.outputs);
-  }
+  ++counters_.generated_steps;
+  counters_.generated_seconds += seconds + drafting_.take_drafting_seconds();
+  const int sequences = static_cast<int>(flight.parts.size());
+  if (flight.rows == sequences + flight.drafted) drafting_.record_step(sequences, flight.drafted, seconds);
 }
 
-namespace {
-
-void require_finite(const OutputResult& result, int position) {
-  require(result.status != OutputResult::Status::NotFinite,
-          "the logits at position {} are not finite; the model's weights may be corrupt", position);
-}
-
-}  // namespace
-
-void Scheduler::take_in(const LaunchedRun& run, std::span<const OutputResult> results) {
-  Sequence& sequence = *run.sequence;
-  for (int position = run.end - run.outputs; position < run.end && sequence.scores(position); ++position) {
-    const OutputResult& result = results[position - (run.end - run.outputs)];
-    require_finite(result, position);
-    sequence.request.on_logits(position, result.logits);
+void Scheduler::take_in(const Flight::Part& part, std::span<const OutputResult> results) {
+  Sequence& sequence = *part.sequence;
+  const int first = part.end - part.outputs;
+  for (int position = first; position < part.end && sequence.scores(position); ++position) {
+    require_finite(results[position - first], position);
+    sequence.request.on_logits(position, results[position - first].logits);
     sequence.request.logits_from = position + 1;  // in case it is paused
   }
 
-  const bool complete = sequence.request.max_tokens == 0 && run.end == sequence.known;
-  if (run.draws == 0 && !complete) return;
   Usage& usage = sequence.news.usage;
+  usage.prompt_done = std::clamp(part.end, usage.prompt_done, usage.prompt_tokens);
+  roster_.announce(part.sequence);
+  const bool is_complete = sequence.is_complete_at(part.end);
+  if (part.draws == 0 && !is_complete) return;
   if (usage.generated_tokens == 0) usage.first_token = last_collected_;
   usage.last_token = last_collected_;
-  const auto finish = complete ? FinishReason::Length : take_draws(sequence, results.last(run.draws));
-  if (finish) end(run.sequence, *finish);
-  announce(run.sequence);
+  if (is_complete && !results.empty()) {
+    require_finite(results.back(), part.end - 1);
+    sequence.news.vector.assign(results.back().vector.begin(), results.back().vector.end());
+  }
+  const auto finish = is_complete ? FinishReason::Length : take_draws(part, results.last(part.draws));
+  if (finish) roster_.end(part.sequence, *finish);
 }
 
 // Each draw after the first stands only if the one before it gave the token that was drafted in its place.
-std::optional<FinishReason> Scheduler::take_draws(Sequence& sequence, std::span<const OutputResult> draws) {
+std::optional<FinishReason> Scheduler::take_draws(const Flight::Part& part, std::span<const OutputResult> draws) {
+  Sequence& sequence = *part.sequence;
+  sequence.draws_in_flight -= part.draws;
+  if (std::exchange(sequence.draw_is_void, false)) return std::nullopt;
+
   const int drafted = std::exchange(sequence.drafted, 0);
-  sequence.draws_in_flight -= static_cast<int>(draws.size());
+  const int agreed = drafting_.count_agreed(std::span(sequence.tokens).subspan(sequence.known, drafted), draws);
   std::optional<FinishReason> finish;
-  int accepted = 0;
-  for (int index = 0; index <= accepted && !finish; ++index) {
-    const OutputResult& draw = draws[index];
-    if (index > 0 && !sequence.mask_is_moot(draw.token)) break;
+  int taken = 0;
+  for (; taken <= agreed && !finish; ++taken) {
+    OutputResult draw = draws[taken];
     require_finite(draw, sequence.known - 1);
-    if (index < drafted && draw.token == sequence.tokens[sequence.known]) ++accepted;
+    if (taken < agreed) draw.token = sequence.tokens[sequence.known];
     finish = sequence.accept(draw);
     ++counters_.generated_tokens;
   }
+  sequence.port_row = part.first_port_row < 0 ? -1 : part.first_port_row + taken - 1;
 
-  if (drafted == 0) {
-    // A step launched past the end is left uncommitted, which rolls it back when the sequence closes.
-    if (!finish) commit(sequence, std::min(sequence.fed, sequence.known));
-    return finish;
+  if (drafted > 0) settle_draft(sequence, drafted, std::min(taken, agreed));
+  // A step launched past the end is left uncommitted, which rolls it back when the sequence closes.
+  if (finish) return finish;
+  sequence.update_mask();
+  if (sequence.draws_in_flight > 0) settle_step_ahead(sequence);
+  return std::nullopt;
+}
+
+void Scheduler::settle_draft(Sequence& sequence, int drafted, int accepted) {
+  sequence.drop_drafts();
+  sequence.fed = sequence.known - 1;
+  if (cache_.has_state()) {
+    sequence.unabsorbed = sequence.fed - cache_.committed(sequence.seat);
+  } else {
+    roster_.commit(sequence, sequence.fed);
+    cache_.roll_back(sequence.seat);
   }
-  sequence.tokens.resize(sequence.known);
-  // A state cannot go back to the middle of a step, so it goes back to the start, and the next run replays from there.
-  const bool cut_short = sequence.fed > sequence.known - 1;
-  sequence.fed = cut_short && cache_.has_state() ? cache_.committed(sequence.slot) : sequence.known - 1;
-  commit(sequence, sequence.fed);
-  cache_.roll_back(sequence.slot);
   drafting_.record_draft(sequence, drafted, accepted);
   sequence.news.usage.drafted_tokens += drafted;
   sequence.news.usage.accepted_tokens += accepted;
   counters_.drafted_tokens += drafted;
   counters_.accepted_tokens += accepted;
-  return finish;
+}
+
+// The step in flight has the token that has just come. It stands, unless that token has made the guide constrain.
+void Scheduler::settle_step_ahead(Sequence& sequence) {
+  if (!sequence.is_masked()) return roster_.commit(sequence, sequence.known);
+  sequence.draw_is_void = true;
+  sequence.fed = sequence.known - 1;
+  sequence.port_row = -1;
+  cache_.roll_back(sequence.seat);
 }
 
 EngineMetrics Scheduler::metrics() const {
   EngineMetrics metrics = counters_;
   const Cache::Occupancy occupancy = cache_.occupancy();
-  metrics.running = static_cast<int>(running_.size());
-  metrics.waiting = static_cast<int>(waiting_.size());
+  metrics.running = static_cast<int>(roster_.running().size());
+  metrics.waiting = roster_.waiting();
   metrics.pages = occupancy.pages;
   metrics.used_pages = occupancy.used;
   metrics.cached_pages = occupancy.idle;

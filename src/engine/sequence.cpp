@@ -49,8 +49,8 @@ Sequence::Sequence(Request prepared, int vocabulary)
       generated_from(std::min(known, request.generated_from)),
       resume_points(request.reuse_cache ? choose_resume_points(request.boundaries, generated_from - 1)
                                         : std::vector<int>()),
-      mask(request.guide ? ceil_div(vocabulary, 32) : 0),
-      penalties(request, tokens) {
+      penalties(request, tokens),
+      vocabulary_(vocabulary) {
   const Clock::time_point now = Clock::now();
   news.usage = {.prompt_tokens = known, .submitted = now, .started = now, .first_token = now, .last_token = now};
   channel = std::make_shared<Channel>(news.usage);
@@ -64,18 +64,42 @@ void Sequence::add_resume_point(int position) {
 Draw Sequence::draw_at(int position) const {
   Draw draw{.settings = request.sampler, .biases = request.biases};
   penalties.add_to(draw, std::span(tokens).first(position + 1));
-  // The guide cannot look ahead, so the rows of a draft go without.
-  if (masked && position == known - 1) draw.mask = mask;
+  if (const int index = position - (known - 1); index < std::ssize(masks_)) draw.mask = masks_[index];
   return draw;
 }
 
-// Sampling is not enough: a mask changes which tokens top_k, top_p and min_p keep.
-bool Sequence::mask_is_moot(Token drawn) const {
-  if (penalties.needs_last_token()) return false;
-  return !masked || (request.sampler.is_greedy() && (mask[drawn / 32] >> drawn % 32 & 1) != 0);
+void Sequence::fill_mask(TokenGuide& guide, int index) {
+  masks_.resize(index + 1);
+  std::vector<uint32_t>& mask = masks_.back();
+  mask.resize(guide.constrains() ? ceil_div(vocabulary_, 32) : 0);
+  if (!mask.empty()) guide.fill_mask(mask);
 }
 
-void Sequence::update_mask() { masked = request.guide && request.guide->fill_mask(mask); }
+void Sequence::update_mask() {
+  if (request.guide) fill_mask(*request.guide, 0);
+}
+
+bool Sequence::add_draft(Token token) {
+  if (token >= vocabulary_ || std::ranges::count(request.stop_tokens, token) > 0) return false;
+  if (request.guide) {
+    // If the guide fails here, it will again if the model does draw this token, and that fails the request.
+    try {
+      if (draft_length() == 0) guide_after_drafts_ = request.guide->clone();
+      if (!guide_after_drafts_->allows(token)) return false;
+      guide_after_drafts_->accept(token);
+      fill_mask(*guide_after_drafts_, draft_length() + 1);
+    } catch (const Error&) {
+      return false;
+    }
+  }
+  tokens.push_back(token);
+  return true;
+}
+
+void Sequence::drop_drafts() {
+  tokens.resize(known);
+  if (masks_.size() > 1) masks_.resize(1);
+}
 
 std::optional<FinishReason> Sequence::accept(const OutputResult& result) {
   require(result.status != OutputResult::Status::NothingAllowed, "the constraints and logit biases allow no token");
@@ -90,7 +114,6 @@ std::optional<FinishReason> Sequence::accept(const OutputResult& result) {
   if (news.usage.generated_tokens == request.max_tokens) return FinishReason::Length;
   penalties.update(known_tokens());
   if (request.guide) request.guide->accept(token);
-  update_mask();
   return std::nullopt;
 }
 

@@ -21,24 +21,30 @@ struct Sequence {
   Prefix prefix(int length) const { return {std::span(tokens).first(length), request.media, request.owner}; }
   int prompt_length() const { return news.usage.prompt_tokens; }
   int draws_to_launch() const { return prompt_length() + request.max_tokens - known - draws_in_flight; }
-  // Known tokens, but for the last, that are still to be fed: after a pause, or after a state was rolled back.
+  // Known tokens, but for the last, that are still to be fed after a pause.
   int to_replay() const { return std::max(0, known - 1 - fed); }
+  int draft_length() const { return static_cast<int>(tokens.size()) - known; }
   bool scores(int position) const {
     return request.on_logits && position >= request.logits_from && position < prompt_length();
   }
+  bool is_complete_at(int end) const { return request.max_tokens == 0 && end == known; }
   bool in_prompt() const { return fed < generated_from; }
   bool generating() const { return !in_prompt() && (fed < known || draws_to_launch() > 0); }
+
+  bool is_masked() const { return request.guide && request.guide->constrains(); }
 
   // The draw from the logits of `position`, which is that of the last known token or of one after it.
   Draw draw_at(int position) const;
 
-  // Whether a token drawn without the guide's present mask, or the present penalties, is the one they would have given.
-  bool mask_is_moot(Token drawn) const;
-
   void add_resume_point(int position);
 
-  // Asks the guide what may come next.
+  // Asks the guide what may follow the known tokens.
   void update_mask();
+
+  // Appends a guess, and works out the mask that would follow it. Returns false if it is not worth checking: the model
+  // could not draw it, or the reply would end there.
+  bool add_draft(Token token);
+  void drop_drafts();
 
   // Takes in the token drawn after the last known one. Returns why the reply ends there, if it does.
   std::optional<FinishReason> accept(const OutputResult& result);
@@ -55,14 +61,25 @@ struct Sequence {
   std::vector<int> resume_points;  // ascending positions in the prompt, at most one a page
 
   bool started = false;
-  int slot = -1;  // its number in steps and in the cache, while it runs
-  int fed = 0;    // positions that are cached or in flight
+  int seat = -1;       // its number in steps and in the cache, while it runs
+  int fed = 0;         // positions that are cached or in flight
+  int unabsorbed = 0;  // of those, the accepted drafts that its state has yet to take in
   int draws_in_flight = 0;
-  int drafted = 0;  // tokens of the draft in flight
+  bool draw_is_void = false;  // the one in flight went ahead without a mask that it turned out to need
+  int drafted = 0;            // tokens of the draft in flight
+  int port_row = -1;          // that has the model's state before the last known token; -1: none does
 
-  std::vector<uint32_t> mask;
-  bool masked = false;
   Penalties penalties;
+
+ private:
+  void fill_mask(TokenGuide& guide, int index);
+
+  int vocabulary_;
+  // For the last known token and each drafted one, what may follow it. Empty: anything.
+  std::vector<std::vector<uint32_t>> masks_;
+  std::unique_ptr<TokenGuide> guide_after_drafts_;
 };
+
+using SequencePtr = std::shared_ptr<Sequence>;
 
 }  // namespace sluice

@@ -175,7 +175,7 @@ std::vector<Layer> Reader::layers_between(int first, int end) {
   return layers;
 }
 
-std::vector<Layer> Reader::layers() {
+LayerLoop Reader::layers(PlanBuilder& plan) {
   for (const Layer& layer : drafting_layers()) {
     const std::string prefix = fmt::format("blk.{}.", layer.index);
     for (auto each = tensors().lower_bound(prefix); each != tensors().end() && each->first.starts_with(prefix);
@@ -183,7 +183,7 @@ std::vector<Layer> Reader::layers() {
       used_tensors_.insert(each->first);
     }
   }
-  return layers_between(0, layer_count());
+  return {plan, layers_between(0, layer_count())};
 }
 
 std::vector<Layer> Reader::drafting_layers() {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <iterator>
 #include <optional>
 #include <set>
 #include <string>
@@ -48,6 +49,36 @@ class Weights {
 
 struct Layer : Weights {
   int index = 0;
+};
+
+// A loop over the model's layers, which tells the plan where each one's ops begin and end.
+class LayerLoop {
+ public:
+  class Iterator {
+   public:
+    explicit Iterator(const LayerLoop& loop) : loop_(loop) { loop_.plan_.begin_layer(); }
+
+    const Layer& operator*() const { return loop_.layers_[index_]; }
+    bool operator==(std::default_sentinel_t /*end*/) const { return index_ == loop_.layers_.size(); }
+    void operator++() {
+      loop_.plan_.end_layer();
+      if (++index_ < loop_.layers_.size()) loop_.plan_.begin_layer();
+    }
+
+   private:
+    const LayerLoop& loop_;
+    size_t index_ = 0;
+  };
+
+  // There is at least one layer.
+  LayerLoop(PlanBuilder& plan, std::vector<Layer> layers) : plan_(plan), layers_(std::move(layers)) {}
+
+  Iterator begin() const { return Iterator(*this); }
+  static std::default_sentinel_t end() { return {}; }
+
+ private:
+  PlanBuilder& plan_;
+  std::vector<Layer> layers_;
 };
 
 // A family's view of a checkpoint, under llama.cpp's names for weights and settings. It notes what was read, so that
@@ -106,7 +137,7 @@ class Reader {
   float epsilon();
   // Both leave out the layers at the end that only draft further tokens.
   int layer_count();
-  std::vector<Layer> layers();
+  LayerLoop layers(PlanBuilder& plan);
   // Those layers. Nothing of theirs need be read, and a file may lack their weights.
   std::vector<Layer> drafting_layers();
   Weight take(const std::string& full_name);

@@ -18,6 +18,8 @@ int Plan::layer_of(int op) const {
 
 bool Plan::has_state() const { return std::ranges::count(pools, Retention::Rule::State, &Retention::rule) > 0; }
 
+bool Plan::needs_whole_runs() const { return !generates(); }
+
 int Plan::output_width() const { return (*this)[properties(ops[text().ops.end - 1]).reads.front()].width; }
 
 int Plan::vocabulary() const {

@@ -75,6 +75,8 @@ struct Plan {
   // -1 outside the layers.
   int layer_of(int op) const;
   bool has_state() const;
+  // Whether a text must be one run, because a row depends on those after it.
+  bool needs_whole_runs() const;
 
   // Whether the text pass ends in logits. If not, it gives the host a vector for each output.
   bool generates() const { return std::holds_alternative<Sample>(ops[text().ops.end - 1]); }

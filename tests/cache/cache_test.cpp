@@ -24,9 +24,8 @@ Tokens count_from(Token first, int length) {
 // A cache with memory behind it. A row, or a state, holds a hash of all the tokens that led to it.
 class Rig final : public PageMover {
  public:
-  Rig(std::vector<Retention> retentions, const std::vector<int>& pages, const std::vector<int>& host_pages = {},
-      bool states_within_pages = false)
-      : cache({retentions, pages, host_pages, 4, states_within_pages}, *this), retentions_(std::move(retentions)) {}
+  Rig(std::vector<Retention> retentions, const std::vector<int>& pages, const std::vector<int>& host_pages = {})
+      : cache({retentions, pages, host_pages, 4}, *this), retentions_(std::move(retentions)) {}
 
   void copy(int pool, PageId from, PageId to) override {
     ++copies;
@@ -283,14 +282,6 @@ TEST(Cache, MakesDoWithTheHostMemoryThatItGets) {
   EXPECT_EQ(rig.run(branching_at(690)), 640);
 }
 
-TEST(Cache, AStateMayResumeWhereSharingStopped) {
-  Rig rig({kAll, kState}, {16, 3}, {}, true);
-  for (int length = 20; length < 300; length += 10) {
-    EXPECT_EQ(rig.run(count_from(0, length + 5), 64, length), length == 20 ? 0 : length - 10);
-  }
-  EXPECT_EQ(rig.run(branching_at(285)), 0) << "but not before";
-}
-
 // Random sequences, which often branch from earlier ones, compete for too few pages.
 int exercise(const std::vector<Retention>& retentions, uint32_t seed) {
   struct Live {
@@ -306,7 +297,7 @@ int exercise(const std::vector<Retention>& retentions, uint32_t seed) {
     pages.push_back(retention == kAll ? 8 + below(30) : 4 + below(12));
     host_pages.push_back(retention == kAll ? 0 : below(12));
   }
-  Rig rig(retentions, pages, host_pages, below(3) == 0);
+  Rig rig(retentions, pages, host_pages);
   rig.host_memory = 4 + below(12);
   std::vector<Live> lives(4);
   for (int action = 0; action < 400 && !testing::Test::HasFailure(); ++action) {

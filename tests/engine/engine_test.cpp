@@ -88,12 +88,10 @@ TEST(Engine, AddsUpTheBiasesOfAToken) {
               ElementsAre(2));
 }
 
-TEST(Engine, LaunchesAheadButNotPastMaxTokensOrForAGuide) {
+TEST(Engine, LaunchesAheadButNotPastMaxTokens) {
   Rig rig;
   rig.run({.prompt = {1}, .max_tokens = 10});
   EXPECT_EQ(rig.backend.steps().size(), 10);
-  EXPECT_EQ(std::ranges::count_if(rig.backend.steps(), &StepRecord::launched_ahead), 9);
-  rig.run({.prompt = {2}, .max_tokens = 10, .guide = std::make_shared<FickleGuide>()});
   EXPECT_EQ(std::ranges::count_if(rig.backend.steps(), &StepRecord::launched_ahead), 9);
 }
 

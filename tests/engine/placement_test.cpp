@@ -20,7 +20,7 @@ using testing::ThrowsMessage;
 // Op 0 is the embedding. Layer l has a product, op 2l + 1, and then four experts. Op 7 is the head.
 Plan three_layers(bool tied = false) {
   static const std::array<std::byte, 2> kBytes{};
-  Plan plan{.pools = {{}}};
+  Plan plan{.passes = {{.ops = {0, 9}}}, .layers = {{1, 3}, {3, 5}, {5, 7}}, .values = {{.width = 8}}, .pools = {{}}};
   plan.ops.emplace_back(Embed{{.name = "token_embd.weight", .data = &kBytes[0]}});
   for (int layer = 0; layer < 3; ++layer) {
     plan.ops.emplace_back(Linear{.parts = {{{.name = fmt::format("blk.{}.attn_q.weight", layer)}}}});
@@ -28,6 +28,7 @@ Plan three_layers(bool tied = false) {
         Experts{.gate = {std::vector<Weight>(4, {.name = fmt::format("model.layers.{}.mlp.experts.9.w1", layer)})}});
   }
   plan.ops.emplace_back(Linear{.parts = {{{.name = "output.weight", .data = &kBytes[tied ? 0 : 1]}}}});
+  plan.ops.emplace_back(Sample{{0}});
   return plan;
 }
 

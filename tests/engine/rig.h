@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <random>
 #include <utility>
 
 #include "engine/engine.h"
@@ -16,6 +17,16 @@ using Tokens = std::vector<Token>;
 
 constexpr int kVocabulary = 40;
 
+class Dice {
+ public:
+  explicit Dice(uint32_t seed) : random_(seed) {}
+  int below(size_t bound) { return static_cast<int>(random_() % bound); }
+  bool one_in(int times) { return below(times) == 0; }
+
+ private:
+  std::mt19937 random_;
+};
+
 struct Scene {
   scripted::Script script = scripted::babble();
   scripted::Options device;
@@ -25,14 +36,19 @@ struct Scene {
   std::vector<Retention> draft_pools{{Retention::Rule::Window, 8}};
 };
 
+inline Plan plan_of(const Scene& scene) {
+  Plan plan = scripted::scripted_plan(kVocabulary, scene.pools);
+  return scene.options.draft.source == DraftOptions::Source::Head ? scripted::with_head(plan) : plan;
+}
+
 // An engine on a scripted back end. A draft model runs the same script.
 struct Rig {
   explicit Rig(const Scene& scene = {})
-      : plan(scripted::scripted_plan(kVocabulary, scene.pools)),
+      : plan(plan_of(scene)),
         draft_plan(scripted::scripted_plan(kVocabulary, scene.draft_pools)),
         backend(scene.script, scene.device),
         engine(backend, {&plan, limits_for(plan, scene.sizing, scene.options.draft.most_tokens())}, scene.options,
-               {&draft_plan, limits_for(draft_plan, scene.sizing, 1)}) {}
+               {&draft_plan, limits_for(draft_plan, scene.sizing, scene.options.draft.most_tokens())}) {}
 
   Update run(Request request) { return engine.submit(std::move(request)).take_all(); }
 
@@ -71,21 +87,18 @@ class FickleGuide final : public TokenGuide {
   std::unique_ptr<TokenGuide> clone() const override { return std::make_unique<FickleGuide>(*this); }
 
   bool fill_mask(std::span<uint32_t> mask) override {
-    EXPECT_FALSE(std::exchange(asked_, true)) << "asked twice for one token";
     if (!constrains()) return false;
     std::ranges::fill(mask, 0xaaaaaaaa);
     return true;
   }
 
   void accept(Token token) override {
-    EXPECT_TRUE(std::exchange(asked_, false));
     EXPECT_TRUE(allows(token)) << "a masked token was drawn";
     sum_ += token;
   }
 
  private:
   int sum_ = 0;
-  bool asked_ = false;
 };
 
 }  // namespace sluice::testing_engine

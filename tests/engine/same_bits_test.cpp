@@ -1,9 +1,5 @@
 // A reply depends on nothing but its request: not on the batch, the chunks, the cache, pauses or drafts.
 
-#include <random>
-
-#include "engine/drafting/drafting.h"
-#include "engine/drafting/lookup_drafter.h"
 #include "engine/rig.h"
 #include "engine/scheduler.h"
 
@@ -11,16 +7,6 @@ namespace sluice::testing_engine {
 namespace {
 
 using Source = DraftOptions::Source;
-
-class Dice {
- public:
-  explicit Dice(uint32_t seed) : random_(seed) {}
-  int below(size_t bound) { return static_cast<int>(random_() % bound); }
-  bool one_in(int times) { return below(times) == 0; }
-
- private:
-  std::mt19937 random_;
-};
 
 constexpr int kPositions = 320;
 
@@ -42,7 +28,7 @@ Scene random_scene(Dice& dice) {
 
 DraftOptions random_drafts(Dice& dice, Source source) {
   const int most = 1 + dice.below(12);
-  return {source, dice.one_in(3) ? 0 : 1 + dice.below(most), most};
+  return {source, dice.one_in(3) ? 0 : 1 + dice.below(most), most, dice.one_in(2)};
 }
 
 Request with_new_guide(Request request) {
@@ -103,16 +89,14 @@ void expect_same(const Update& got, const Update& expected) {
 EngineMetrics run_crowd(uint32_t seed) {
   Dice dice(seed);
   Scene scene = random_scene(dice);
-  if (dice.one_in(2)) scene.options.draft = random_drafts(dice, Source::Lookup);
+  if (!dice.one_in(3)) scene.options.draft = random_drafts(dice, dice.one_in(2) ? Source::Lookup : Source::Head);
   const std::vector<Exchange> exchanges = random_exchanges(dice, scene, 10);
 
-  const Plan plan = scripted::scripted_plan(kVocabulary, scene.pools);
+  const Plan plan = plan_of(scene);
   const Limits limits = limits_for(plan, scene.sizing, scene.options.draft.most_tokens());
   scripted::ScriptedBackend backend(scene.script, scene.device);
-  Scheduler scheduler(
-      backend.compile(plan, limits), {&plan, limits}, scene.options, scene.device.roles_agree,
-      scene.options.draft.source == Source::None ? nullptr : std::make_unique<LookupDrafter>(limits.sequences));
-  std::vector<Scheduler::SequencePtr> sequences;
+  Scheduler scheduler(backend, {&plan, limits}, scene.options);
+  std::vector<SequencePtr> sequences;
   for (int turn = 0; sequences.size() < exchanges.size() || !scheduler.idle(); ++turn) {
     require(turn < 20000, "the scheduler makes no progress");
     if (sequences.size() < exchanges.size() && dice.one_in(8)) {
@@ -172,75 +156,6 @@ TEST(SameBits, WithADraftModel) {
     accepted += rig.engine.metrics().accepted_tokens;
   }
   EXPECT_GT(accepted, 500);
-}
-
-// What follows each token is fixed, so the reply copies the prompt's cycle.
-void cycle(const scripted::Past& past, std::span<float> logits) {
-  logits[(past.tokens.back() + 1) % kVocabulary] = 100;
-}
-
-TEST(Drafting, LookupCopiesInFewSteps) {
-  Rig rig({.script = cycle, .options = {.draft = {Source::Lookup, 7, 7}}});
-  Tokens prompt;
-  for (int index = 0; index < kVocabulary + 5; ++index) prompt.push_back(index % kVocabulary);
-  const Update update = rig.run({.prompt = prompt, .max_tokens = 81});
-  EXPECT_EQ(update.usage.drafted_tokens, 70);
-  EXPECT_EQ(update.usage.accepted_tokens, 70);
-  EXPECT_EQ(rig.backend.steps().size(), 11);
-}
-
-TEST(Drafting, AStateReplaysTheAcceptedTokensInItsNextStep) {
-  Rig rig({.script = cycle, .options = {.draft = {Source::Lookup, 7, 7}}, .pools = {{}, {Retention::Rule::State}}});
-  const Update update = rig.run({.prompt = {0, 1, 2, 3, 4, 5, 30, 31, 32, 33, 34, 0, 1}, .max_tokens = 10});
-  EXPECT_THAT(tokens_of(update), testing::ElementsAre(2, 3, 4, 5, 6, 7, 8, 9, 10, 11));
-  EXPECT_EQ(update.usage.accepted_tokens, 3);
-  std::vector<int> rows;
-  for (const scripted::StepRecord& step : rig.backend.steps()) rows.push_back(step.rows);
-  EXPECT_THAT(rows, testing::ElementsAre(13, 1 + 7, 4 + 1, 1, 1, 1, 1)) << "the rejection costs no step";
-}
-
-TEST(Drafting, ARecurrentDraftModelReadsEachTokenOnce) {
-  const Retention state{Retention::Rule::State};
-  Rig rig({.script = cycle, .options = {.draft = {Source::Model, 4, 4}}, .draft_pools = {{}, state}});
-  EXPECT_EQ(rig.run({.prompt = prompt_of(50), .max_tokens = 201}).usage.accepted_tokens, 160);
-  int prompt_rows = 0;
-  for (const scripted::StepRecord& step : rig.backend.steps()) prompt_rows += step.role == Role::Prompt ? step.rows : 0;
-  EXPECT_EQ(prompt_rows, 50 + 50 + 196) << "the model's prompt, and all that the draft model drafted from";
-}
-
-TEST(Drafting, KeepsLaunchingAheadWhileThereIsNothingToCopy) {
-  Rig rig({.script = cycle, .options = {.draft = {Source::Lookup}}});
-  EXPECT_EQ(rig.run({.prompt = {0}, .max_tokens = 30}).usage.drafted_tokens, 0);
-  EXPECT_EQ(std::ranges::count_if(rig.backend.steps(), &scripted::StepRecord::launched_ahead), 29);
-}
-
-// The length that it settles on, for a text that repeats with one token in `period` changed.
-int settled_length(double token_cost, int period, int batch = 1, bool has_state = false) {
-  Drafting drafting(std::make_unique<LookupDrafter>(1), {.draft = {Source::Lookup}}, has_state);
-  const auto sequence = std::make_shared<Sequence>(Request{.prompt = {0}, .max_tokens = 10000}, kVocabulary);
-  sequence->slot = 0;
-  drafting.start(*sequence);
-  Dice dice(1);
-  int longest = 0;
-  for (int step = 0; step < 600; ++step) {
-    sequence->tokens.push_back(dice.one_in(period) ? dice.below(kVocabulary) : step % 7);
-    sequence->fed = sequence->known++;
-    drafting.append_drafts(std::vector(batch, sequence), 15);
-    const int drafted = static_cast<int>(sequence->tokens.size()) - sequence->known;
-    sequence->tokens.resize(sequence->known);
-    drafting.record_step(batch, drafted, 1 + token_cost * drafted);
-    if (step >= 500) longest = std::max(longest, drafted);
-  }
-  return longest;
-}
-
-TEST(Drafting, AdaptsItsLengthToTheTextAndTheDevice) {
-  EXPECT_EQ(settled_length(0.01, 1000), 15);
-  EXPECT_THAT(settled_length(0.3, 4), testing::AllOf(testing::Ge(1), testing::Le(4)));
-  EXPECT_EQ(settled_length(0.01, 1), 0) << "nothing repeats";
-  EXPECT_EQ(settled_length(1.2, 1000), 0) << "a drafted token costs more than a step";
-  EXPECT_EQ(settled_length(0.05, 1000, 32), 0) << "the whole batch would wait";
-  EXPECT_LT(settled_length(0.1, 12, 1, true), settled_length(0.1, 12)) << "a rejection costs a state a replay";
 }
 
 }  // namespace

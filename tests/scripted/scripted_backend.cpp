@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <deque>
+#include <map>
 #include <numeric>
 #include <thread>
 #include <utility>
@@ -69,7 +70,11 @@ OutputResult sample(std::vector<float> logits, const Draw& draw, int position, T
 class ScriptedBackend::ScriptedProgram final : public Program {
  public:
   ScriptedProgram(ScriptedBackend& backend, const Plan& plan, const Limits& limits)
-      : backend_(backend), plan_(plan), limits_(limits), last_drawn_(limits.sequences, kLastDrawn) {
+      : backend_(backend),
+        plan_(plan),
+        limits_(limits),
+        last_drawn_(limits.sequences, kLastDrawn),
+        port_(limits.port_rows) {
     for (const int pages : limits.pages) pools_.emplace_back(size_t{kPageTokens} * pages);
   }
 
@@ -77,22 +82,27 @@ class ScriptedBackend::ScriptedProgram final : public Program {
     check(step);
     const Script script = backend_.record(step);
     collected_ = {};
-    Results& results = in_flight_.emplace_back(Results{.role = step.role});
+    Results& results = in_flight_.emplace_back(Results{.role = step.role, .pass = step.pass});
     auto output = step.outputs.begin();
     int row = 0;
+    std::map<int, std::vector<Cell>> journal;
     for (const Run& run : step.runs) {
       const Token drawn_before = std::exchange(last_drawn_.at(run.sequence), kLastDrawn);
       int draws = 0;
+      if (step.pass == Pass::Kind::Text) begin_state(run);
       for (int index = 0; index < std::ssize(run.tokens); ++index, ++row) {
-        const Token token = index == 0 && run.tokens[0] == kLastDrawn ? drawn_before : run.tokens[index];
+        const Token token = run.tokens[index] == kLastDrawn ? drawn_before : run.tokens[index];
         require(token >= 0 && token < plan_.vocabulary(), "a step has token {}", token);
-        store(run, run.position + index, token, step.role);
+        store(step, run, index, token);
+        if (index >= std::ssize(run.tokens) - run.drafted) journal[run.sequence].push_back(state_);
         if (output == step.outputs.end() || output->row != row) continue;
         const OutputResult result = answer(*output, script, run, run.position + index, drawn_before, results);
+        if (output->port_row >= 0) port_.at(output->port_row) = read(run, 0, run.position + index);
         // After several draws, which of them is the last drawn is not defined.
         if (output++->draw) last_drawn_[run.sequence] = ++draws == 1 ? result.token : kLastDrawn;
       }
     }
+    if (!journal.empty()) journal_ = std::move(journal);
     require(output == step.outputs.end(), "a step's outputs are out of order, or beyond its rows");
   }
 
@@ -129,6 +139,7 @@ class ScriptedBackend::ScriptedProgram final : public Program {
 
   struct Results {
     Role role = Role::Prompt;
+    Pass::Kind pass = Pass::Kind::Text;
     std::vector<OutputResult> outputs;
     std::vector<std::vector<float>> logits;
   };
@@ -138,7 +149,9 @@ class ScriptedBackend::ScriptedProgram final : public Program {
     require(!step.runs.empty() && std::ssize(step.outputs) <= limits_.outputs,
             "a step is empty or has too many outputs");
     int64_t rows = 0;
+    int drafted = 0;
     for (const Run& run : step.runs) {
+      require((drafted += run.drafted) <= limits_.draft_rows, "a step has too many drafts");
       rows += std::ssize(run.tokens);
       require(std::ranges::count(step.runs, run.sequence, &Run::sequence) == 1, "a sequence has two runs in a step");
       require(!run.tokens.empty() && run.position + std::ssize(run.tokens) <= limits_.positions,
@@ -157,7 +170,7 @@ class ScriptedBackend::ScriptedProgram final : public Program {
 
   Cell& cell_at(const Run& run, size_t pool, int position) {
     const std::span<const PageId> table = run.page_tables.at(pool);
-    if (is_state(pool)) return cell(pool, table[position < run.position ? 0 : 1], 0);
+    if (is_state(pool)) return state_;
     require(position / kPageTokens < std::ssize(table), "a page table is too short");
     return cell(pool, table[position / kPageTokens], position % kPageTokens);
   }
@@ -168,13 +181,34 @@ class ScriptedBackend::ScriptedProgram final : public Program {
     return found;
   }
 
-  void store(const Run& run, int position, Token token, Role role) {
-    const bool generated = role == Role::Generated;
+  std::optional<size_t> state_pool() const {
+    const auto found = std::ranges::find(plan_.pools, Retention::Rule::State, &Retention::rule);
+    return found == plan_.pools.end() ? std::nullopt : std::optional<size_t>(found - plan_.pools.begin());
+  }
+
+  void begin_state(const Run& run) {
+    if (!state_pool() || run.position == 0) return;
+    state_ = cell(*state_pool(), run.page_tables.at(*state_pool())[0], 0);
+    require(state_.position == run.position - run.accepted - 1,
+            "a state is at position {} for a run at {} that accepts {}", state_.position, run.position, run.accepted);
+    if (run.accepted > 0) state_ = journal_.at(run.sequence).at(run.accepted - 1);
+  }
+
+  // A draft pass is a perfect head: given the right row of the port, it computes what the text pass would.
+  void store(const Step& step, const Run& run, int index, Token token) {
+    const int position = run.position + index;
+    if (step.pass == Pass::Kind::Draft) {
+      state_ = port_.at(run.port_row);
+      require(state_.hash == read(run, 0, position - 1).hash, "a draft starts from the wrong row of the port");
+    }
+    const bool generated = step.role == Role::Generated;
     const uint64_t own = 2 * token + static_cast<int>(generated && !backend_.options_.roles_agree);
     for (size_t pool = 0; pool < pools_.size(); ++pool) {
       const Cell before = position > 0 ? read(run, pool, position - 1) : Cell{};
       cell_at(run, pool, position) = {position, token, generated ? before.generated + 1 : 0, mix(before.hash, own)};
     }
+    if (state_pool() && step.pass == Pass::Kind::Text && index == std::ssize(run.tokens) - run.drafted - 1)
+      cell(*state_pool(), run.page_tables.at(*state_pool())[1], 0) = state_;
   }
 
   OutputResult answer(const Output& output, const Script& script, const Run& run, int position, Token last_drawn,
@@ -191,6 +225,8 @@ class ScriptedBackend::ScriptedProgram final : public Program {
     }
     std::vector<float>& logits = results.logits.emplace_back(plan_.vocabulary());
     script(past, logits);
+    // Now and then a head is wrong.
+    if (results.pass == Pass::Kind::Draft && past.digest % 5 == 0) std::ranges::reverse(logits);
 
     OutputResult result;
     if (!std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); })) {
@@ -199,6 +235,7 @@ class ScriptedBackend::ScriptedProgram final : public Program {
       result = sample(logits, *output.draw, position, last_drawn);
     }
     if (output.keep_logits) result.logits = logits;
+    if (!plan_.generates()) result.vector = logits;
     return results.outputs.emplace_back(result);
   }
 
@@ -207,6 +244,9 @@ class ScriptedBackend::ScriptedProgram final : public Program {
   const Limits limits_;
   std::vector<std::vector<Cell>> pools_;
   std::vector<Token> last_drawn_;
+  std::vector<Cell> port_;
+  Cell state_;                                // of the run at hand
+  std::map<int, std::vector<Cell>> journal_;  // by sequence, the state after each draft
   std::deque<Results> in_flight_;
   Results collected_;
 };
@@ -233,6 +273,13 @@ Plan scripted_plan(int vocabulary, std::vector<Retention> pools) {
           .pools = std::move(pools)};
 }
 
+Plan with_head(Plan plan) {
+  plan.ops.push_back(plan.ops.back());
+  plan.passes.push_back({Pass::Kind::Draft, {1, 2}});
+  plan.ports.push_back({.width = 1});
+  return plan;
+}
+
 ScriptedBackend::ScriptedBackend(Script script, Options options)
     : options_(std::move(options)),
       device_{.name = "scripted",
@@ -257,6 +304,7 @@ Script ScriptedBackend::record(const Step& step) {
   if (options_.on_step) options_.on_step(step);
   const std::lock_guard lock(mutex_);
   StepRecord& record = steps_.emplace_back(StepRecord{step.role, static_cast<int>(step.runs.size())});
+  record.pass = step.pass;
   for (const Run& run : step.runs) {
     record.rows += static_cast<int>(run.tokens.size());
     record.launched_ahead = record.launched_ahead || run.tokens.front() == kLastDrawn;

@@ -38,11 +38,15 @@ Script babble();
 // A plan with only a vocabulary and pools.
 Plan scripted_plan(int vocabulary, std::vector<Retention> pools = {{}});
 
+// The same with a drafting head, which is right about four times in five.
+Plan with_head(Plan plan);
+
 struct StepRecord {
   Role role = Role::Prompt;
   int runs = 0;
   int rows = 0;
   bool launched_ahead = false;  // it has a kLastDrawn
+  Pass::Kind pass = Pass::Kind::Text;
 };
 
 struct Options {

@@ -6,33 +6,31 @@
 
 namespace sluice {
 
-// An estimate of how often something comes true, which starts from a guess and favours what it has seen lately.
-class Rate {
+// A mean that starts from a guess, and favours what it has seen lately.
+class Estimate {
  public:
-  explicit Rate(double guess = 0) : guess_(guess) {}
+  // The guess counts as `weight` observations.
+  explicit Estimate(double guess = 0, double weight = 1) : guess_(guess), weight_(weight) {}
 
-  void observe(bool came_true) {
-    fade();
-    hits_ += came_true ? 1 : 0;
-    trials_ += 1;
+  void observe(double sum, double count = 1) {
+    sum_ += sum;
+    count_ += count;
   }
-  // Moves a little way back to the guess.
-  void fade() {
-    hits_ *= kMemory;
-    trials_ *= kMemory;
+  // Keeps that share of what it has seen, which moves it back toward the guess.
+  void fade(double memory) {
+    sum_ *= memory;
+    count_ *= memory;
   }
-  double value() const { return (hits_ + guess_ * kGuessWeight) / (trials_ + kGuessWeight); }
+  double value() const { return (sum_ + guess_ * weight_) / (count_ + weight_); }
 
  private:
-  static constexpr double kMemory = 0.98;
-  static constexpr double kGuessWeight = 4;
-
   double guess_;
-  double hits_ = 0;
-  double trials_ = 0;
+  double weight_;
+  double sum_ = 0;
+  double count_ = 0;
 };
 
-// Guesses how running sequences go on. It keeps what it knows of each by Sequence::slot.
+// Guesses how running sequences go on. It keeps what it knows of each by Sequence::seat.
 class Drafter {
  public:
   struct Order {
@@ -42,8 +40,9 @@ class Drafter {
 
   virtual ~Drafter() = default;
 
-  // The slot has a new owner.
+  // The sequence takes its seat, and leaves it.
   virtual void start(const Sequence& sequence) = 0;
+  virtual void stop(const Sequence& /*sequence*/) {}
 
   // Catches up with the sequence's known tokens.
   virtual void follow(const Sequence& sequence) = 0;
@@ -51,7 +50,12 @@ class Drafter {
   // That token `index` of a draft would be right, given that those before it are; 0 if there is no such token.
   virtual double chance(const Sequence& sequence, int index) const = 0;
 
-  // Appends at most so many tokens to each sequence's. Returns false if that took work which it will not usually take.
+  // How many steps of its own a draft of that length takes.
+  virtual int steps_for(int tokens) const = 0;
+  // Whether those run in the model's own program, which must then have none in flight.
+  virtual bool shares_program() const { return false; }
+
+  // Adds at most so many drafts to each sequence. Returns false if that took work which it will not usually take.
   virtual bool append(std::span<const Order> orders) = 0;
 
   virtual void record(const Sequence& sequence, int drafted, int accepted) = 0;

@@ -1,98 +1,108 @@
 #include "engine/drafting/drafting.h"
 
 #include <algorithm>
-#include <utility>
+
+#include "engine/drafting/lookup_drafter.h"
 
 namespace sluice {
 namespace {
 
-// A drafted step cannot be launched ahead, and nor can the next. This share of a step is allowed for the device's wait.
-constexpr double kWaitCost = 0.1;
-// Below this, the measured cost of a token is noise.
-constexpr double kLeastTokenCost = 0.005;
+// When rows are short, each sequence leaves this many for each of the others, or else an equal share.
+constexpr int kReservedTokens = 3;
 
 }  // namespace
 
-void DraftCost::record(int sequences, int drafted, double seconds) {
-  // The sums fade slowly even while nothing is drafted, so that a verdict against drafting is tried again.
-  const double memory = drafted > 0 ? 0.95 : 0.999;
-  excess_ *= memory;
-  tokens_ *= memory;
-  if (drafted == 0) {
-    // One step that the system delayed must not make drafts look free.
-    plain_seconds_ =
-        sequences == plain_sequences_ ? (plain_seconds_ + std::min(seconds, 1.5 * plain_seconds_)) / 2 : seconds;
-    plain_sequences_ = sequences;
-    plain_age_ = 0;
-  } else if (sequences == plain_sequences_ && plain_seconds_ > 0) {
-    excess_ += std::clamp(seconds / plain_seconds_ - 1, 0.0, 2.0 * drafted);
-    tokens_ += drafted;
-    ++plain_age_;
-  }
+Drafting::Drafting(std::unique_ptr<Drafter> trained, const EngineOptions& options, int sequences)
+    : options_(options.draft), launches_ahead_(options.launch_ahead), last_drafter_(sequences) {
+  if (trained) sources_.push_back({std::move(trained)});
+  if (options_.uses_lookup()) sources_.push_back({std::make_unique<LookupDrafter>(sequences)});
+  if (options_.synthetic_length) synthetic_.emplace(*options_.synthetic_length, options_.max_tokens);
 }
 
-Drafting::Drafting(std::unique_ptr<Drafter> drafter, const EngineOptions& options, bool has_state)
-    : drafter_(std::move(drafter)),
-      options_(options.draft),
-      wait_cost_(options.launch_ahead ? kWaitCost : 0),
-      has_state_(has_state) {}
-
 void Drafting::start(const Sequence& sequence) {
-  if (drafter_) drafter_->start(sequence);
+  for (Source& source : sources_) source.drafter->start(sequence);
+}
+
+void Drafting::stop(const Sequence& sequence) {
+  for (Source& source : sources_) source.drafter->stop(sequence);
+}
+
+bool Drafting::shares_program() const {
+  return std::ranges::any_of(sources_, [](const Source& source) { return source.drafter->shares_program(); });
 }
 
 bool Drafting::would_draft(const Sequence& sequence, int batch) {
   // With a minimum it always waits: the token in flight may be the one that makes a draft possible.
-  return drafter_ && (options_.min_tokens > 0 || best_length(sequence, batch, options_.max_tokens) > 0);
+  return !sources_.empty() &&
+         (options_.min_tokens > 0 || choose(sequence, batch, options_.max_tokens, false).tokens > 0);
 }
 
-int Drafting::best_length(const Sequence& sequence, int batch, int room) {
-  const bool unverifiable = sequence.masked && sequence.request.sampler.temperature != 0;
-  const int most = std::min({room, options_.max_tokens, sequence.draws_to_launch() - 1});
-  if (most <= 0 || unverifiable) return 0;
-  drafter_->follow(sequence);
-
-  // The time that a token adds is lost to the whole batch.
-  const double token_cost = batch * std::max(cost_.per_token(), kLeastTokenCost);
-  const bool may_choose = !cost_.needs_plain_step(batch);
-  int best = 0;
-  double best_speed = 1;
-  double chance = 1;
-  double expected = 1;
-  double replayed = 0;  // rows that the next step is expected to repeat
-  for (int length = 1; length <= most && (may_choose || length <= options_.min_tokens); ++length) {
-    const double reached = chance;
-    chance *= drafter_->chance(sequence, length - 1);
-    if (chance == 0) break;
-    expected += chance;
-    if (has_state_) replayed += (reached - chance) * (sequence.to_replay() + length);
-    const double speed = expected / (1 + batch * wait_cost_ + (length + replayed) * token_cost);
-    if (speed > best_speed || length <= options_.min_tokens) {
-      best = length;
-      best_speed = speed;
-    }
+Drafting::Choice Drafting::choose(const Sequence& sequence, int batch, int room, bool device_is_busy) {
+  int most = std::min({room, options_.max_tokens, sequence.draws_to_launch() - 1});
+  if (cost_.needs_plain_step(batch)) most = std::min(most, options_.min_tokens);
+  Choice best;
+  if (most <= 0 || sequence.penalties.needs_last_token()) return best;
+  for (Source& source : sources_) {
+    if (device_is_busy && source.drafter->shares_program()) continue;
+    source.drafter->follow(sequence);
+    const Choice choice = best_of(source, sequence, batch, most);
+    if (choice.speed > best.speed) best = choice;
   }
   return best;
 }
 
-void Drafting::append_drafts(std::span<const std::shared_ptr<Sequence>> batch, int room) {
-  if (!drafter_) return;
-  orders_.clear();
-  for (const auto& sequence : batch) {
-    if (sequence->draws_in_flight > 0) continue;
-    const int tokens = best_length(*sequence, static_cast<int>(batch.size()), room);
-    if (tokens > 0) orders_.push_back({sequence.get(), tokens});
-    room -= tokens;
+// The time that a token adds to the model's step is lost to the whole batch. A drafter's own steps serve all of it.
+Drafting::Choice Drafting::best_of(Source& source, const Sequence& sequence, int batch, int most) const {
+  const double fixed_cost = 1 + (launches_ahead_ ? batch * cost_.wait() : 0);
+  Choice best;
+  double chance = 1;
+  double expected = 1;
+  for (int tokens = 1; tokens <= most; ++tokens) {
+    chance *= source.drafter->chance(sequence, tokens - 1);
+    if (chance == 0) break;
+    expected += chance;
+    const double drafter_cost = source.drafter->steps_for(tokens) * cost_.per_drafter_step();
+    const double speed = expected / (fixed_cost + drafter_cost + batch * tokens * cost_.per_token());
+    if (tokens <= options_.min_tokens || speed > std::max(best.speed, 1.0)) best = {&source, tokens, speed};
   }
-  if (!orders_.empty() && !drafter_->append(orders_)) step_is_usual_ = false;
+  return best;
+}
+
+void Drafting::append_drafts(std::span<const SequencePtr> batch, int room, bool device_is_busy) {
+  if (sources_.empty() || batch.empty()) return;
+  const int count = static_cast<int>(batch.size());
+  const int reserved = std::min(kReservedTokens, room / count);
+  int others = count;
+  for (const SequencePtr& sequence : batch) {
+    --others;
+    if (sequence->draws_in_flight > 0) continue;
+    const Choice choice = choose(*sequence, count, room - others * reserved, device_is_busy);
+    if (choice.tokens == 0) continue;
+    choice.source->orders.push_back({sequence.get(), choice.tokens});
+    last_drafter_[sequence->seat] = choice.source->drafter.get();
+    room -= choice.tokens;
+  }
+  for (Source& source : sources_) fill_orders(source);
+}
+
+void Drafting::fill_orders(Source& source) {
+  if (source.orders.empty()) return;
+  const Clock::time_point begun = Clock::now();
+  const bool is_usual = source.drafter->append(source.orders);
+  const double seconds = seconds_between(begun, Clock::now());
+  drafting_seconds_ += seconds;
+  const int steps = source.drafter->steps_for(std::ranges::max(source.orders, {}, &Drafter::Order::tokens).tokens);
+  if (is_usual && steps > 0) cost_.record_drafter(steps, seconds);
+  source.orders.clear();
+}
+
+int Drafting::count_agreed(std::span<const Token> drafts, std::span<const OutputResult> draws) {
+  if (synthetic_ && !drafts.empty()) return synthetic_->next(static_cast<int>(drafts.size()));
+  return static_cast<int>(std::ranges::mismatch(drafts, draws, {}, {}, &OutputResult::token).in1 - drafts.begin());
 }
 
 void Drafting::record_draft(const Sequence& sequence, int drafted, int accepted) {
-  drafter_->record(sequence, drafted, accepted);
-}
-
-void Drafting::record_step(int sequences, int drafted, double seconds) {
-  if (std::exchange(step_is_usual_, true)) cost_.record(sequences, drafted, seconds);
+  last_drafter_[sequence.seat]->record(sequence, drafted, accepted);
 }
 
 }  // namespace sluice

@@ -10,6 +10,8 @@ constexpr int kShortestMatch = 2;
 constexpr int kLongMatch = 32;  // a match this long is followed without looking for a better one
 constexpr int kMaxCandidates = 48;
 constexpr int kHashBits = 14;
+constexpr double kGuessWeight = 4;
+constexpr double kMemory = 0.98;
 
 struct LengthClass {
   int shortest;
@@ -50,22 +52,25 @@ void LookupDrafter::Index::find_match(std::span<const Token> tokens) {
 
 void LookupDrafter::start(const Sequence& sequence) {
   static_assert(kClasses.size() == kLengthClasses);
-  Index& index = indexes_[sequence.slot];
+  Index& index = indexes_[sequence.seat];
   index.latest.assign(size_t{1} << kHashBits, 0);
   index.earlier.clear();
   index.match_end = index.match_length = 0;
-  std::ranges::transform(kClasses, index.rates.begin(), [](const LengthClass& each) { return Rate(each.guess); });
+  std::ranges::transform(kClasses, index.rates.begin(),
+                         [](const LengthClass& each) { return Estimate(each.guess, kGuessWeight); });
   for (int end = 0; end <= sequence.known; ++end) index.add_end(sequence.known_tokens().first(end));
   index.find_match(sequence.known_tokens());
 }
 
 void LookupDrafter::follow(const Sequence& sequence) {
-  Index& index = indexes_[sequence.slot];
+  Index& index = indexes_[sequence.seat];
   while (std::ssize(index.earlier) <= sequence.known) {
     const auto tokens = sequence.known_tokens().first(index.earlier.size());
     if (index.match_length > 0) {
       const bool right = tokens[index.match_end++] == tokens.back();
-      index.rates[class_of(index.match_length)].observe(right);
+      Estimate& rate = index.rates[class_of(index.match_length)];
+      rate.fade(kMemory);
+      rate.observe(right ? 1 : 0);
       index.match_length = right ? index.match_length + 1 : 0;
     }
     index.add_end(tokens);
@@ -74,16 +79,17 @@ void LookupDrafter::follow(const Sequence& sequence) {
 }
 
 double LookupDrafter::chance(const Sequence& sequence, int index) const {
-  const Index& own = indexes_[sequence.slot];
+  const Index& own = indexes_[sequence.seat];
   return own.match_length == 0 ? 0 : own.rates[class_of(own.match_length + index)].value();
 }
 
 bool LookupDrafter::append(std::span<const Order> orders) {
   for (const Order& order : orders) {
-    std::vector<Token>& tokens = order.sequence->tokens;
-    const int from = indexes_[order.sequence->slot].match_end;
+    const int from = indexes_[order.sequence->seat].match_end;
     // A match near the end runs on into the draft itself, which continues a repeating pattern.
-    for (int index = 0; index < order.tokens; ++index) tokens.push_back(tokens[from + index]);
+    for (int index = 0; index < order.tokens; ++index) {
+      if (!order.sequence->add_draft(order.sequence->tokens[from + index])) break;
+    }
   }
   return true;
 }

@@ -16,6 +16,7 @@ class LookupDrafter final : public Drafter {
   void start(const Sequence& sequence) override;
   void follow(const Sequence& sequence) override;
   double chance(const Sequence& sequence, int index) const override;
+  int steps_for(int /*tokens*/) const override { return 0; }
   bool append(std::span<const Order> orders) override;
   void record(const Sequence& /*sequence*/, int /*drafted*/, int /*accepted*/) override {}
 
@@ -28,7 +29,7 @@ class LookupDrafter final : public Drafter {
     std::vector<int> earlier;  // by end: the end before it with the same hash
     int match_end = 0;
     int match_length = 0;
-    std::array<Rate, kLengthClasses> rates;  // by the match's length
+    std::array<Estimate, kLengthClasses> rates;  // by the match's length
 
     int& latest_of(std::span<const Token> tokens);
     void add_end(std::span<const Token> tokens);

@@ -2,94 +2,98 @@
 
 #include <algorithm>
 
+#include "base/arithmetic.h"
+
 namespace sluice {
-namespace {
 
-constexpr double kGuessedAcceptance = 0.7;
-
-// After a draft that was wholly accepted, the draft model lacks its last token and the one drawn after that.
-constexpr int kUsualLag = 2;
-
-bool has_state(const Plan& plan) {
-  return std::ranges::count(plan.pools, Retention::Rule::State, &Retention::rule) > 0;
-}
-
-}  // namespace
-
-// No bit of a draft reaches a reply, so its cache may serve any token whatever the role. But a state cannot go back
-// into a draft. It is kept from before each one, by sharing only prompts, and then reads the accepted tokens as a
-// prompt.
-ModelDrafter::ModelDrafter(Backend& backend, const Workload& model, int target_vocabulary, bool launch_ahead)
-    : vocabulary_(std::min(target_vocabulary, model.plan->vocabulary())),
-      chunk_(model.limits.prompt_rows),
-      has_state_(has_state(*model.plan)),
-      scheduler_(backend.compile(*model.plan, model.limits), model,
-                 {.launch_ahead = launch_ahead, .prompts_first = true, .same_bits = false},
-                 /*roles_agree=*/!has_state_),
-      progress_(model.limits.sequences) {}
+ModelDrafter::ModelDrafter(Backend& backend, const Workload& model)
+    : TrainedDrafter(model.limits.sequences, model.plan->vocabulary()),
+      limits_(model.limits),
+      vocabulary_(model.plan->vocabulary()),
+      program_(backend.compile(*model.plan, model.limits)),
+      store_(*program_, model.plan->pools, {}),
+      cache_({.pools = model.plan->pools, .pages = limits_.pages, .sequences = limits_.sequences}, store_),
+      progress_(limits_.sequences) {}
 
 void ModelDrafter::start(const Sequence& sequence) {
-  progress_[sequence.slot] = {.acceptance = Rate(kGuessedAcceptance)};
+  TrainedDrafter::start(sequence);
+  progress_[sequence.seat] = {};
+}
+
+void ModelDrafter::stop(const Sequence& sequence) {
+  if (progress_[sequence.seat].is_open) cache_.close(sequence.seat);
 }
 
 void ModelDrafter::follow(const Sequence& sequence) {
-  Progress& progress = progress_[sequence.slot];
-  if (progress.followed == sequence.known) return;
-  progress.acceptance.fade();  // so that it tries again after giving up
-  for (; progress.followed < sequence.known; ++progress.followed) {
-    if (sequence.tokens[progress.followed] >= vocabulary_) progress.readable = false;
-  }
+  TrainedDrafter::follow(sequence);
+  int& checked = progress_[sequence.seat].checked;
+  while (checked < sequence.known && sequence.tokens[checked] < vocabulary_) ++checked;
 }
 
-double ModelDrafter::chance(const Sequence& sequence, int /*index*/) const {
-  const Progress& progress = progress_[sequence.slot];
-  return progress.readable ? progress.acceptance.value() : 0;
+double ModelDrafter::chance(const Sequence& sequence, int index) const {
+  return progress_[sequence.seat].checked == sequence.known ? TrainedDrafter::chance(sequence, index) : 0;
 }
 
-// A long prompt is read a chunk a step, without a draft, so that it stalls no stream for longer than that.
-Request ModelDrafter::request_for(const Order& order) const {
-  const Sequence& sequence = *order.sequence;
-  const int length = std::min(sequence.known, progress_[sequence.slot].computed + chunk_ + kUsualLag);
-  Request request{.prompt = {sequence.tokens.begin(), sequence.tokens.begin() + length},
-                  .max_tokens = length == sequence.known ? order.tokens : 0,
-                  .stop_tokens = sequence.request.stop_tokens,
-                  .sampler = sequence.request.sampler,
-                  .penalty_window = sequence.request.penalty_window,
-                  .generated_from = has_state_ ? length : std::max(0, length - kUsualLag)};
-  std::ranges::copy_if(sequence.request.biases, std::back_inserter(request.biases),
-                       [&](const LogitBias& bias) { return bias.token < vocabulary_; });
-  return request;
-}
-
+// The tokens that it lacks, which are usually the last draft's accepted ones, go with its first guess. More than fit
+// there are read as a prompt, one chunk a round, so that a long one stalls no stream for longer than that.
 bool ModelDrafter::append(std::span<const Order> orders) {
-  const bool usual = std::ranges::all_of(orders, [&](const Order& order) {
-    return order.sequence->known - progress_[order.sequence->slot].computed <= kUsualLag;
-  });
-  std::vector<Scheduler::SequencePtr> drafts;
+  int prompt_rows = limits_.prompt_rows;
+  int spare_rows = limits_.generated_rows - static_cast<int>(orders.size());
+  std::vector<Order> ready;
   for (const Order& order : orders) {
-    scheduler_.add(drafts.emplace_back(std::make_shared<Sequence>(request_for(order), vocabulary_)));
-  }
-  while (!scheduler_.idle()) {
-    scheduler_.launch();
-    scheduler_.collect();
-  }
-  scheduler_.take_news();
-
-  for (size_t index = 0; index < orders.size(); ++index) {
-    Sequence& sequence = *orders[index].sequence;
-    progress_[sequence.slot].computed = drafts[index]->known - 1;
-    for (const GeneratedToken& drafted : drafts[index]->news.tokens) {
-      if (drafted.token >= vocabulary_) break;
-      sequence.tokens.push_back(drafted.token);
+    const Sequence& sequence = *order.sequence;
+    bool& is_open = progress_[sequence.seat].is_open;
+    is_open = is_open || cache_.open(sequence.seat, sequence.prefix(sequence.known - 1), sequence.known).has_value();
+    if (!is_open || lag(sequence) < 0) continue;  // a draft for these very tokens has found no room in a step
+    while (lag(sequence) > spare_rows) {
+      const int read = read_prompt(sequence, prompt_rows);
+      if (read == 0) break;
+      prompt_rows -= read;
     }
+    if (lag(sequence) > spare_rows) continue;
+    spare_rows -= lag(sequence);
+    ready.push_back(order);
   }
-  return usual;
+  draw_drafts(*program_, Pass::Kind::Text, ready);
+  for (const Order& order : ready) cache_.roll_back(order.sequence->seat);
+  return prompt_rows == limits_.prompt_rows;
 }
 
-void ModelDrafter::record(const Sequence& sequence, int drafted, int accepted) {
-  for (int index = 0; index < std::min(drafted, accepted + 1); ++index) {
-    progress_[sequence.slot].acceptance.observe(index < accepted);
-  }
+// Returns how many tokens it read. It stops at the last page's edge, where a later prompt can resume a state.
+int ModelDrafter::read_prompt(const Sequence& sequence, int most) {
+  const int begin = cache_.committed(sequence.seat);
+  int end = begin + std::min(lag(sequence), most);
+  if (cache_.has_state() && round_down(end, kPageTokens) > begin) end = round_down(end, kPageTokens);
+  std::optional<Run> run = end > begin ? run_of(sequence, begin, end) : std::nullopt;
+  if (!run) return 0;
+  program_->submit({.role = Role::Prompt, .runs = {std::move(*run)}});
+  program_->collect();
+  commit(sequence, end);
+  return end - begin;
+}
+
+std::optional<Run> ModelDrafter::run_of(const Sequence& sequence, int begin, int end) {
+  if (!cache_.extend(sequence.seat, end)) return std::nullopt;
+  return Run{sequence.seat, begin, std::span(sequence.tokens).subspan(begin, end - begin),
+             cache_.page_tables(sequence.seat)};
+}
+
+// A state stays at the known tokens, so each step starts from there and takes all the drafts so far.
+std::optional<TrainedDrafter::Guess> ModelDrafter::next_guess(Sequence& sequence, int depth) {
+  const int end = sequence.known + depth;
+  if (cache_.has_state()) cache_.roll_back(sequence.seat);
+  std::optional<Run> run =
+      run_of(sequence, depth == 0 || cache_.has_state() ? cache_.committed(sequence.seat) : end - 1, end);
+  return run ? std::optional(Guess{std::move(*run)}) : std::nullopt;
+}
+
+void ModelDrafter::submitted(const Sequence& sequence, int depth) {
+  if (depth == 0) commit(sequence, sequence.known);
+}
+
+void ModelDrafter::commit(const Sequence& sequence, int end) {
+  const int begin = cache_.committed(sequence.seat);
+  cache_.commit(sequence.seat, sequence.known_tokens().subspan(begin, end - begin), true);
 }
 
 }  // namespace sluice

@@ -1,39 +1,45 @@
 #pragma once
 
+#include <memory>
 #include <vector>
 
-#include "engine/drafting/drafter.h"
-#include "engine/scheduler.h"
+#include "cache/cache.h"
+#include "engine/drafting/trained_drafter.h"
+#include "engine/options.h"
+#include "engine/page_store.h"
 
 namespace sluice {
 
-// Drafts with a smaller model. Each draft is a short request to a scheduler of its own, whose cache has the rest of the
-// sequence from the draft before. It draws with the sequence's own noise, so the two models agree at any temperature
-// about as often as their distributions overlap.
-class ModelDrafter final : public Drafter {
+// Drafts with a smaller model, which has a program and a cache of its own. Only known tokens are committed there. No
+// bit of a draft reaches a reply, so that cache serves any token whatever its role.
+class ModelDrafter final : public TrainedDrafter {
  public:
-  ModelDrafter(Backend& backend, const Workload& model, int target_vocabulary, bool launch_ahead);
+  ModelDrafter(Backend& backend, const Workload& model);
 
   void start(const Sequence& sequence) override;
+  void stop(const Sequence& sequence) override;
   void follow(const Sequence& sequence) override;
   double chance(const Sequence& sequence, int index) const override;
   bool append(std::span<const Order> orders) override;
-  void record(const Sequence& sequence, int drafted, int accepted) override;
 
  private:
   struct Progress {
-    int followed = 0;      // tokens of the sequence that it has looked at
-    int computed = 0;      // and that the draft model has
-    bool readable = true;  // the two vocabularies may differ in their padding
-    Rate acceptance;
+    bool is_open = false;  // in the cache
+    int checked = 0;       // tokens that are known to be in its vocabulary, whose padding may differ
   };
 
-  Request request_for(const Order& order) const;
+  int lag(const Sequence& sequence) const { return sequence.known - 1 - cache_.committed(sequence.seat); }
+  int read_prompt(const Sequence& sequence, int most);
+  std::optional<Run> run_of(const Sequence& sequence, int begin, int end);
+  std::optional<Guess> next_guess(Sequence& sequence, int depth) override;
+  void submitted(const Sequence& sequence, int depth) override;
+  void commit(const Sequence& sequence, int end);
 
-  const int vocabulary_;  // the ids that both models have
-  const int chunk_;
-  const bool has_state_;
-  Scheduler scheduler_;
+  const Limits limits_;
+  const int vocabulary_;
+  const std::unique_ptr<Program> program_;
+  PageStore store_;
+  Cache cache_;
   std::vector<Progress> progress_;
 };
 

@@ -92,7 +92,7 @@ Value forward(PlanBuilder& plan, Reader& model) {
   const Routing routing = routing_of(model);
 
   Value x = embed_tokens(plan, model);  // [tokens, width]
-  for (const Layer& layer : model.layers()) {
+  for (const Layer& layer : model.layers(plan)) {
     const Value mixed = latent_attention(plan, layer, plan.norm(x, layer.norm("attn_norm")), heads, rope);
     x = plan.linear({mixed}, {layer.projection("attn_output")}, {.residual = x});  // [tokens, width]
     x = mixed_feed_forward(plan, layer, x, routing);

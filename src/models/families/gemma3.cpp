@@ -42,7 +42,7 @@ Value forward(PlanBuilder& plan, Reader& model) {
   const float scale = attention_scale(model, heads);
 
   Value x = gemma::embed(plan, model);  // [tokens, width]
-  for (const Layer& layer : model.layers()) {
+  for (const Layer& layer : model.layers(plan)) {
     const Retention retention = windows[layer.index];
     const Input in = plan.norm(x, layer.norm("attn_norm"));
     const Value qkv = plan.linear(in, qkv_projections(layer, heads));  // [tokens, (queries + 2 * kv) * size]

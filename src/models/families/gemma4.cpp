@@ -99,7 +99,7 @@ Value forward(PlanBuilder& plan, Reader& model) {
   Value x = gemma::embed(plan, model);  // [tokens, width]
   Value inputs = input_size > 0 ? per_layer_inputs(plan, model, x, input_size) : Value{};
   Caches caches;
-  for (const Layer& layer : model.layers()) {
+  for (const Layer& layer : model.layers(plan)) {
     const Queries queries = queries_of(plan, layer, x, windows[layer.index], layer.index >= first_sharing, caches);
     x = gemma::add_attention(plan, layer, x, plan.attention(queries, {.scale = 1}));
     if (layer.index + 1 >= std::min<int64_t>(first_sharing, model.layer_count())) {  // nothing more is cached

@@ -65,7 +65,7 @@ Value forward(PlanBuilder& plan, Reader& model) {
   const Gating gating = Gating::clamped_silu(model.config("swiglu_alpha", 1.702F), model.config("swiglu_limit", 7.0F));
 
   Value x = embed_tokens(plan, model);  // [tokens, width]
-  for (const Layer& layer : model.layers()) {
+  for (const Layer& layer : model.layers(plan)) {
     const Input normed = plan.norm(x, layer.norm("attn_norm"));
     const Value qkv = plan.linear(normed, qkv_projections(layer, heads));  // [tokens, (queries + 2 * kv) * size]
     const Queries queries = plan.rope_and_store(qkv, heads, rope, plan.kv_cache(heads, windows[layer.index]));

@@ -17,7 +17,7 @@ Value forward(PlanBuilder& plan, Reader& model) {
       is_mistral ? sliding_windows(model, kMistralWindow) : switched_sliding_windows(model);
 
   Value x = embed_tokens(plan, model);  // [tokens, width]
-  for (const Layer& layer : model.layers()) {
+  for (const Layer& layer : model.layers(plan)) {
     x = self_attention(plan, layer, x, {heads, rope, windows[layer.index]});
     x = gated_feed_forward(plan, layer, x);
   }

@@ -57,7 +57,7 @@ Value forward(PlanBuilder& plan, Reader& model) {
 
   Value x =
       plan.combine(embed_tokens(plan, model), {.norm = unweighted_norm(model, model.width())});  // [tokens, width]
-  for (const Layer& layer : model.layers()) {
+  for (const Layer& layer : model.layers(plan)) {
     const Retention retention = windows[layer.index];
     const Input in = plan.norm(x, layer.norm("attn_norm"));
     const Value qkv = plan.linear(in, qkv_projections(layer, heads));     // [tokens, (queries + 2 * kv) * size]

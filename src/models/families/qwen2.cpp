@@ -14,7 +14,7 @@ Value forward(PlanBuilder& plan, Reader& model) {
   const std::vector<Retention> windows = switched_sliding_windows(model);
 
   Value x = embed_tokens(plan, model);  // [tokens, width]
-  for (const Layer& layer : model.layers()) {
+  for (const Layer& layer : model.layers(plan)) {
     x = self_attention(plan, layer, x, {heads, rope, windows[layer.index]});
     x = gated_feed_forward(plan, layer, x);
   }

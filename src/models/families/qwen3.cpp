@@ -32,7 +32,7 @@ Value forward(PlanBuilder& plan, Reader& model) {
   const Routing routing = is_mixture ? read_routing(model, !model.is_folder()) : Routing{};
 
   Value x = embed_tokens(plan, model);  // [tokens, width]
-  for (const Layer& layer : model.layers()) {
+  for (const Layer& layer : model.layers(plan)) {
     x = self_attention(plan, layer, x, {heads, rope, windows[layer.index], head_norms(layer)});
     x = is_mixture ? mixed_feed_forward(plan, layer, x, routing) : gated_feed_forward(plan, layer, x);
   }

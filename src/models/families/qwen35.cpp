@@ -119,7 +119,7 @@ Value forward(PlanBuilder& plan, Reader& model) {
   const Routing routing = model.get<int>("expert_count", 0) != 0 ? read_routing(model, true) : Routing{};
 
   Value x = embed_tokens(plan, model);  // [tokens, width]
-  for (const Layer& layer : model.layers()) {
+  for (const Layer& layer : model.layers(plan)) {
     const Input in = plan.norm(x, layer.norm("attn_norm"));
     const bool recurs = layer.has("ssm_conv1d");
     const Value mixed = recurs ? delta_net(plan, layer, in) : gated_attention(plan, layer, in, heads, rope);

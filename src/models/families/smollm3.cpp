@@ -21,7 +21,7 @@ Value forward(PlanBuilder& plan, Reader& model) {
   const std::vector<Retention> windows = sliding_windows(model);
 
   Value x = embed_tokens(plan, model);  // [tokens, width]
-  for (const Layer& layer : model.layers()) {
+  for (const Layer& layer : model.layers(plan)) {
     const bool turns = pattern ? (*pattern)[layer.index] == 1 : (layer.index + 1) % period != 0;
     const Retention retention = slides && (names_sliding_layers || !turns) ? windows[layer.index] : Retention{};
     x = self_attention(plan, layer, x, {heads, turns ? rope : Rope{}, retention});
