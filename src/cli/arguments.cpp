@@ -42,6 +42,9 @@ void declare_router(OptionTable& table, ServeArguments& serve) {
       .add("--models-autoload,!--no-models-autoload", "", serve.models_autoload,
            "Load a model when a request names it (default)")
       .variable("LLAMA_ARG_MODELS_AUTOLOAD");
+  const auto margin = [&](const OptionValue& value) { serve.models_margin = mebibytes(value, 0); };
+  table.add("--models-memory-margin", "MIB", margin, "What a default context leaves for other models (default 1024)")
+      .variable("LLAMA_ARG_MODELS_MEMORY_MARGIN");
   table.add("--worker", "NAME", serve.worker, "");
 }
 

@@ -47,6 +47,7 @@ struct ServeArguments {
   std::string models_dir;
   std::string models_preset;
   int models_max = 4;
+  std::optional<int64_t> models_margin;  // bytes
   bool models_autoload = true;
   std::optional<std::string> worker;  // the router runs this process, for the model of that name
   std::vector<std::string> words;     // of the command line, after `serve`

@@ -1,6 +1,6 @@
 find_package(Boost 1.81 REQUIRED CONFIG)
 
-sluice_library(server USES sluice_engine sluice_chat sluice_stream)
+sluice_library(server RECURSE USES sluice_setup sluice_engine sluice_chat sluice_stream)
 target_link_libraries(sluice_server PRIVATE Boost::headers PUBLIC nlohmann_json::nlohmann_json)
 set_source_files_properties(model_routes.cpp PROPERTIES COMPILE_DEFINITIONS SLUICE_VERSION="${PROJECT_VERSION}")
 

@@ -10,11 +10,11 @@ namespace {
 constexpr int kMaxConnections = 16384;
 constexpr size_t kMaxTurnedAway = 64;
 constexpr int kOtherDescriptors = 192;  // those turned away, the model's files, the driver's
-constexpr int kDescriptorsEach = 2;
+constexpr int kDescriptorsEach = 3;     // its socket, its flag, and a socket to a worker
 
 }  // namespace
 
-Connections::Connections(Listener& listener, const HttpLimits& limits, Handler handler)
+Connections::Connections(Source source, const HttpLimits& limits, Handler handler)
     : limits_(limits), handler_(std::move(handler)) {
   require(limits.connections >= 1 && limits.connections <= kMaxConnections,
           "--max-connections must be from 1 to {}, not {}", kMaxConnections, limits.connections);
@@ -23,13 +23,13 @@ Connections::Connections(Listener& listener, const HttpLimits& limits, Handler h
   if (limits_.connections < limits.connections) {
     log::warn("`ulimit -n` leaves room for only {} connections", limits_.connections);
   }
-  acceptor_ = std::jthread([this, &listener] { accept_all(listener); });
+  acceptor_ = std::jthread([this, source = std::move(source)] { accept_all(source); });
 }
 
 Connections::~Connections() { closing_.raise(); }
 
-void Connections::accept_all(Listener& listener) {
-  while (std::optional<Socket> socket = listener.accept(closing_)) {
+void Connections::accept_all(const Source& source) {
+  while (std::optional<Socket> socket = source(closing_)) {
     workers_.remove_if([](const Worker& worker) { return worker.done.load(); });
     if (open_ >= limits_.connections) {
       turn_away(std::move(*socket));

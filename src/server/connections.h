@@ -4,6 +4,7 @@
 #include <deque>
 #include <functional>
 #include <list>
+#include <optional>
 #include <thread>
 
 #include "server/http.h"
@@ -17,7 +18,10 @@ class Connections {
   // Reads one request and answers it.
   using Handler = std::function<void(Exchange&)>;
 
-  Connections(Listener& listener, const HttpLimits& limits, Handler handler);
+  // Waits for a client. Nothing once the flag is raised.
+  using Source = std::function<std::optional<Socket>(const Flag& closing)>;
+
+  Connections(Source source, const HttpLimits& limits, Handler handler);
   // Cuts those that are open.
   ~Connections();
 
@@ -29,7 +33,7 @@ class Connections {
     std::jthread thread;
   };
 
-  void accept_all(Listener& listener);
+  void accept_all(const Source& source);
   void serve(Socket socket) noexcept;
   void turn_away(Socket socket);
 

@@ -6,8 +6,11 @@
 #include <atomic>
 #include <boost/beast/http/parser.hpp>
 #include <boost/beast/http/string_body.hpp>
+#include <charconv>
+#include <limits>
 #include <optional>
 
+#include "base/strings.h"
 #include "server/api_error.h"
 #include "server/json.h"
 
@@ -141,6 +144,16 @@ std::string_view Exchange::path() const {
   return target.substr(0, target.find('?'));
 }
 
+std::string Exchange::query(std::string_view name) const {
+  const std::string_view target = state_->parser->get().target();
+  for (std::string& pair : split_list(target.substr(std::min(path().size() + 1, target.size())), '&')) {
+    if (!pair.starts_with(fmt::format("{}=", name))) continue;
+    std::ranges::replace(pair, '+', ' ');
+    return decode_url(std::string_view(pair).substr(name.size() + 1));
+  }
+  return {};
+}
+
 std::string_view Exchange::header(std::string_view name) const { return state_->parser->get()[name]; }
 
 void Exchange::add_header(std::string_view name, std::string_view value) {
@@ -174,12 +187,63 @@ void Exchange::stream(std::string_view bytes, bool last, std::string_view conten
   state.socket.send(wire, state.timeout);
 }
 
+bool Exchange::relay(Socket& worker, std::string_view key, std::string_view body) {
+  // Only the client's own leaving is to end this with Disconnected.
+  const auto reaches_worker = [](const auto& transfer) {
+    try {
+      transfer();
+      return true;
+    } catch (const Disconnected&) {
+      return false;
+    }
+  };
+  const std::string head =
+      fmt::format("{} {} HTTP/1.1\r\nX-Api-Key: {}\r\nAnthropic-Version: {}\r\nContent-Length: {}\r\n\r\n",
+                  method() == "HEAD" ? "GET" : method(), path(), key, header("Anthropic-Version"), body.size());
+  // A worker may refuse a request before it has read it all, so its answer is read even if this fails.
+  reaches_worker([&] {
+    worker.send(head, state_->timeout);
+    worker.send(body, state_->timeout);
+  });
+
+  http::response_parser<http::string_body> parser;
+  parser.body_limit(std::numeric_limits<uint64_t>::max());
+  parser.eager(true);
+  auto& response = parser.get();
+  for (std::string unparsed; !parser.is_done();) {
+    state_->socket.await(worker);
+    if (!reaches_worker([&] { worker.receive(unparsed, after(state_->timeout)); })) return false;
+    boost::beast::error_code error;
+    while (!error && !unparsed.empty() && !parser.is_done())
+      unparsed.erase(0, parser.put(boost::asio::const_buffer(unparsed.data(), unparsed.size()), error));
+    if (error && error != http::error::need_more) return false;
+    if (parser.is_header_done() && parser.chunked())
+      stream(std::exchange(response.body(), {}), parser.is_done(), response["Content-Type"]);
+  }
+  if (parser.chunked()) return true;
+  if (!response["Retry-After"].empty()) add_header("Retry-After", response["Retry-After"]);
+  respond(static_cast<int>(response.result_int()), response["Content-Type"], response.body());
+  return true;
+}
+
 int Exchange::status() const { return state_->status; }
 
 void Exchange::wait(Deadline deadline) { state_->socket.await(*state_->woken, deadline); }
 
 std::function<void()> Exchange::waker() const {
   return [woken = state_->woken] { woken->raise(); };
+}
+
+std::string decode_url(std::string_view text) {
+  std::string decoded;
+  while (!text.empty()) {
+    unsigned char byte = 0;
+    const bool escaped = text.size() >= 3 && text[0] == '%' &&
+                         std::from_chars(&text[1], text.data() + 3, byte, 16).ptr == text.data() + 3;
+    decoded += escaped ? static_cast<char>(byte) : text[0];
+    text.remove_prefix(escaped ? 3 : 1);
+  }
+  return decoded;
 }
 
 std::string closing_response(int status, const Json& body) {

@@ -44,6 +44,7 @@ class Exchange {
 
   std::string_view method() const;
   std::string_view path() const;                         // without the query
+  std::string query(std::string_view name) const;        // empty if absent
   std::string_view header(std::string_view name) const;  // empty if absent
 
   void add_header(std::string_view name, std::string_view value);
@@ -53,6 +54,8 @@ class Exchange {
   // A response of unknown length. The first call sends its head.
   void stream(std::string_view bytes, bool last = false,
               std::string_view content_type = "text/event-stream; charset=utf-8");
+  // Sends the request on to a worker, and its response back as it comes. Returns false if the worker breaks off.
+  bool relay(Socket& worker, std::string_view key, std::string_view body);
   // Of the response that has begun, or 0.
   int status() const;
 
@@ -64,6 +67,9 @@ class Exchange {
   struct State;
   std::unique_ptr<State> state_;
 };
+
+// Replaces each %XX.
+std::string decode_url(std::string_view text);
 
 // A whole response, for a connection that will not be read.
 std::string closing_response(int status, const nlohmann::ordered_json& body);

@@ -143,7 +143,8 @@ void Job::run(ReplyWriter& writer) {
 // However this ends, destroying the generations frees their work.
 void Job::follow(ReplyWriter& writer) {
   Exchange& exchange = call_.exchange;
-  std::vector<Generation> generations = call_.service.engine.submit(std::move(requests_));
+  const std::shared_ptr<Engine> engine = call_.service.engine.wake();
+  std::vector<Generation> generations = engine->submit(std::move(requests_));
 
   Deadline ping_due = Deadline::max();
   const auto flush = [&] {

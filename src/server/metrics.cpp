@@ -1,49 +1,11 @@
-// GET /metrics, in Prometheus's text format.
+// GET /metrics.
 
 #include <algorithm>
 
 #include "engine/engine.h"
-#include "server/routes.h"
+#include "server/exposition.h"
 
 namespace sluice::server {
-namespace {
-
-class Exposition {
- public:
-  explicit Exposition(const std::string& model) : model_label_("model_name=\"") {
-    for (const char letter : model) {
-      if (letter == '\\' || letter == '"' || letter == '\n') model_label_ += '\\';
-      model_label_ += letter == '\n' ? 'n' : letter;
-    }
-    model_label_ += '"';
-  }
-
-  // Counters are those whose names end in _total.
-  void declare(std::string_view name, std::string_view help) {
-    name_ = name;
-    text_ +=
-        fmt::format("# HELP {0} {1}\n# TYPE {0} {2}\n", name, help, name.ends_with("_total") ? "counter" : "gauge");
-  }
-
-  // Of the metric declared last.
-  void sample(std::string_view label, double value) {
-    text_ += fmt::format("{}{{{}{}{}}} {}\n", name_, model_label_, label.empty() ? "" : ",", label, value);
-  }
-
-  void add(std::string_view name, std::string_view help, double value) {
-    declare(name, help);
-    sample("", value);
-  }
-
-  const std::string& text() const { return text_; }
-
- private:
-  std::string model_label_;
-  std::string_view name_;
-  std::string text_;
-};
-
-}  // namespace
 
 void metrics(const Call& call) {
   const EngineMetrics engine = call.service.engine.metrics();
@@ -79,13 +41,7 @@ void metrics(const Call& call) {
   page.sample(R"(role="prompt")", engine.prompt_seconds);
   page.sample(R"(role="generated")", engine.generated_seconds);
 
-  page.add("sluice_http_connections", "Open connections", call.connections);
-  page.add("sluice_http_disconnects_total", "Requests whose client left", call.counts.disconnects.load());
-  page.declare("sluice_http_responses_total", "Responses, by class of status");
-  for (const int digit : {2, 4, 5}) {
-    page.sample(fmt::format(R"(status="{}xx")", digit), call.counts.responses[digit].load());
-  }
-  call.exchange.respond(200, "text/plain; version=0.0.4; charset=utf-8", page.text());
+  page.respond(call.exchange, call.counts, call.connections);
 }
 
 }  // namespace sluice::server

@@ -1,5 +1,7 @@
 // The routes that tell of the model and its tokenizer.
 
+#include "server/model_routes.h"
+
 #include <string>
 #include <unordered_map>
 
@@ -12,27 +14,6 @@
 
 namespace sluice::server {
 namespace {
-
-// With OpenAI's members and Anthropic's, and the context length where clients of vLLM and llama.cpp look for it.
-Json model_json(const Service& service) {
-  const ModelInfo& info = service.model.info();
-  const int context = service.engine.limits().positions;
-  return {{"id", service.name},
-          {"object", "model"},
-          {"created", 0},
-          {"owned_by", "sluice"},
-          {"type", "model"},
-          {"display_name", service.name},
-          {"created_at", "1970-01-01T00:00:00Z"},
-          {"lifecycle", "active"},
-          {"max_input_tokens", context},
-          {"max_model_len", context},
-          {"meta", Json{{"n_vocab", service.engine.vocabulary()},
-                        {"n_ctx", context},
-                        {"n_ctx_train", info.trained_context},
-                        {"n_embd", info.width},
-                        {"n_params", info.parameters}}}};
-}
 
 Json piece_json(Token token, std::string_view bytes) {
   if (valid_utf8_prefix(bytes) == bytes.size()) return {{"id", token}, {"piece", bytes}};
@@ -60,6 +41,41 @@ void respond_with_tokens(Exchange& exchange, const std::vector<Token>& tokens, c
 
 }  // namespace
 
+Json unloaded_model_json(const std::string& name) {
+  return {{"id", name},
+          {"object", "model"},
+          {"created", 0},
+          {"owned_by", "sluice"},
+          {"type", "model"},
+          {"display_name", name},
+          {"created_at", "1970-01-01T00:00:00Z"},
+          {"lifecycle", "active"}};
+}
+
+Json model_json(const Service& service) {
+  const ModelInfo& info = service.model.info();
+  const int context = service.engine.limits().positions;
+  const Json meta{{"n_vocab", service.engine.vocabulary()},
+                  {"n_ctx", context},
+                  {"n_ctx_train", info.trained_context},
+                  {"n_embd", info.width},
+                  {"n_params", info.parameters}};
+  return merged(unloaded_model_json(service.name),
+                {{"aliases", service.aliases},
+                 {"status", {{"value", service.engine.is_asleep() ? "sleeping" : "loaded"}}},
+                 {"max_input_tokens", context},
+                 {"max_model_len", context},
+                 {"meta", meta}});
+}
+
+Json model_list(Json models) {
+  const Json first = models.empty() ? Json() : models.front()["id"];
+  const Json last = models.empty() ? Json() : models.back()["id"];
+  return {{"object", "list"}, {"data", std::move(models)}, {"has_more", false}, {"first_id", first}, {"last_id", last}};
+}
+
+std::string build_info() { return "sluice " SLUICE_VERSION; }
+
 void tokenize(const Call& call) {
   const Field& body = call.body;
   const Tokenizer& tokenizer = call.service.model.tokenizer();
@@ -78,12 +94,10 @@ void detokenize(const Call& call) {
   call.exchange.respond(Json{{"content", call.service.model.tokenizer().decode(tokens)}});
 }
 
-void list_models(const Call& call) {
-  call.exchange.respond(Json{{"object", "list"},
-                             {"data", Json::array({model_json(call.service)})},
-                             {"has_more", false},
-                             {"first_id", call.service.name},
-                             {"last_id", call.service.name}});
+void list_models(const Call& call) { call.exchange.respond(model_list(Json::array({model_json(call.service)}))); }
+
+void refuse_model_change(const Call& /*call*/) {
+  fail("this server has one model; start it without -m or -hf for several");
 }
 
 void show_model(const Call& call) { call.exchange.respond(model_json(call.service)); }
@@ -103,11 +117,12 @@ void props(const Call& call) {
            {"chat_template", service.codec.template_source()},
            {"bos_token", model.tokenizer().bos_text()},
            {"eos_token", model.tokenizer().eos_text()},
-           {"build_info", "sluice " SLUICE_VERSION}});
+           {"is_sleeping", service.engine.is_asleep()},
+           {"build_info", build_info()}});
 }
 
 void health(const Call& call) {
-  if (const auto failure = call.service.engine.failure()) throw Unavailable("the device has failed: " + *failure);
+  if (const auto failure = call.service.engine.failure()) throw Unavailable("the engine has stopped: " + *failure);
   call.exchange.respond(Json{{"status", "ok"}});
 }
 

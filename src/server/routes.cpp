@@ -19,6 +19,8 @@ constexpr auto kRoutes = std::to_array<Route>({
     {"POST", "/detokenize", detokenize},
     {"POST", "/apply-template", apply_template},
     {"GET", "/models", list_models},
+    {"POST", "/models/load", refuse_model_change},
+    {"POST", "/models/unload", refuse_model_change},
     {"GET", "/models/", show_model},
     {"GET", "/props", props},
     {"GET", "/health", health},
@@ -33,6 +35,11 @@ std::string Call::owner() const {
   const std::string salt = body["cache_salt"].string_or("");
   if (salt.size() > kMaxSaltBytes) body["cache_salt"].refuse(fmt::format("may have {} bytes", kMaxSaltBytes));
   return salt.empty() ? std::string(key) : fmt::format("{}\n{}", key, salt);
+}
+
+void answer_with(const Service& service, const Visit& visit) {
+  const Field body = Field::parse(visit.route.method == "POST" ? visit.exchange.read_body() : "{}");
+  visit.route.answer({visit.exchange, service, body, visit.counts, visit.connections, visit.key});
 }
 
 std::string_view route_path(std::string_view path) {

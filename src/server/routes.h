@@ -37,6 +37,17 @@ struct Route {
   void (*answer)(const Call&);
 };
 
+// A request that has a route and may use it. Its body is not yet read.
+struct Visit {
+  Exchange& exchange;
+  const Route& route;
+  std::string_view key;
+  const HttpCounts& counts;
+  int connections = 0;
+};
+
+void answer_with(const Service& service, const Visit& visit);
+
 // Without any /v1 before it, or / after it.
 std::string_view route_path(std::string_view path);
 // Throws the 404 or 405.
@@ -62,6 +73,7 @@ void tokenize(const Call& call);
 void detokenize(const Call& call);
 void list_models(const Call& call);
 void show_model(const Call& call);
+void refuse_model_change(const Call& call);
 void props(const Call& call);
 void health(const Call& call);
 

@@ -34,13 +34,13 @@ void answer_with_file(Exchange& exchange, const WebFile& file) {
 
 }  // namespace
 
-// Keeps `run` from returning while a request uses the service.
+// Keeps `run` from returning while a request uses the responder.
 class Server::Lease {
  public:
   explicit Lease(Server& server) : server_(server) {
     const std::lock_guard lock(server.mutex_);
     if (server.draining_) throw Unavailable("the server is shutting down");
-    if (server.service_ == nullptr) throw Unavailable("the model is loading");
+    if (server.responder_ == nullptr) throw Unavailable("the model is loading");
     ++server.leases_;
   }
   Lease(const Lease&) = delete;
@@ -49,7 +49,7 @@ class Server::Lease {
     if (--server_.leases_ == 0) server_.lease_ended_.notify_all();
   }
 
-  const Service& service() const { return *server_.service_; }
+  const Responder& responder() const { return *server_.responder_; }
 
  private:
   Server& server_;
@@ -57,23 +57,39 @@ class Server::Lease {
 
 Server::Server(ServerOptions options)
     : options_(std::move(options)),
-      listener_(options_.host, options_.port),
-      connections_(listener_, options_.limits, [this](Exchange& exchange) { answer(exchange); }) {
+      listener_(std::in_place, options_.host, options_.port),
+      connections_([this](const Flag& closing) { return listener_->accept(closing); }, options_.limits,
+                   [this](Exchange& exchange) { answer(exchange); }) {
   os::ignore_broken_pipes();  // whoever reads the log may go away
   if (!options_.access.keys.empty()) return;
-  if (!listener_.on_loopback()) {
-    log::warn("{} is open without a key: anyone who can reach it can use the model; set --api-key", listener_.url());
+  if (!listener_->on_loopback()) {
+    log::warn("{} is open without a key: anyone who can reach it can use the model; set --api-key", listener_->url());
   } else if (std::ranges::count(options_.access.origins, "*") + std::ranges::count(options_.access.hosts, "*") > 0) {
-    log::warn("{} is open without a key to every web page that you visit; set --api-key", listener_.url());
+    log::warn("{} is open without a key to every web page that you visit; set --api-key", listener_->url());
   }
 }
 
+Server::Server(const os::ProcessChannel& connections, const HttpLimits& limits)
+    : connections_([&connections](const Flag& closing) { return connections.accept(closing); }, limits,
+                   [this](Exchange& exchange) { answer(exchange); }) {
+  os::ignore_broken_pipes();
+}
+
+void Server::announce(std::string_view served) const {
+  log::info("serving {} on {}", served, listener_->url());
+  log::start_timestamps();
+}
+
 void Server::run(const Service& service) {
+  run([&](const Visit& visit) { answer_with(service, visit); }, [&] { announce(service.name); });
+}
+
+void Server::run(const Responder& responder, const std::function<void()>& on_ready) {
   const Flag& stop = os::stop_signal();
   std::unique_lock lock(mutex_);
-  service_ = &service;
+  responder_ = &responder;
   lock.unlock();
-  log::info("serving {} on {}", service.name, listener_.url());
+  on_ready();
   stop.wait();
 
   lock.lock();
@@ -103,17 +119,20 @@ void Server::answer(Exchange& exchange) {
 }
 
 void Server::dispatch(Exchange& exchange) {
-  if (listener_.on_loopback()) options_.access.check_host(exchange);
+  if (!listener_) return admit(exchange, find_route(exchange), exchange.header("X-Api-Key"));
+  if (listener_->on_loopback()) options_.access.check_host(exchange);
   options_.access.check_origin(exchange);
   if (exchange.method() == "OPTIONS") return answer_preflight(exchange);
   const auto file = std::ranges::find(web_files(), exchange.path(), &WebFile::path);
-  if (file != web_files().end()) return answer_with_file(exchange, *file);
+  if (options_.has_page && file != web_files().end()) return answer_with_file(exchange, *file);
 
   const Route& route = find_route(exchange);
-  const std::string_view key = route.answer == health ? "" : options_.access.check_key(exchange);
+  admit(exchange, route, route.answer == health ? "" : options_.access.check_key(exchange));
+}
+
+void Server::admit(Exchange& exchange, const Route& route, std::string_view key) {
   const Lease lease(*this);
-  const Field body = Field::parse(route.method == "POST" ? exchange.read_body() : "{}");
-  route.answer({exchange, lease.service(), body, counts_, connections_.open(), key});
+  lease.responder()({exchange, route, key, counts_, connections_.open()});
 }
 
 }  // namespace sluice::server

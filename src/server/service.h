@@ -2,13 +2,14 @@
 
 #include <functional>
 #include <string>
+#include <vector>
 
 #include "engine/request.h"
+#include "server/sleeper.h"
 
 namespace sluice {
 
 class ChatCodec;
-class Engine;
 class Model;
 
 namespace server {
@@ -17,10 +18,11 @@ namespace server {
 struct Service {
   const Model& model;
   const ChatCodec& codec;
-  Engine& engine;
+  Sleeper& engine;
   std::string name;                      // which replies give, whatever model the request named
   std::function<Request()> new_request;  // with what a request gets where it does not say
   Clock::duration ping_interval{};       // the longest that a stream stays silent; 0 is no limit
+  std::vector<std::string> aliases;
 };
 
 }  // namespace server

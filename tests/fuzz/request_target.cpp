@@ -36,8 +36,8 @@ struct Speaker {
 
   const Model model{{.path = "speaker.gguf", .sizing = {.context = 768, .parallel = 2, .prompt_rows = 256}}, backend()};
   const ChatCodec codec{model.tokenizer(), find_chat_templates(model.checkpoint())};
-  const std::unique_ptr<Engine> engine = model.start();
-  const Service service{model, codec, *engine, "speaker", [this] { return new_request(); }};
+  Sleeper engine{model};
+  const Service service{model, codec, engine, "speaker", [this] { return new_request(); }};
 };
 
 // "PATH\nBODY" is short for a POST. HTTP/1.0 keeps chunks out of its answer.
@@ -49,13 +49,11 @@ std::string as_http(std::string_view input) {
 }
 
 void answer(Exchange& exchange) {
-  static const Speaker speaker;
+  static Speaker speaker;
   static const HttpCounts counts;
   try {
     exchange.read_head();
-    const server::Route& route = find_route(exchange);
-    route.answer(
-        {exchange, speaker.service, Field::parse(route.method == "POST" ? exchange.read_body() : "{}"), counts});
+    answer_with(speaker.service, {exchange, find_route(exchange), "", counts});
   } catch (const Error& thrown) {
     promise(exchange.status() == 0, "no refusal follows the start of an answer");
     const ApiError error = ApiError::from(thrown, dialect_of(exchange));

@@ -44,7 +44,7 @@ int main(int argc, char** argv) {
        .engine = {.max_queue = settings["queue"]}},
       std::make_unique<scripted::ScriptedBackend>(script, pace));
   const ChatCodec codec(model.tokenizer(), find_chat_templates(model.checkpoint()));
-  const auto engine = model.start();
+  server::Sleeper engine(model);
   server.run(
-      {model, codec, *engine, "scripted", [&] { return model.new_request(); }, milliseconds(settings["ping_ms"])});
+      {model, codec, engine, "scripted", [&] { return model.new_request(); }, milliseconds(settings["ping_ms"])});
 }

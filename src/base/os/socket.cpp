@@ -68,10 +68,9 @@ void Flag::wait() const {
   while (poll(&watched, 1, -1) != 1) continue;
 }
 
-// Returns whether the socket has one of the events, or an error.
-bool Socket::wait(short events, Deadline deadline, const Flag* flag) {
-  std::array<pollfd, 3> watched{
-      {{descriptor_.number(), events}, {closing_.number(), POLLIN}, {flag != nullptr ? flag->number() : -1, POLLIN}}};
+// Returns whether the socket has one of the events, or an error. Input on the `other` descriptor also ends the wait.
+bool Socket::wait(short events, Deadline deadline, int other) {
+  std::array<pollfd, 3> watched{{{descriptor_.number(), events}, {closing_.number(), POLLIN}, {other, POLLIN}}};
   for (int ready = -1; ready < 0;) {
     const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - after({}));
     ready = poll(watched.data(), watched.size(), static_cast<int>(std::clamp<int64_t>(left.count(), 0, INT_MAX)));
@@ -105,8 +104,12 @@ void Socket::send(std::string_view bytes, Duration patience) {
 }
 
 void Socket::await(const Flag& flag, Deadline deadline) {
-  if (wait(POLLRDHUP, deadline, &flag)) throw Disconnected{};
+  if (wait(POLLRDHUP, deadline, flag.number())) throw Disconnected{};
   flag.lower();
+}
+
+void Socket::await(const Socket& other) {
+  if (wait(POLLRDHUP, Deadline::max(), other.descriptor_.number())) throw Disconnected{};
 }
 
 void Socket::end_with(std::string_view bytes) noexcept {

@@ -45,13 +45,16 @@ class Socket {
   // Until `flag` is raised, which it then lowers, or the deadline. Throws as soon as the client leaves.
   void await(const Flag& flag, Deadline deadline);
 
+  // Until `other` has something to receive, or has ended. Throws as soon as this one's client leaves.
+  void await(const Socket& other);
+
   // Sends what fits at once, and then the end of the stream.
   void end_with(std::string_view bytes) noexcept;
   // Discards what the client still sends. Closing with that unread would reset the connection, and lose the answer.
   void linger(Deadline deadline);
 
  private:
-  bool wait(short events, Deadline deadline, const Flag* flag = nullptr);
+  bool wait(short events, Deadline deadline, int other = -1);
 
   Descriptor descriptor_;
   const Flag& closing_;

@@ -1,0 +1,68 @@
+// `sluice serve` without a model: the router, over the models of the hub's cache, a folder and presets.
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/log.h"
+#include "checkpoint/hub/hub.h"
+#include "cli/command_line.h"
+#include "cli/input.h"
+#include "cli/served_model.h"
+#include "server/router/router.h"
+
+namespace sluice::cli {
+namespace {
+
+std::vector<server::CatalogEntry> read_catalog(const ServeArguments& arguments) {
+  std::vector<server::ModelFile> files;
+  for (const hub::CachedModel& cached : hub::cached_models())
+    files.push_back({cached.reference, cached.model.path, true});
+  if (!arguments.models_dir.empty()) {
+    for (server::ModelFile& file : server::find_models(arguments.models_dir)) files.push_back(std::move(file));
+  }
+  const std::string& presets = arguments.models_preset;
+  if (presets.empty()) return server::make_catalog(files, {});
+  return server::make_catalog(files, server::parse_presets(read_file(presets), presets));
+}
+
+// One model's bad preset leaves the others running. But whoever wrote a key there believes the server to be locked.
+void check_preset(const server::CatalogEntry& entry, const ServeArguments& arguments) {
+  std::optional<ServeArguments> own;
+  try {
+    own = parse_serve(arguments.words, entry.settings);
+    require(!entry.path.empty() || !own->model.source.empty(), "{}", kNoModelInPreset);
+  } catch (const Error& error) {
+    log::warn("{} will not load: {}", entry.name, error.what());
+  }
+  if (!own) return;
+  require(own->api_keys == arguments.api_keys && own->api_key_file == arguments.api_key_file,
+          "the preset of {} sets an API key, but keys are the whole server's; give them on the command line",
+          entry.name);
+  if (own->host != arguments.host || own->port != arguments.port) {
+    log::warn("the host and port in the preset of {} have no effect: all models are behind one port", entry.name);
+  }
+}
+
+}  // namespace
+
+void serve_many(const ServeArguments& arguments, server::Server& server) {
+  for (const server::CatalogEntry& entry : read_catalog(arguments)) {
+    if (!entry.settings.empty() || entry.path.empty()) check_preset(entry, arguments);
+  }
+  if (!arguments.aliases.empty())
+    log::warn("--alias has no effect without -m or -hf; a preset can give each model its own");
+
+  std::vector<std::string> words{"serve"};
+  words.insert(words.end(), arguments.words.begin(), arguments.words.end());
+  server::Router router({.read_catalog = [&] { return read_catalog(arguments); },
+                         .pool = {words, arguments.models_max},
+                         .autoloads = arguments.models_autoload});
+  const size_t count = router.model_count();
+  if (count == 0)
+    log::warn("there are no models yet: `sluice pull` downloads one, and -m or --models-dir names your own");
+  server.run([&](const server::Visit& visit) { router.answer(visit); },
+             [&] { server.announce(fmt::format("{} model{}", count, count == 1 ? "" : "s")); });
+}
+
+}  // namespace sluice::cli

@@ -1,0 +1,117 @@
+#include "server/router/catalog.h"
+
+#include <algorithm>
+#include <map>
+#include <system_error>
+
+#include "base/error.h"
+#include "base/strings.h"
+
+namespace sluice::server {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::vector<fs::path> list_folder(const fs::path& folder, std::error_code& error) {
+  std::vector<fs::path> paths;
+  for (fs::directory_iterator each(folder, error); !error && each != fs::directory_iterator(); each.increment(error)) {
+    if (!each->path().filename().string().starts_with('.')) paths.push_back(each->path());
+  }
+  std::ranges::sort(paths);
+  return paths;
+}
+
+// Image encoders and drafting heads lie beside their models. A split file is known by its first part.
+std::vector<ModelFile> gguf_models(std::span<const fs::path> paths) {
+  constexpr std::string_view kFirstPart = "-00001-of-";
+  constexpr size_t kPartSize = kFirstPart.size() + 5;
+  std::vector<ModelFile> models;
+  for (const fs::path& path : paths) {
+    std::string name = path.stem().string();
+    const std::string lower = to_lower_ascii(name);
+    const auto begins = [&](std::string_view start) { return lower.starts_with(start); };
+    const bool accompanies = lower.find("mmproj") != std::string::npos || begins("mtp-") || begins("eagle3-") ||
+                             begins("dflash-") || begins("dspark-");
+    if (to_lower_ascii(path.extension().string()) != ".gguf" || accompanies) continue;
+    if (name.size() > kPartSize && name.compare(name.size() - 9, 4, "-of-") == 0 &&
+        name[name.size() - kPartSize] == '-') {
+      if (name.compare(name.size() - kPartSize, kFirstPart.size(), kFirstPart) != 0) continue;
+      name.resize(name.size() - kPartSize);
+    }
+    models.push_back({name, path});
+  }
+  return models;
+}
+
+// Takes out the keys that are the router's own, and no options.
+void add_settings(const Preset& preset, CatalogEntry& entry) {
+  OptionTable table;
+  int stop_seconds = static_cast<int>(entry.stop_timeout.count());
+  bool hides_cached = false;  // llama.cpp's; listing a model under both names does no harm
+  table.add("--load-on-startup", "", entry.loads_on_startup, "");
+  table.add("--stop-timeout", "SECONDS", stop_seconds, "").at_least(0);
+  table.add("--dedup-cache-models", "", hides_cached, "");
+  table.add("-a,--alias", "LIST", entry.aliases, "").variable("LLAMA_ARG_ALIAS");
+
+  std::vector<KeyValue> own;
+  for (const KeyValue& setting : preset.settings) {
+    const bool is_own =
+        table.find_flag("--" + setting.key) != nullptr || setting.key == "a" || setting.key == "LLAMA_ARG_ALIAS";
+    (is_own ? own : entry.settings).push_back(setting);
+  }
+  try {
+    table.take_settings(own);
+    table.apply();
+  } catch (const Error& error) {
+    fail("the preset [{}]: {}", preset.name, error.what());
+  }
+  entry.stop_timeout = std::chrono::seconds(stop_seconds);
+}
+
+}  // namespace
+
+bool CatalogEntry::loads_like(const CatalogEntry& other) const {
+  const auto same = [](const KeyValue& one, const KeyValue& two) {
+    return one.key == two.key && one.value == two.value;
+  };
+  return path == other.path && std::ranges::equal(settings, other.settings, same);
+}
+
+std::vector<ModelFile> find_models(const fs::path& folder) {
+  std::error_code error;
+  const std::vector<fs::path> paths = list_folder(folder, error);
+  require(!error, "cannot read the folder {}: {}", folder.string(), error.message());
+  std::vector<ModelFile> models = gguf_models(paths);
+  for (const fs::path& path : paths) {
+    const std::vector<fs::path> inner = list_folder(path, error);
+    std::vector<ModelFile> found = gguf_models(inner);
+    const bool has_safetensors =
+        std::ranges::any_of(inner, [](const fs::path& each) { return each.extension() == ".safetensors"; });
+    if (found.size() == 1) found.front().name = path.filename().string();
+    if (found.empty() && has_safetensors) found.push_back({path.filename().string(), path});
+    models.insert(models.end(), found.begin(), found.end());
+  }
+  return models;
+}
+
+std::vector<CatalogEntry> make_catalog(std::span<const ModelFile> files, std::span<const Preset> presets) {
+  std::map<std::string, CatalogEntry> entries;
+  for (const ModelFile& file : files) entries[file.name] = {.path = file.path, .is_cached = file.is_cached};
+  for (const Preset& preset : presets) {
+    if (preset.name != "*") entries.try_emplace(preset.name);
+  }
+  const auto common = std::ranges::find(presets, "*", &Preset::name);
+  for (auto& [name, entry] : entries) {
+    entry.name = name;
+    if (common != presets.end()) add_settings(*common, entry);
+  }
+  for (const Preset& preset : presets) {
+    if (preset.name != "*") add_settings(preset, entries[preset.name]);
+  }
+
+  std::vector<CatalogEntry> catalog;
+  for (auto& [name, entry] : entries) catalog.push_back(std::move(entry));
+  return catalog;
+}
+
+}  // namespace sluice::server

@@ -1,0 +1,283 @@
+"""Several models behind one port, and models that sleep.
+
+SLUICE_SOAK_SECONDS  how long the soak runs (default 6)
+"""
+
+import json
+import os
+import random
+import signal
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from mock_hub import MockHub
+from serving import APIS, CHAT, COMPLETIONS, MESSAGES, free_port, prompt_counts, request_for, text_of, wait_until
+from tiny import tiny_model
+
+ENDLESS = {"prompt": "a", "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Three models of one size, a file that is none, and what lies beside models."""
+    folder = tmp_path_factory.mktemp("router")
+    (folder / "c").mkdir()
+    for seed, name in enumerate(["a.gguf", "b.gguf", "c/any-name.gguf"]):
+        tiny_model(seed=seed).write(folder / name)
+    for name in ("broken.gguf", "c/mmproj-F16.gguf", "mtp-a.gguf", "notes.txt"):
+        (folder / name).write_text("not a model")
+    return folder
+
+
+@pytest.fixture
+def route(start, binary, device, folder, monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+
+    def route_these(*flags, port=None):
+        common = ["--models-dir", folder, "--device", device, "-t", 1, "--port", port or 0]
+        return start(binary, "serve", *common, *flags)
+
+    return route_these
+
+
+def states(server):
+    return {model["id"]: model["status"]["value"] for model in server.json("/v1/models")["data"]}
+
+
+def loaded(server):
+    return "".join(name for name, state in states(server).items() if state == "loaded")
+
+
+def ask(server, model, **options):
+    return server.json(COMPLETIONS, {"model": model, "prompt": "a", "max_tokens": 8, "seed": 1}, **options)
+
+
+def workers(server):
+    """The process id of each, by its model's name."""
+    tasks = Path(f"/proc/{server.process.pid}/task").iterdir()
+    children = [child for task in tasks for child in (task / "children").read_text().split()]
+    return {Path(f"/proc/{child}/cmdline").read_text().split("=")[-1].rstrip("\0"): int(child) for child in children}
+
+
+def has_ended(process):
+    try:
+        return Path(f"/proc/{process}/stat").read_text().split()[2] == "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+
+
+def room_for(models, sluice, folder, device, *flags):
+    """The flags, and a --vram that holds this many models."""
+    memory = json.loads(sluice("inspect", "-m", folder / "a.gguf", "--device", device, "--json", *flags).stdout)[
+        "memory"
+    ]
+    return *flags, "--vram", round(models * (memory["total"] + memory["driver"]) / 2**20)
+
+
+def test_a_request_loads_its_model_and_gets_what_that_model_alone_gives(route, serve, folder):
+    server = route("--api-key", "one,two")
+    key = {"x-api-key": "one"}
+    models = server.json("/v1/models", headers=key)["data"]
+    assert [(model["id"], model["status"]["value"]) for model in models] == [
+        (name, "unloaded") for name in ("a", "b", "broken", "c")
+    ]
+    ask(server, "b", status=401)
+    assert not workers(server)
+
+    alone = serve(model=folder / "b.gguf")
+    for path in APIS:
+        body = request_for(path, "hello " * 20, max_tokens=8, seed=1, model="b")
+        reply = server.json(path, body, key)
+        assert (reply["model"], text_of(path, reply)) == ("b", text_of(path, alone.json(path, body)))
+    assert [prompt_counts(server, path, body, {"x-api-key": name})[1] > 0 for name in ("one", "two")] == [True, False]
+    assert text_of(COMPLETIONS, ask(server, "a", headers=key)) != text_of(COMPLETIONS, ask(server, "b", headers=key))
+
+    error = server.json(MESSAGES, request_for(MESSAGES, model="b", temperature="hot"), key, status=400)
+    assert (error["type"], error["error"]["message"]) == ("error", "`temperature` must be a number")
+    error = ask(server, "gpt-5", headers=key, status=404)["error"]
+    assert (error["code"], error["message"]) == (
+        "model_not_found",
+        "there is no model 'gpt-5'; there are: a, b, broken, c",
+    )
+    assert server.json("/props", headers=key)["role"] == "router"
+    assert server.json("/props?model=%62", headers=key)["model_alias"] == "b"
+    assert server.json("/v1/models/b", headers=key)["max_model_len"] == 4096
+
+
+def test_the_oldest_model_gives_way_but_not_to_one_that_cannot_load(route):
+    server = route("--models-max", 2)
+    for name in "aba":
+        ask(server, name)
+    assert "broken.gguf" in ask(server, "broken", status=500)["error"]["message"]
+    assert loaded(server) == "ab"
+    assert server.json("/v1/models/broken")["status"]["failed"]
+    assert server.json("/models/load", {"model": "c"}) == {"success": True}
+    assert loaded(server) == "ac"
+    assert server.json("/models/unload", {"model": "a"}) == {"success": True}
+    assert (loaded(server), list(workers(server))) == ("c", ["c"])
+    server.json("/models/unload", {"model": "a"}, status=400)
+    server.json("/tokenize?autoload=false", {"model": "a"}, status=400)
+
+
+def test_models_share_the_memory(route, sluice, folder, device, tmp_path):
+    (tmp_path / "presets.ini").write_text(f"[huge]\nmodel = {folder / 'a.gguf'}\nc = 1000000\n[*]\nc = 4096\n")
+    *_, flag, room = room_for(2.5, sluice, folder, device, "-c", 4096, "-np", 4)
+    server = route(flag, room, "--models-preset", tmp_path / "presets.ini")
+    for name in "abc":
+        ask(server, name)
+    assert loaded(server) == "bc"
+    assert "does not fit" in ask(server, "huge", status=500)["error"]["message"]
+    assert loaded(server) == "bc"
+
+
+def test_a_busy_model_is_not_unloaded_and_does_not_keep_others_waiting_for_ever(route):
+    server = route("--models-max", 1)
+    stream = server.stream(COMPLETIONS, ENDLESS | {"model": "a"})
+    next(stream)
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(ask, server, "b")
+        wait_until(lambda: states(server)["b"] == "loading")
+        for _ in range(20):
+            next(stream)
+        assert loaded(server) == "a"
+        stream.close()
+        assert waiting.result()["model"] == "b"
+    assert loaded(server) == "b"
+
+
+def test_a_crash_fails_only_that_models_requests(route):
+    server = route()
+    expected = text_of(COMPLETIONS, ask(server, "a"))
+    ask(server, "b")
+    stream = server.stream(COMPLETIONS, ENDLESS | {"model": "a"})
+    next(stream)
+    before = workers(server)
+    os.kill(before["a"], signal.SIGKILL)
+    assert "has ended" in list(stream)[-1]["error"]["message"]
+    wait_until(lambda: loaded(server) == "b")
+    assert server.json("/v1/models/a")["status"]["exit_code"] == 137
+    assert text_of(COMPLETIONS, ask(server, "a")) == expected
+    after = workers(server)
+    assert after["b"] == before["b"]
+
+    server.process.kill()
+    server.process.wait()
+    wait_until(lambda: all(map(has_ended, after.values())))
+
+
+def test_presets_lie_under_the_command_line_and_can_be_reloaded(route, sluice, folder, tmp_path):
+    file = tmp_path / "presets.ini"
+    lines = [
+        "\ufeffversion = 1",
+        "[*]",
+        "c = 512 ; for all",
+        "temp = 0.25",
+        "[ a ]",
+        "LLAMA_ARG_CTX_SIZE=768",
+        "top-k = 7",
+    ]
+    lines += ["alias = first,one", "load-on-startup = true", "# another", "[mine]", f"model = {folder / 'b.gguf'}"]
+    file.write_bytes("\r\n".join([*lines, "[typo]", "ctx-sise = 1"]).encode())
+    server = route("--models-preset", file, "--top-k", 3)
+    wait_until(lambda: loaded(server) == "a")
+
+    def settings(name):
+        own = server.json(f"/props?model={name}")["default_generation_settings"]
+        return own["n_ctx"], own["params"]["temperature"], own["params"]["top_k"]
+
+    assert (settings("one"), settings("mine")) == ((768, 0.25, 3), (512, 0.25, 3))
+    assert "ctx-sise" in ask(server, "typo", status=500)["error"]["message"]
+    file.write_text("\n".join([*lines, "c = 256"]))
+    server.json("/models?reload=1")
+    assert settings("mine")[0] == 256 and "typo" not in states(server)
+
+    for text, complaint in [("[a]\nc 512", "line 2"), ("c = 512", "in no section"), ("[a]\napi-key = k", "API key")]:
+        file.write_text(text)
+        assert complaint in sluice.fails("serve", "--port", 0, "--models-dir", folder, "--models-preset", file)
+
+
+def test_the_hubs_cache_is_served_and_a_request_downloads_nothing(route, sluice, folder, tmp_path, monkeypatch):
+    hub = MockHub()
+    try:
+        hub.files = {"model-Q8_0.gguf": (folder / "a.gguf").read_bytes()}
+        monkeypatch.setenv("HF_ENDPOINT", hub.urls[0])
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+        (tmp_path / "presets.ini").write_text(f"[remote]\nhf-repo = {hub.repository}\n")
+        server = route("--models-preset", tmp_path / "presets.ini")
+        ask(server, hub.repository, status=404)
+        ask(server, "remote", status=500)
+        assert not hub.tokens_seen["hub"]
+        sluice("pull", hub.repository)
+    finally:
+        hub.close()
+    assert ask(server, hub.repository.upper())["model"] == f"{hub.repository}:Q8_0"
+    assert text_of(COMPLETIONS, ask(server, "remote")) == text_of(COMPLETIONS, ask(server, "a"))
+
+
+@pytest.mark.parametrize("many", [False, True])
+def test_an_idle_model_sleeps_and_wakes_with_the_same_bits(route, serve, folder, many):
+    flags = ("--sleep-idle-seconds", 1, "-a", "a")
+    server = route(*flags[:2]) if many else serve(*flags, model=folder / "a.gguf")
+    body = request_for(CHAT, "1" * 700, max_tokens=4, seed=1, logprobs=True, model="a")
+    first = server.json(CHAT, body)
+    wait_until(lambda: server.json("/props?model=a")["is_sleeping"] and states(server)["a"] == "sleeping")
+    assert server.json("/health") == {"status": "ok"}
+    assert b"sluice_generated_tokens_total" in server.fetch("/metrics?model=a").data
+    assert server.json("/props?model=a")["is_sleeping"]
+    second = server.json(CHAT, body)
+    assert second["choices"] == first["choices"]
+
+
+def test_soak(route, sluice, folder, device, tmp_path):
+    """Three models with room for two, conversations too many for the device, and a kill in the middle."""
+    flags = room_for(2.5, sluice, folder, device, "-c", 1024, "-np", 4)
+    rng = random.Random(0)
+    requests = []
+    for seed in range(12):
+        path, text = APIS[seed % len(APIS)], "".join(rng.choices("0123456789", k=300))
+        requests.append((path, request_for(path, text, rng.randint(1, 12), seed=seed, model="abc"[seed // 4])))
+    server = route(*flags, port=(port := free_port()))
+    expected = [text_of(path, server.json(path, body | {"cache_prompt": False})) for path, body in requests]
+    killed = threading.Event()
+
+    def client(seed, deadline):
+        rng, counts = random.Random(seed), Counter()
+        while time.monotonic() < deadline or not counts["replies"]:
+            index = rng.randrange(len(requests))
+            path, body = requests[index]
+            try:
+                if rng.random() < 0.25:
+                    connection = server.send(path, body | {"stream": True})
+                    time.sleep(rng.random() / 10)
+                    connection.close()
+                    counts["hang-ups"] += 1
+                else:
+                    assert server.text(path, body) == expected[index]
+                    counts["replies"] += 1
+            except OSError:
+                assert killed.is_set()
+                break
+        return counts
+
+    half = float(os.environ.get("SLUICE_SOAK_SECONDS", "6")) / 2
+    with ThreadPoolExecutor(8) as pool:
+        first = [pool.submit(client, seed, float("inf")) for seed in range(8)]
+        time.sleep(half)
+        killed.set()
+        server.process.kill()
+        server.process.wait()
+        counts = sum((each.result() for each in first), Counter())
+        server = route(*flags, port=port)
+        killed.clear()
+        deadline = time.monotonic() + half
+        counts += sum(pool.map(lambda seed: client(seed, deadline), range(8, 16)), Counter())
+
+    assert [text_of(path, server.json(path, body)) for path, body in requests] == expected
+    print(f"{dict(counts)}, {server.log().count('to make room')} unloads after the restart")
+    assert len(loaded(server)) == 2
+    assert server.metrics()["sluice_http_responses_total/5xx"] == 0
