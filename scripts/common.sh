@@ -47,7 +47,8 @@ install_build_packages() {
   local boost=libboost-dev
   if grep -qsx 'VERSION_CODENAME=bookworm' /etc/os-release; then boost=libboost1.81-dev; fi
   install_packages g++=g++ cmake=cmake ninja-build=ninja pkgconf=pkg-config ca-certificates "$boost" \
-    libcurl4-openssl-dev libedit-dev libfmt-dev libpcre2-dev libssl-dev libutf8proc-dev nlohmann-json3-dev "$@"
+    libcurl4-openssl-dev libedit-dev libfmt-dev libpcre2-dev libssl-dev libutf8proc-dev libxxhash-dev \
+    nlohmann-json3-dev "$@"
 }
 
 install_test_packages() { install_build_packages python3=python3 libgmock-dev libgtest-dev "$@"; }

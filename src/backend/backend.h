@@ -2,6 +2,7 @@
 
 #include <bitset>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -67,6 +68,7 @@ struct Assessment {
 struct DeviceInfo {
   std::string name;  // as --device takes it: cpu, cuda:0
   std::string description;
+  std::string identity;  // its model and driver, which with the build decide its bits
   int64_t total_bytes = 0;
   int64_t free_bytes = 0;
   int64_t driver_bytes = 0;  // that the driver takes for this process, already left out of free_bytes
@@ -76,14 +78,24 @@ struct DeviceInfo {
   int preferred_prompt_rows = 0;  // the default of -ub
 };
 
-// Host memory for one page in every slot of a pool. Its copies take effect in order with the program's steps, and may
-// be queued as those are. It is destroyed before its program.
-class HostPage {
- public:
-  virtual ~HostPage() = default;
+// Some of the bytes of a page, which has every slot of its pool end to end, and their place in a HostBlock.
+struct PagePart {
+  int pool = 0;
+  int64_t first = 0;  // within the page
+  int64_t bytes = 0;
+  int64_t offset = 0;  // within the block
+};
 
-  virtual void save(PageId from) = 0;
-  virtual void load(PageId to) = 0;
+// Host memory for pages. Its copies take effect in order with the program's steps, and may be queued as those are. It
+// is destroyed before its program.
+class HostBlock {
+ public:
+  virtual ~HostBlock() = default;
+
+  // Bytes that a queued copy uses may be touched only after a fence.
+  virtual std::span<std::byte> bytes() const = 0;
+  virtual void save(PageId from, const PagePart& part) = 0;
+  virtual void load(PageId to, const PagePart& part) = 0;
 };
 
 // A plan that is ready to run, with its weights and cache. One thread at a time uses it, and no step allocates.
@@ -102,10 +114,13 @@ class Program {
   // Copies a page in every slot of the pool, so that a sequence can go on from part of a shared page.
   virtual void copy_page(int pool, PageId from, PageId to) = 0;
 
-  // What a host page of the pool takes.
   virtual int64_t page_bytes(int pool) const = 0;
-  // Null if the host has no memory for one.
-  virtual std::unique_ptr<HostPage> make_host_page(int pool) = 0;
+  // Null if the host has no memory for it. Any thread may call this at any time.
+  virtual std::unique_ptr<HostBlock> make_host_block(int64_t bytes) = 0;
+
+  // A call that returns once all that is queued now has taken effect. Any thread may make it while the program lasts.
+  using Fence = std::function<void()>;
+  virtual Fence fence() = 0;
 };
 
 class Backend {

@@ -26,10 +26,11 @@ Key Cache::OpenSequence::key_at(int position, Token token) const {
   return last >= 0 && position - media[last].first < media[last].count ? media_keys[last] : token;
 }
 
-Cache::Cache(const Shape& shape, PageMover& mover) : sequences_(shape.sequences), mover_(mover) {
+Cache::Cache(const Shape& shape, PageMover& mover, PageArchive* archive)
+    : sequences_(shape.sequences + 1), mover_(mover), archive_(archive), host_pages_(mover) {
   for (size_t pool = 0; pool < shape.pools.size(); ++pool) {
-    pools_.push_back({shape.pools[pool], PagePool(shape.pages[pool]),
-                      PagePool(shape.host_pages.empty() ? 0 : shape.host_pages[pool])});
+    pools_.push_back(
+        {shape.pools[pool], PagePool(shape.pages[pool]), shape.host_bytes.empty() ? 0 : shape.host_bytes[pool]});
   }
 }
 
@@ -43,6 +44,10 @@ Cache::Occupancy Cache::occupancy() const {
     sum.idle += pool.pages.idle();
   }
   return sum;
+}
+
+int Cache::displaced_by(int pool, int pages) const {
+  return std::clamp(pages - pools_[pool].pages.free(), 0, pools_[pool].pages.idle());
 }
 
 bool Cache::extend(int sequence, int end, int drafted) {
@@ -105,6 +110,7 @@ void Cache::publish_tail(OpenSequence& open) {
   if (shared < length) {
     if (node != nullptr && shared == std::ssize(node->keys)) forget(*node);  // the tail begins with all of it
     node = &tree_.add(*open.node, open.tail, pools_.size());
+    name(open, *node);
   }
   mark_for_saving(*node, open.resume_points);
 
@@ -114,16 +120,20 @@ void Cache::publish_tail(OpenSequence& open) {
     if (pool.is_state() && step == open.step_ends.end()) continue;
     PageId& own = open.holdings[index]
                       .table[pool.is_state() ? step - open.step_ends.begin() : (open.committed - 1) / kPageTokens];
-    PageId& known = node->pages[index].device;
-    if (known == kNoPage) {
-      known = own;
+    if (own == kNoPage) continue;  // a restore has only the pages that its end needs
+    NodePage& page = node->pages[index];
+    if (page.device == kNoPage) {
+      page.restored = &open == &sequences_.back() && page.host == kNoPage;
+      page.device = own;
       pool.pages.index(own, node);
+      if (pool.keeps_all() && page.host != kNoPage) host_pages_.remove(std::exchange(page.host, kNoPage));
     } else if (whole) {  // the same bits twice: keep one copy
-      pool.pages.hold(known);
+      pool.pages.hold(page.device);
       pool.pages.release(own);
-      own = known;
+      own = page.device;
     }
   }
+  archive_key_pages(open, *node);
 
   open.tail.clear();
   if (!whole) return;
@@ -161,8 +171,13 @@ void Cache::close(int sequence) {
   OpenSequence& open = sequences_[sequence];
   if (open.sharing && !open.resume_points.empty()) {
     open.resume_points.push_back(open.committed);
-    for (PrefixNode* node = open.node; node->parent != nullptr; node = node->parent) {
+    const auto is_needed = [&](const PrefixNode& node) {
+      return std::ranges::any_of(
+          pools_, [&](const Pool& pool) { return !pool.keeps_all() && pool.resumes_from(node, open.committed); });
+    };
+    for (PrefixNode* node = open.node; node->parent != nullptr && is_needed(*node); node = node->parent) {
       mark_for_saving(*node, std::span(open.resume_points).last(1));
+      archive_key_pages(open, *node);
     }
   }
   publish_tail(open);

@@ -4,21 +4,12 @@
 #include <span>
 #include <vector>
 
+#include "cache/host_pages.h"
+#include "cache/page_mover.h"
 #include "cache/page_pool.h"
 #include "cache/prefix_tree.h"
 
 namespace sluice {
-
-// Moves the cache's data. Host pages have ids of their own, from 0 in each pool.
-class PageMover {
- public:
-  virtual ~PageMover() = default;
-
-  virtual void copy(int pool, PageId from, PageId to) = 0;
-  // Returns false if that host page is new, and there is no memory for it.
-  virtual bool save(int pool, PageId from, PageId host_page) = 0;
-  virtual void load(int pool, PageId host_page, PageId to) = 0;
-};
 
 // Decides which pages hold each sequence's past, and remembers them by their prefixes for later prompts. It moves no
 // data but through a PageMover, and counts on steps and moves taking effect in order: a page that is given up may be
@@ -26,14 +17,15 @@ class PageMover {
 //
 // A sequence is opened, then extended for each step, whose positions are later committed or rolled back.
 //
-// Window and State pools are too small to keep a conversation's past. So a sequence names resume points, and a page
-// that one of those needs is saved on the host when it must leave the device.
+// A page that must leave the device is saved on the host if a later prompt may need it. Window and State pools are too
+// large to keep for every position, so a sequence names resume points, and only their pages are saved. Whole pages also
+// go to an archive as soon as they are committed, if there is one.
 class Cache {
  public:
   struct Shape {
     std::vector<Retention> pools;
-    std::vector<int> pages;       // in each pool
-    std::vector<int> host_pages;  // likewise, but none where all positions are kept; may be empty
+    std::vector<int> pages;           // in each pool
+    std::vector<int64_t> host_bytes;  // of a saved page of each pool; empty if none are saved
     int sequences = 1;
   };
 
@@ -45,12 +37,26 @@ class Cache {
     int media = 0;   // likewise
   };
 
-  // The mover must outlive it.
-  Cache(const Shape& shape, PageMover& mover);
+  // How a sequence came by the prefix that it started from, in tokens.
+  struct Origins {
+    int matched = 0;    // known for its owner, whether or not it could resume there
+    int from_ram = 0;   // beyond what the device alone would have served
+    int from_disk = 0;  // beyond what the device and RAM would have
+  };
+
+  // A page on the device that is to be filled from the archive.
+  struct Missing {
+    PageName name;
+    PageId page = kNoPage;
+  };
+
+  // The mover and the archive must outlive it.
+  Cache(const Shape& shape, PageMover& mover, PageArchive* archive = nullptr);
 
   // Starts a sequence from the longest prefix of `reusable` at which every pool can resume, and returns its length.
   // Pools that keep all positions set aside pages for `length` of them. Without room, it changes nothing.
-  // `resume_points` are positions. If there are any, the position where it is closed is another.
+  // `resume_points` are positions. If there are any, the position where it is closed is another; if none, nothing of it
+  // is saved.
   std::optional<int> open(int sequence, const Prefix& reusable, int length, std::span<const int> resume_points = {});
 
   // How much of `prefix` begins a cached sequence, whether or not it can resume there.
@@ -82,7 +88,21 @@ class Cache {
   // With a State pool a prompt resumes only where a step ended at a page's edge, and a step is committed only whole.
   bool has_state() const;
 
+  const Origins& origins(int sequence) const { return sequences_[sequence].origins; }
+
+  // Whether the archive would let a prompt resume later than the device and RAM do.
+  bool archive_has_more(const Prefix& reusable) const;
+  // If it would, and a sequence of `length` has room, sets aside pages for what is missing. One restore at a time.
+  std::vector<Missing> begin_restore(const Prefix& reusable, int length);
+  // The others have been filled, and now serve any prompt.
+  void end_restore(std::span<const Missing> failed);
+
+  // Moves every idle page to the host, as far as there is room.
+  void vacate_device();
+
   Occupancy occupancy() const;
+  // How many idle pages would leave the device if `pages` more were wanted of the pool.
+  int displaced_by(int pool, int pages) const;
 
   // Fails, saying how, if the books do not balance.
   void check() const;
@@ -91,7 +111,7 @@ class Cache {
   struct Pool {
     Retention retention;
     PagePool pages;
-    PagePool host_pages;
+    int64_t host_bytes = 0;
 
     bool is_state() const { return retention.rule == Retention::Rule::State; }
     bool keeps_all() const { return retention.rule == Retention::Rule::All; }
@@ -99,6 +119,7 @@ class Cache {
     int first_page(int position) const;
     // Whether a prompt needs the node's page to resume at `point`, or at the page's edge before it.
     bool resumes_from(const PrefixNode& node, int point) const;
+    int first_restored(int pages, int pages_in_tree) const;
   };
 
   struct Holding {
@@ -118,6 +139,8 @@ class Cache {
     std::vector<int> resume_points;
     std::vector<Media> media;
     std::vector<Key> media_keys;  // one for each of `media`, held while it is open
+    Origins origins;
+    Stamp opened;
 
     Key key_at(int position, Token token) const;
   };
@@ -125,6 +148,12 @@ class Cache {
   struct Hit {
     std::vector<PrefixNode*> path;  // a node for each page, of which the last may be used in part
     int length = 0;
+
+    std::span<PrefixNode* const> whole_pages() const { return std::span(path).first(length / kPageTokens); }
+    void cut_to(size_t pages) {
+      path.resize(pages);
+      length = static_cast<int>(pages) * kPageTokens;
+    }
   };
 
   // cache.cpp: an open sequence
@@ -135,20 +164,33 @@ class Cache {
 
   // resuming.cpp: opening one
   Hit match(const Prefix& prefix) const;
-  Hit find(const Prefix& prefix) const;
+  Hit resumable(Hit hit, Tier tier) const;
   std::span<PrefixNode* const> sources(int pool, const Hit& hit) const;
-  bool can_resume(const Hit& hit) const;
-  bool has_room(const Hit& hit, int length) const;
-  void hold_sources(const Hit& hit);
+  bool can_resume(const Hit& hit, Tier tier) const;
+  int pages_needed(int pool, const Hit& hit, int length) const;
+  void begin(OpenSequence& open, const Prefix& prefix, const Hit& hit, std::span<const int> resume_points);
+  void hold_sources(int pool, const Hit& hit);
   void take_shared_pages(int pool, OpenSequence& open, const Hit& hit);
   void copy_last_page(OpenSequence& open, const PrefixNode& source);
 
   // eviction.cpp: making room
   PageId allocate(int pool);
-  void mark_for_saving(PrefixNode& node, std::span<const int> resume_points) const;
-  void save(int pool, PrefixNode& node);
+  void evict_longest_idle(int pool);
+  void evict_from_host(int pool, PrefixNode& node);
+  void drop_if_useless(int pool, PrefixNode& node);
+  void set_worth(NodePage& page, Worth worth);
+  void mark_for_saving(PrefixNode& node, std::span<const int> resume_points);
+  void demote_passed_points(const OpenSequence& open, PrefixNode& node);
   void forget(PrefixNode& leaf);
   void prune(PrefixNode* node);
+
+  // archiving.cpp: to and from the archive
+  Digest root_digest(std::string_view owner) const;
+  void name(const OpenSequence& open, PrefixNode& node) const;
+  void archive_key_pages(const OpenSequence& open, const PrefixNode& node);
+  void archive_page(const OpenSequence& open, const PrefixNode& node, int pool);
+  std::vector<Digest> reachable_pages(const Prefix& prefix, const Hit& matched) const;
+  std::vector<Digest> restorable_pages(const Prefix& prefix, const Hit& matched) const;
 
   // check.cpp
   void check_sequence(const OpenSequence& open) const;
@@ -156,8 +198,11 @@ class Cache {
 
   std::vector<Pool> pools_;
   PrefixTree tree_;
-  std::vector<OpenSequence> sequences_;
+  std::vector<OpenSequence> sequences_;  // the last is for restores
+  std::vector<Token> restored_tokens_;
   PageMover& mover_;
+  PageArchive* archive_;
+  HostPages host_pages_;
 };
 
 }  // namespace sluice

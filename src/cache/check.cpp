@@ -12,8 +12,6 @@ void Cache::check() const {
   for (size_t index = 0; index < pools_.size(); ++index) {
     const PagePool& pages = pools_[index].pages;
     pages.check();
-    pools_[index].host_pages.check();
-    require(pools_[index].host_pages.used() == 0, "a host page of pool {} is still held", index);
     std::vector<int> holders(pages.size());
     for (const OpenSequence& open : sequences_) {
       if (open.node == nullptr) continue;
@@ -26,7 +24,7 @@ void Cache::check() const {
               holders[page], pages.holders(page));
     }
   }
-  for (const OpenSequence& open : sequences_) {
+  for (const OpenSequence& open : std::span(sequences_).first(sequences_.size() - 1)) {
     if (open.node != nullptr) check_sequence(open);
   }
   check_tree();
@@ -54,6 +52,7 @@ void Cache::check_sequence(const OpenSequence& open) const {
 
 void Cache::check_tree() const {
   std::vector<int> in_tree(pools_.size());
+  int on_host = 0;
   for (std::vector<const PrefixNode*> unvisited = tree_.roots(); !unvisited.empty();) {
     const PrefixNode& node = *unvisited.back();
     unvisited.pop_back();
@@ -77,20 +76,28 @@ void Cache::check_tree() const {
     bool useful = !node.children.empty() || node.pins > 0;
     for (size_t pool = 0; pool < pools_.size(); ++pool) {
       const NodePage& page = node.pages[pool];
-      require(page.device == kNoPage ? !pools_[pool].keeps_all() : pools_[pool].pages.node(page.device) == &node,
+      require(page.device == kNoPage || pools_[pool].pages.node(page.device) == &node,
               "a node and pool {} disagree about its page", pool);
-      require(page.host == kNoPage || pools_[pool].host_pages.node(page.host) == &node,
-              "a node and pool {} disagree about its host page", pool);
+      if (page.host != kNoPage) {
+        const HostPages::Entry& entry = host_pages_.at(page.host);
+        require(entry.node == &node && entry.worth == page.worth && !entry.held,
+                "a node and the host disagree about its page of pool {}", pool);
+        ++on_host;
+      }
+      if (pools_[pool].keeps_all()) {
+        require((page.device == kNoPage) != (page.host == kNoPage), "a page of pool {} is not in just one place", pool);
+        require(page.device == kNoPage || node.begin == 0 || node.parent->pages[pool].device != kNoPage,
+                "a page of pool {} left the device before one that follows it", pool);
+      }
       useful = useful || page.exists();
-      in_tree[pool] += static_cast<int>(page.device != kNoPage) + static_cast<int>(page.host != kNoPage);
+      in_tree[pool] += static_cast<int>(page.device != kNoPage);
     }
     require(useful, "a node without pages was not pruned");
   }
+  require(on_host == host_pages_.size(), "the host has a page whose node is gone");
   for (size_t pool = 0; pool < pools_.size(); ++pool) {
-    for (const PagePool* pages : {&pools_[pool].pages, &pools_[pool].host_pages}) {
-      for (PageId page = 0; page < pages->size(); ++page)
-        in_tree[pool] -= static_cast<int>(pages->node(page) != nullptr);
-    }
+    const PagePool& pages = pools_[pool].pages;
+    for (PageId page = 0; page < pages.size(); ++page) in_tree[pool] -= static_cast<int>(pages.node(page) != nullptr);
     require(in_tree[pool] == 0, "pool {} has a page whose node is gone", pool);
   }
 }

@@ -6,57 +6,92 @@
 #include "cache/cache.h"
 
 namespace sluice {
+namespace {
+
+// A conversation's first resume points serve others with its system message, and its last serve its own next turn.
+constexpr int kKeyPointsAtEachEnd = 2;
+
+}  // namespace
 
 PageId Cache::allocate(int pool) {
-  PagePool& pages = pools_[pool].pages;
-  if (pages.free() == 0) {
-    PrefixNode* node = pages.node(pages.longest_idle());
-    if (pools_[pool].keeps_all()) {  // without this page, the node's others are of no use
-      forget(*std::exchange(node, node->parent));
-    } else {
-      if (node->pages[pool].worth_saving) save(pool, *node);
-      pages.unindex(std::exchange(node->pages[pool].device, kNoPage));
-    }
-    prune(node);
-  }
-  return pages.take();
+  while (pools_[pool].pages.free() == 0) evict_longest_idle(pool);
+  return pools_[pool].pages.take();
 }
 
-void Cache::mark_for_saving(PrefixNode& node, std::span<const int> resume_points) const {
+void Cache::vacate_device() {
+  for (int pool = 0; pool < std::ssize(pools_); ++pool) {
+    while (pools_[pool].pages.idle() > 0) evict_longest_idle(pool);
+  }
+}
+
+// If the host must make room first, it does only that, since the page itself may go with what is given up.
+void Cache::evict_longest_idle(int pool) {
+  PagePool& pages = pools_[pool].pages;
+  PrefixNode& node = *pages.node(pages.longest_idle());
+  NodePage& page = node.pages[pool];
+  const int64_t bytes = pools_[pool].host_bytes;
+  if (page.host != kNoPage) {
+    host_pages_.set_worth(page.host, page.worth);  // it is as good as saved now
+  } else if (page.worth != Worth::None && bytes > 0) {
+    if (const std::optional<PageId> saved = mover_.save(pool, page.device)) {
+      page.host = *saved;
+      host_pages_.add(page.host, {.node = &node, .pool = pool, .worth = page.worth, .bytes = bytes});
+    } else if (const HostPages::Entry* victim = host_pages_.victim(page.worth, bytes)) {
+      return evict_from_host(victim->pool, *victim->node);
+    }
+  }
+  pages.unindex(std::exchange(page.device, kNoPage));
+  drop_if_useless(pool, node);
+}
+
+void Cache::evict_from_host(int pool, PrefixNode& node) {
+  host_pages_.remove(std::exchange(node.pages[pool].host, kNoPage));
+  drop_if_useless(pool, node);
+}
+
+// Without a page that keeps all positions, the node's others are of no use, and nor is any node below it.
+void Cache::drop_if_useless(int pool, PrefixNode& node) {
+  if (!pools_[pool].keeps_all() || node.pages[pool].exists()) return prune(&node);
+  PrefixNode* const parent = node.parent;
+  for (PrefixNode* next = &node; next != parent;) {
+    while (!next->children.empty()) next = next->children.back().get();
+    forget(*std::exchange(next, next->parent));
+  }
+  prune(parent);
+}
+
+void Cache::set_worth(NodePage& page, Worth worth) {
+  if (std::exchange(page.worth, worth) != worth && page.host != kNoPage) host_pages_.set_worth(page.host, worth);
+}
+
+void Cache::mark_for_saving(PrefixNode& node, std::span<const int> resume_points) {
+  const int count = static_cast<int>(resume_points.size());
   for (size_t index = 0; index < pools_.size(); ++index) {
     const Pool& pool = pools_[index];
-    if (pool.host_pages.size() == 0) continue;
-    const auto needs_it = [&](int point) { return pool.resumes_from(node, point); };
-    if (std::ranges::any_of(resume_points, needs_it)) node.pages[index].worth_saving = true;
+    NodePage& page = node.pages[index];
+    for (int point = 0; point < count && page.worth != Worth::Key; ++point) {
+      if (!pool.keeps_all() && !pool.resumes_from(node, resume_points[point])) continue;
+      const bool is_key = point < kKeyPointsAtEachEnd || point >= count - kKeyPointsAtEachEnd;
+      set_worth(page, is_key ? Worth::Key : Worth::Spare);
+    }
   }
 }
 
-// The host gives up its longest idle page if it must. If it has none, nothing is saved.
-void Cache::save(int pool, PrefixNode& node) {
-  PagePool& host_pages = pools_[pool].host_pages;
-  NodePage& page = node.pages[pool];
-  if (page.host != kNoPage) {  // it is as good as saved now
-    host_pages.hold(page.host);
-    return host_pages.release(page.host);
+// Where a conversation has gone on, the ends of its earlier turns are needed only for edits.
+void Cache::demote_passed_points(const OpenSequence& open, PrefixNode& node) {
+  for (int pool = 0; pool < std::ssize(pools_); ++pool) {
+    if (pools_[pool].keeps_all() || node.pages[pool].worth != Worth::Key) continue;
+    if (pools_[pool].resumes_from(node, open.committed)) continue;
+    set_worth(node.pages[pool], Worth::Spare);
+    archive_page(open, node, pool);
   }
-  const auto save_in_free_page = [&] {
-    const PageId target = host_pages.take();
-    if (mover_.save(pool, page.device, target)) host_pages.index(page.host = target, &node);
-    host_pages.release(target);
-  };
-  if (host_pages.free() > 0) save_in_free_page();
-  if (page.host != kNoPage || host_pages.idle() == 0) return;
-  PrefixNode* loser = host_pages.node(host_pages.longest_idle());
-  host_pages.unindex(std::exchange(loser->pages[pool].host, kNoPage));
-  prune(loser);
-  save_in_free_page();
 }
 
 void Cache::forget(PrefixNode& leaf) {
   for (size_t pool = 0; pool < pools_.size(); ++pool) {
     const NodePage& page = leaf.pages[pool];
     if (page.device != kNoPage) pools_[pool].pages.unindex(page.device);
-    if (page.host != kNoPage) pools_[pool].host_pages.unindex(page.host);
+    if (page.host != kNoPage) host_pages_.remove(page.host);
   }
   tree_.remove(leaf);
 }

@@ -2,16 +2,13 @@
 
 // What the cache knows a sequence by.
 
-#include <array>
-#include <cstdint>
 #include <span>
 #include <string_view>
 
 #include "base/token.h"
+#include "cache/digest.h"
 
 namespace sluice {
-
-using Digest = std::array<uint8_t, 32>;
 
 // Positions of a prompt that stand for something other than text, such as an image. Their tokens are placeholders.
 struct Media {

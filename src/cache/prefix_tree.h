@@ -11,13 +11,28 @@
 
 namespace sluice {
 
+// What becomes of a page that must leave the device.
+enum class Worth : uint8_t {
+  None,   // it is dropped
+  Spare,  // only an edit would resume from it, so it goes to RAM while there is room
+  Key,    // a next turn or a new conversation needs it, so it goes to RAM and to the archive
+};
+
+// Where a prompt's pages come from, nearest first.
+enum class Tier : uint8_t { Device, Ram, Disk };
+
 // Where a pool keeps a node's page: in either place, in both or nowhere.
 struct NodePage {
   PageId device = kNoPage;
   PageId host = kNoPage;
-  bool worth_saving = false;  // a resume point needs it
+  Worth worth = Worth::None;
+  bool restored = false;  // it came from the archive, and no sequence has used it yet
 
   bool exists() const { return device != kNoPage || host != kNoPage; }
+  bool is_within(Tier tier) const {
+    if (restored && tier != Tier::Disk) return false;
+    return tier == Tier::Device ? device != kNoPage : exists();
+  }
 };
 
 // The keys of one page. Only a node with a whole page of them has children.
@@ -27,6 +42,7 @@ struct PrefixNode {
   PrefixNode* parent = nullptr;
   int begin = 0;  // the position of its first key
   std::vector<Key> keys;
+  Digest digest{};                                    // that names its pages, if there is an archive
   std::vector<NodePage> pages;                        // one a pool
   std::vector<std::unique_ptr<PrefixNode>> children;  // sorted by their keys, of which none is a prefix of another
   int pins = 0;                                       // sequences that will add their next page below it

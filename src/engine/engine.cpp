@@ -7,17 +7,27 @@
 
 namespace sluice {
 
-Engine::Engine(Backend& backend, const Workload& model, const EngineOptions& options, const Workload& draft_model)
+Engine::Engine(Backend& backend, const Workload& model, const EngineOptions& options, const Workload& draft_model,
+               KeptConversations&& kept)
     : limits_(model.limits),
       vocabulary_(model.plan->vocabulary()),
       generates_(model.plan->generates()),
       needs_whole_runs_(model.plan->needs_whole_runs()),
       options_(options),
-      scheduler_(std::make_unique<Scheduler>(backend, model, options, draft_model)),
+      scheduler_(std::make_unique<Scheduler>(backend, model, options, draft_model, std::move(kept))),
       metrics_(scheduler_->metrics()),
       thread_([this] { run(); }) {}
 
 Engine::~Engine() {
+  if (thread_.joinable()) end_thread();
+}
+
+KeptConversations Engine::stop() {
+  end_thread();
+  return failure() ? nullptr : scheduler_->keep_conversations();
+}
+
+void Engine::end_thread() {
   {
     const std::lock_guard lock(mutex_);
     draining_ = stopping_ = true;

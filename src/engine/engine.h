@@ -29,8 +29,10 @@ struct Sequence;
 class Engine {
  public:
   // Loads the weights. The back end must outlive the engine. `draft_model` is for DraftOptions::Source::Model.
-  Engine(Backend& backend, const Workload& model, const EngineOptions& options = {}, const Workload& draft_model = {});
-  // Cancels what is unfinished.
+  // `kept` is taken only once the weights are loaded, so it is still the caller's if that fails.
+  Engine(Backend& backend, const Workload& model, const EngineOptions& options = {}, const Workload& draft_model = {},
+         KeptConversations&& kept = {});
+  // Cancels what is unfinished, and finishes writing to the cache's folder.
   ~Engine();
 
   Generation submit(Request request);
@@ -39,6 +41,10 @@ class Engine {
 
   // Refuses requests from now on, and waits at most `patience` for those it has. Returns whether they have all ended.
   bool drain(Clock::duration patience);
+
+  // Cancels what is unfinished, and moves what the device has cached to RAM, as far as there is room. Null if the
+  // engine has failed. It refuses requests from then on, and should be destroyed before another takes these.
+  KeptConversations stop();
 
   // Why the device or a model's file failed, if one has. Its requests have then failed, and new ones are refused.
   std::optional<std::string> failure() const;
@@ -49,6 +55,7 @@ class Engine {
   int vocabulary() const { return vocabulary_; }
 
  private:
+  void end_thread();
   void run();
   bool take_requests();
   void fail_all(std::string cause);

@@ -11,7 +11,7 @@ struct EngineMetrics {
   int pages = 0;    // over all pools
   int used_pages = 0;
   int cached_pages = 0;         // kept for reuse, and not in use
-  int64_t cache_ram_bytes = 0;  // taken from the host for resume points
+  int64_t cache_ram_bytes = 0;  // of pages in the RAM tier
   int64_t cache_ram_limit = 0;
 
   // Since the start.

@@ -1,9 +1,12 @@
 #pragma once
 
+#include <filesystem>
 #include <functional>
+#include <memory>
 #include <optional>
 
 #include "backend/backend.h"
+#include "cache/digest.h"
 
 namespace sluice {
 
@@ -32,11 +35,22 @@ struct EngineOptions {
   bool launch_ahead = true;    // keeps two steps in flight; of no use where the host itself computes
   bool prompts_first = false;  // no sequence generates while another has prompt left, so that a batch runs in step
   DraftOptions draft;
-  // Bytes of host memory for resume points. Unset: a quarter of what is free once the model is loaded, up to 8 GiB.
+  // Bytes of RAM for pages that leave the device. Unset: a quarter of what is free once the model is loaded, up to 8
+  // GiB.
   std::optional<int64_t> cache_ram = 0;
-  // Throws if the weights' files have changed, since a back end may read a table from them at any step.
+  std::filesystem::path cache_dir;         // empty: nothing goes to disk
+  int64_t cache_disk = int64_t{32} << 30;  // bytes
+  Digest cache_identity{};                 // with a folder, Model sets it
+  // Throws if the weights' files have changed, since a back end may read a table from them at any step. Any thread
+  // may call it.
   std::function<void()> check_files = [] {};
+
+  bool caches_on_disk() const { return !cache_dir.empty() && cache_disk > 0; }
 };
+
+// What a stopped engine had cached, in the host's memory alone. It is for one later engine of the same workload.
+class TieredCache;
+using KeptConversations = std::shared_ptr<TieredCache>;
 
 // What a back end compiles. The plan must outlive the engine.
 struct Workload {

@@ -52,7 +52,7 @@ struct Request {
   std::shared_ptr<TokenGuide> guide;  // the engine's thread uses it from here on
 
   std::optional<int> top_logprobs;  // if set, each token comes with its log-probability and this many of the likeliest
-  bool reuse_cache = true;          // false: it computes all of its prompt, and keeps no resume points
+  bool reuse_cache = true;          // false: it computes all of its prompt, and leaves nothing in RAM or on disk
   std::vector<int> boundaries;  // positions where a later prompt may well part from this one, such as between messages
 
   // Called when Generation::take has something new, and not again until after the next take. It runs on the engine's
@@ -91,7 +91,12 @@ enum class FinishReason {
 struct Usage {
   int prompt_tokens = 0;
   int cached_tokens = 0;  // the part of the prompt that was not computed; known by the first token
-  int prompt_done = 0;    // cached or computed so far
+  // Why not more. What follows `matched_tokens` differs from every prompt that the device and RAM hold for this owner.
+  // Up to there the tokens were known, but a window or a state may not have been kept.
+  int matched_tokens = 0;
+  int ram_tokens = 0;   // of the cached ones, those that the device alone would not have served
+  int disk_tokens = 0;  // and those that RAM would not have either
+  int prompt_done = 0;  // cached or computed so far
   int generated_tokens = 0;
   int drafted_tokens = 0;
   int accepted_tokens = 0;  // of those drafted

@@ -6,8 +6,13 @@
 
 namespace sluice {
 
-Roster::Roster(int seats, bool roles_agree, Cache& cache, Drafting& drafting, EngineMetrics& counters)
-    : roles_agree_(roles_agree), cache_(cache), drafting_(drafting), counters_(counters), free_seats_(seats) {
+Roster::Roster(int seats, bool roles_agree, TieredCache& tiers, Drafting& drafting, EngineMetrics& counters)
+    : roles_agree_(roles_agree),
+      tiers_(tiers),
+      cache_(tiers.cache()),
+      drafting_(drafting),
+      counters_(counters),
+      free_seats_(seats) {
   std::iota(free_seats_.rbegin(), free_seats_.rend(), 0);
 }
 
@@ -18,13 +23,13 @@ void Roster::add(SequencePtr sequence) {
 
 // In order of arrival, so that a long prompt is not passed for ever by short ones that fit.
 void Roster::admit() {
-  if (!std::exchange(admission_due_, false) && !running_.empty()) return;
+  if (!std::exchange(admission_due_, false) && (!running_.empty() || tiers_.is_restoring())) return;
   for (size_t next = 0; next < waiting_.size() && !free_seats_.empty();) {
     const SequencePtr sequence = waiting_[next];
-    if (awaits_shared_prompt(*sequence)) {
+    if (awaits_shared_prompt(*sequence) || awaits_disk(*sequence)) {
       ++next;
     } else if (!start(sequence)) {
-      return require(!running_.empty(), "the cache is too small for one sequence");
+      return require(!running_.empty() || tiers_.is_restoring(), "the cache is too small for one sequence");
     }
   }
 }
@@ -38,12 +43,20 @@ bool Roster::awaits_shared_prompt(const Sequence& sequence) const {
          });
 }
 
+Prefix Roster::reusable_prefix(const Sequence& sequence) const {
+  const Request& request = sequence.request;
+  int reusable = request.reuse_cache ? sequence.known - 1 : 0;  // the last token is computed for its logits
+  if (!roles_agree_) reusable = std::min(reusable, sequence.generated_from);
+  if (sequence.scores(request.logits_from)) reusable = std::min(reusable, request.logits_from);
+  return sequence.prefix(reusable);
+}
+
+bool Roster::awaits_disk(const Sequence& sequence) {
+  return sequence.request.reuse_cache && tiers_.delays(reusable_prefix(sequence), sequence.known);
+}
+
 bool Roster::start(const SequencePtr& sequence) {
-  const Request& request = sequence->request;
-  int reusable = request.reuse_cache ? sequence->known - 1 : 0;  // the last token is computed for its logits
-  if (!roles_agree_) reusable = std::min(reusable, sequence->generated_from);
-  if (sequence->scores(request.logits_from)) reusable = std::min(reusable, request.logits_from);
-  const Prefix prefix = sequence->prefix(reusable);
+  const Prefix prefix = reusable_prefix(*sequence);
   sequence->add_resume_point(cache_.shared_length(prefix));  // where two prompts part, a third may well
   const auto hit = cache_.open(free_seats_.back(), prefix, sequence->known, sequence->resume_points);
   if (!hit) return false;
@@ -59,6 +72,10 @@ bool Roster::start(const SequencePtr& sequence) {
   Usage& usage = sequence->news.usage;
   usage.started = usage.first_token = usage.last_token = Clock::now();
   usage.cached_tokens = usage.prompt_done = *hit;
+  const Cache::Origins& origins = cache_.origins(sequence->seat);
+  usage.matched_tokens = origins.matched;
+  usage.ram_tokens = origins.from_ram;
+  usage.disk_tokens = origins.from_disk;
   counters_.prompt_tokens += usage.prompt_tokens;
   counters_.cached_tokens += usage.cached_tokens;
   try {

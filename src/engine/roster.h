@@ -6,10 +6,10 @@
 #include <string>
 #include <vector>
 
-#include "cache/cache.h"
 #include "engine/drafting/drafting.h"
 #include "engine/metrics.h"
 #include "engine/sequence.h"
+#include "engine/tiers/tiered_cache.h"
 
 namespace sluice {
 
@@ -17,7 +17,7 @@ namespace sluice {
 class Roster {
  public:
   // `roles_agree` lets the cache serve generated tokens. The references must outlive it.
-  Roster(int seats, bool roles_agree, Cache& cache, Drafting& drafting, EngineMetrics& counters);
+  Roster(int seats, bool roles_agree, TieredCache& tiers, Drafting& drafting, EngineMetrics& counters);
 
   void add(SequencePtr sequence);
 
@@ -49,11 +49,14 @@ class Roster {
 
  private:
   bool awaits_shared_prompt(const Sequence& sequence) const;
+  Prefix reusable_prefix(const Sequence& sequence) const;
+  bool awaits_disk(const Sequence& sequence);
   bool start(const SequencePtr& sequence);
   void vacate(Sequence& sequence);
   std::vector<SequencePtr> everyone() const;
 
   const bool roles_agree_;
+  TieredCache& tiers_;
   Cache& cache_;
   Drafting& drafting_;
   EngineMetrics& counters_;

@@ -16,6 +16,13 @@ std::unique_ptr<Drafter> trained_drafter(Backend& backend, Program& program, Cac
   return nullptr;
 }
 
+std::shared_ptr<TieredCache> tiers_for(Program& program, const Workload& model, const EngineOptions& options,
+                                       KeptConversations kept) {
+  if (!kept) return std::make_shared<TieredCache>(program, model, options);
+  kept->attach(program);
+  return kept;
+}
+
 void require_finite(const OutputResult& result, int position) {
   require(result.status != OutputResult::Status::NotFinite,
           "the {} at position {} are not finite; the model's weights may be corrupt",
@@ -24,22 +31,19 @@ void require_finite(const OutputResult& result, int position) {
 
 }  // namespace
 
-Scheduler::Scheduler(Backend& backend, const Workload& model, const EngineOptions& options, const Workload& draft_model)
+Scheduler::Scheduler(Backend& backend, const Workload& model, const EngineOptions& options, const Workload& draft_model,
+                     KeptConversations&& kept)
     : options_(options),
       program_(backend.compile(*model.plan, model.limits)),
-      store_(*program_, model.plan->pools, options),
-      cache_({.pools = model.plan->pools,
-              .pages = model.limits.pages,
-              .host_pages = store_.capacities(),
-              .sequences = model.limits.sequences},
-             store_),
+      tiers_(tiers_for(*program_, model, options, std::move(kept))),
       drafting_(trained_drafter(backend, *program_, cache_, model, draft_model, options.draft.source), options,
                 model.limits.sequences),
-      roster_(model.limits.sequences, backend.device().roles_agree, cache_, drafting_, counters_),
+      roster_(model.limits.sequences, backend.device().roles_agree, *tiers_, drafting_, counters_),
       builder_(model, backend.device().roles_agree, cache_, roster_, drafting_) {}
 
 void Scheduler::launch() {
   roster_.end_cancelled();
+  if (tiers_->advance_restore(/*may_wait=*/flights_.empty() && roster_.running().empty())) roster_.review_admission();
   while (std::ssize(flights_) < (options_.launch_ahead ? Program::kMaxStepsInFlight : 1)) {
     if (roster_.is_starved()) {
       if (!flights_.empty()) return;  // they may end a sequence, and none can be paused in flight
@@ -88,6 +92,7 @@ void Scheduler::collect() {
     }
     results = results.subspan(part.outputs);
   }
+  tiers_->prepare_memory();
 }
 
 void Scheduler::count_step(const Flight& flight) {
@@ -180,6 +185,11 @@ void Scheduler::settle_step_ahead(Sequence& sequence) {
   cache_.roll_back(sequence.seat);
 }
 
+KeptConversations Scheduler::keep_conversations() {
+  tiers_->detach();
+  return tiers_;
+}
+
 EngineMetrics Scheduler::metrics() const {
   EngineMetrics metrics = counters_;
   const Cache::Occupancy occupancy = cache_.occupancy();
@@ -188,8 +198,8 @@ EngineMetrics Scheduler::metrics() const {
   metrics.pages = occupancy.pages;
   metrics.used_pages = occupancy.used;
   metrics.cached_pages = occupancy.idle;
-  metrics.cache_ram_bytes = store_.taken_bytes();
-  metrics.cache_ram_limit = store_.capacity_bytes();
+  metrics.cache_ram_bytes = tiers_->ram_bytes();
+  metrics.cache_ram_limit = tiers_->ram_limit();
   return metrics;
 }
 

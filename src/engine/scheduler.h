@@ -9,9 +9,9 @@
 #include "engine/drafting/drafting.h"
 #include "engine/metrics.h"
 #include "engine/options.h"
-#include "engine/page_store.h"
 #include "engine/roster.h"
 #include "engine/step_builder.h"
+#include "engine/tiers/tiered_cache.h"
 
 namespace sluice {
 
@@ -20,7 +20,8 @@ namespace sluice {
 class Scheduler {
  public:
   // Loads the weights. `draft_model` is for DraftOptions::Source::Model.
-  Scheduler(Backend& backend, const Workload& model, const EngineOptions& options, const Workload& draft_model = {});
+  Scheduler(Backend& backend, const Workload& model, const EngineOptions& options, const Workload& draft_model = {},
+            KeptConversations&& kept = {});
 
   void add(SequencePtr sequence) { roster_.add(std::move(sequence)); }
 
@@ -38,6 +39,9 @@ class Scheduler {
   // The sequences that have advanced or ended, since the last call.
   std::vector<SequencePtr> take_news() { return roster_.take_news(); }
 
+  // Once it is idle, and the last thing that it is asked.
+  KeptConversations keep_conversations();
+
   EngineMetrics metrics() const;
   const Cache& cache() const { return cache_; }
 
@@ -52,8 +56,8 @@ class Scheduler {
   const EngineOptions options_;
   const std::unique_ptr<Program> program_;
   EngineMetrics counters_;
-  PageStore store_;
-  Cache cache_;
+  std::shared_ptr<TieredCache> tiers_;
+  Cache& cache_ = tiers_->cache();
   Drafting drafting_;
   Roster roster_;
   StepBuilder builder_;

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <thread>
 
 #include "backend/harness.h"
 #include "reference/draw.h"
@@ -109,17 +110,36 @@ TEST_P(Ops, GoesOnFromPagesSavedOnTheHost) {
   Driver driver = drive(plan, texts);
   const int pools = static_cast<int>(plan.pools.size());
 
-  // Saved while the step that writes them is in flight, and then overwritten.
-  driver.program().submit({.runs = {driver.next_run(0, std::span(texts[0]).first(90))}});
-  std::vector<std::unique_ptr<HostPage>> saved;
+  // Saved while the step that writes them is in flight, and loaded from a copy in parts that end elsewhere.
+  Program& program = driver.program();
+  program.submit({.runs = {driver.next_run(0, std::span(texts[0]).first(90))}});
+  const auto parts_of = [&](int pool, int64_t count) {
+    std::vector<PagePart> parts;
+    const int64_t bytes = program.page_bytes(pool);
+    const int64_t each = bytes / count + 256;
+    for (int64_t first = 0; first < bytes; first += each)
+      parts.push_back({pool, first, std::min(each, bytes - first), first + 256});
+    return parts;
+  };
+  std::vector<std::unique_ptr<HostBlock>> copies;
   for (int index = 0; index < 2 * pools; ++index) {
-    EXPECT_GE(driver.program().page_bytes(index / 2), stored_bytes(F16, int64_t{kPageTokens} * 2 * 128));
-    saved.push_back(driver.program().make_host_page(index / 2));
-    saved.back()->save(driver.pages(0, index / 2)[index % 2]);
+    const int64_t bytes = program.page_bytes(index / 2);
+    EXPECT_GE(bytes, stored_bytes(F16, int64_t{kPageTokens} * 2 * 128));
+    const std::unique_ptr<HostBlock> saved = program.make_host_block(bytes + 256);
+    for (const PagePart& part : parts_of(index / 2, 1 + index % 2 * 4))
+      saved->save(driver.pages(0, index / 2)[index % 2], part);
+    std::thread([&, fence = program.fence()] {
+      copies.push_back(program.make_host_block(bytes + 256));
+      fence();
+      std::ranges::copy(saved->bytes(), copies.back()->bytes().begin());
+    }).join();
   }
-  driver.program().collect();
+  program.collect();
   driver.fill_pages(1);
-  for (int index = 0; index < 2 * pools; ++index) saved[index]->load(driver.pages(1, index / 2)[index % 2]);
+  for (int index = 0; index < 2 * pools; ++index) {
+    for (const PagePart& part : parts_of(index / 2, 3 - index % 2 * 2))
+      copies[index]->load(driver.pages(1, index / 2)[index % 2], part);
+  }
   driver.seek(1, 90);
   const std::vector<Logits> resumed = driver.run(Role::Prompt, {{1, 30}});
 

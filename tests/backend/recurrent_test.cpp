@@ -34,11 +34,12 @@ TEST_P(Ops, GoesOnFromAStateSavedOnTheHost) {
       show(builder, builder.gated_delta(qkv, input(builder, random, 4, 2), {1, 2, 32, 64}, {-0.01F, -0.1F}));
   Driver driver = drive(plan, two_texts(random));
   driver.prompt(0, 64);
-  const std::unique_ptr<HostPage> saved = driver.program().make_host_page(0);
-  saved->save(driver.pages(0, 0).front());
+  const PagePart whole{.bytes = driver.program().page_bytes(0)};
+  const std::unique_ptr<HostBlock> saved = driver.program().make_host_block(whole.bytes);
+  saved->save(driver.pages(0, 0).front(), whole);
   const std::vector<Logits> expected = driver.prompt(0, 70, Keep::All);
   driver.prompt(0, 73);  // overwrites the page that was saved
-  saved->load(driver.pages(0, 0).front());
+  saved->load(driver.pages(0, 0).front(), whole);
   driver.seek(0, 64);
   EXPECT_TRUE(same_bits(driver.prompt(0, 70, Keep::All), expected));
 }

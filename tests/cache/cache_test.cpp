@@ -1,107 +1,9 @@
-#include "cache/cache.h"
-
-#include <gtest/gtest.h>
-
-#include <algorithm>
-#include <numeric>
 #include <random>
 
-namespace sluice {
+#include "cache/rig.h"
+
+namespace sluice::testing_cache {
 namespace {
-
-using Tokens = std::vector<Token>;
-
-constexpr Retention kAll{};
-constexpr Retention kState{Retention::Rule::State};
-constexpr Retention window(int size) { return {Retention::Rule::Window, size}; }
-
-Tokens count_from(Token first, int length) {
-  Tokens tokens(length);
-  std::iota(tokens.begin(), tokens.end(), first);
-  return tokens;
-}
-
-// A cache with memory behind it. A row, or a state, holds a hash of all the tokens that led to it.
-class Rig final : public PageMover {
- public:
-  Rig(std::vector<Retention> retentions, const std::vector<int>& pages, const std::vector<int>& host_pages = {})
-      : cache({retentions, pages, host_pages, 4}, *this), retentions_(std::move(retentions)) {}
-
-  void copy(int pool, PageId from, PageId to) override {
-    ++copies;
-    move(pool, from, to);
-  }
-  bool save(int pool, PageId from, PageId host_page) override {
-    if (host_page >= host_memory) return false;
-    ++saves;
-    move(pool, from, kMaxPages + host_page);
-    return true;
-  }
-  void load(int pool, PageId host_page, PageId to) override {
-    ++loads;
-    move(pool, kMaxPages + host_page, to);
-  }
-
-  // Computes tokens[begin, end), and expects to find all that they read.
-  bool step(int sequence, const Tokens& tokens, int begin, int end) {
-    if (!cache.extend(sequence, end)) return false;
-    std::vector<uint64_t> hashes{1};
-    for (const Token token : tokens) hashes.push_back(hashes.back() * 1000003 + token + 1);
-    for (int pool = 0; pool < std::ssize(retentions_); ++pool) {
-      const auto table = cache.page_table(sequence, pool);
-      if (retentions_[pool] == kState) {
-        EXPECT_EQ(begin == 0 ? 1 : cell(pool, table[0], 0), hashes[begin]);
-        cell(pool, table[1], 0) = hashes[end];
-        continue;
-      }
-      const auto row = [&](int at) -> uint64_t& { return cell(pool, table[at / kPageTokens], at % kPageTokens); };
-      for (int at = begin; at < end; ++at) row(at) = hashes[at + 1];
-      const int size = retentions_[pool].window;
-      int wrong = 0;
-      for (int at = size > 0 ? std::max(0, begin - size + 1) : 0; at < end; ++at) wrong += row(at) != hashes[at + 1];
-      EXPECT_EQ(wrong, 0) << "in pool " << pool;
-    }
-    return true;
-  }
-
-  // From opening to closing, in steps of `chunk`. Returns the hit.
-  int run(const Tokens& tokens, int chunk = 64, int shareable = 1 << 30) {
-    const int length = static_cast<int>(tokens.size());
-    const int hit = cache.open(0, {std::span(tokens).first(length - 1), media, owner}, length, resume_points).value();
-    for (int begin = hit, end = 0; begin < length; begin = end) {
-      end = std::min({length, begin + chunk, begin < shareable ? shareable : length});
-      EXPECT_TRUE(step(0, tokens, begin, end));
-      cache.commit(0, std::span(tokens).subspan(begin, end - begin), end <= shareable);
-      most_used = std::max(most_used, cache.occupancy().used);
-      cache.check();
-    }
-    cache.close(0);
-    cache.check();
-    return hit;
-  }
-
-  Cache cache;
-  std::vector<int> resume_points;  // of each run
-  std::vector<Media> media;        // likewise
-  std::string owner;               // likewise
-  int host_memory = kMaxPages;     // in pages of each pool
-  int copies = 0;
-  int saves = 0;
-  int loads = 0;
-  int most_used = 0;
-
- private:
-  uint64_t& cell(int pool, PageId page, int row) {
-    return memory_.at((2 * pool * kMaxPages + page) * kPageTokens + row);
-  }
-  void move(int pool, PageId from, PageId to) {
-    for (int row = 0; row < kPageTokens; ++row) cell(pool, to, row) = cell(pool, from, row);
-  }
-
-  static constexpr int kMaxPages = 64;  // on the device, and as many on the host
-  std::vector<Retention> retentions_;
-  std::vector<uint64_t> memory_ = std::vector<uint64_t>(2 * retentions_.size() * kMaxPages * kPageTokens);
-};
 
 TEST(Cache, HitsEndAtAnyToken) {
   for (const int shared : {0, 1, 63, 64, 65, 128, 150, 199}) {
@@ -245,14 +147,8 @@ TEST(Cache, AStateKeepsItsValueUntilAStepIsCommitted) {
   EXPECT_TRUE(rig.step(0, tokens, 10, 12));
 }
 
-Tokens branching_at(int position) {
-  Tokens tokens = count_from(0, position + 100);
-  tokens[position] = 9999;
-  return tokens;
-}
-
 TEST(Cache, AWindowResumesFromTheHostAtItsResumePoints) {
-  Rig rig({kAll, window(100)}, {64, 4}, {0, 16});
+  Rig rig({kAll, window(100)}, {64, 4}, 16);
   rig.resume_points = {300, 700};
   rig.run(count_from(0, 1200));
   EXPECT_EQ(rig.saves, 6) << "three pages a point, and no others";
@@ -264,7 +160,7 @@ TEST(Cache, AWindowResumesFromTheHostAtItsResumePoints) {
 }
 
 TEST(Cache, AStateResumesFromTheHostAtTheEdgeBeforeAResumePoint) {
-  Rig rig({kAll, kState}, {64, 2}, {0, 3});
+  Rig rig({kAll, kState}, {64, 2}, 3);
   rig.resume_points = {100, 300, 700};
   rig.run(count_from(0, 1000));
   rig.resume_points = {};
@@ -274,16 +170,8 @@ TEST(Cache, AStateResumesFromTheHostAtTheEdgeBeforeAResumePoint) {
   EXPECT_EQ(rig.run(branching_at(100)), 0) << "the oldest of four made way";
 }
 
-TEST(Cache, MakesDoWithTheHostMemoryThatItGets) {
-  Rig rig({kAll, kState}, {64, 2}, {0, 8});
-  rig.host_memory = 1;
-  rig.resume_points = {100, 300, 700};
-  rig.run(count_from(0, 1000));
-  EXPECT_EQ(rig.run(branching_at(690)), 640);
-}
-
 // Random sequences, which often branch from earlier ones, compete for too few pages.
-int exercise(const std::vector<Retention>& retentions, uint32_t seed) {
+void exercise(const std::vector<Retention>& retentions, uint32_t seed, int& loads, int& restored) {
   struct Live {
     Tokens tokens;
     std::vector<int> step_ends;  // empty while closed
@@ -292,18 +180,19 @@ int exercise(const std::vector<Retention>& retentions, uint32_t seed) {
   std::mt19937 random(seed);
   const auto below = [&](size_t bound) { return static_cast<int>(random() % bound); };
   std::vector<int> pages;
-  std::vector<int> host_pages;
   for (const Retention& retention : retentions) {
     pages.push_back(retention == kAll ? 8 + below(30) : 4 + below(12));
-    host_pages.push_back(retention == kAll ? 0 : below(12));
   }
-  Rig rig(retentions, pages, host_pages);
-  rig.host_memory = 4 + below(12);
+  Archive archive;
+  const bool archives = below(2) == 0;
+  Rig rig(retentions, pages, below(3) * below(16), archives ? &archive : nullptr);
   std::vector<Live> lives(4);
   for (int action = 0; action < 400 && !testing::Test::HasFailure(); ++action) {
     const int sequence = below(lives.size());
     auto& [tokens, ends, shareable] = lives[sequence];
     const int choice = below(16);
+    if (choice % 4 == 0 && rig.is_restoring()) rig.end_restore();
+    if (choice == 15 && !archive.empty()) std::next(archive.begin(), below(archive.size()))->second.damaged = true;
     if (ends.empty()) {
       tokens = lives[below(lives.size())].tokens;
       tokens.resize(below(tokens.size() + 1));
@@ -311,9 +200,9 @@ int exercise(const std::vector<Retention>& retentions, uint32_t seed) {
       while (tokens.size() < 400) tokens.push_back(below(2));
       shareable = below(600);
       const std::vector<int> points{below(400), below(400), below(400)};
-      if (const auto hit = rig.cache.open(sequence, {std::span(tokens).first(length), {}, below(4) == 0 ? "other" : ""},
-                                          length, points))
-        ends = {*hit};
+      const Prefix prefix{std::span(tokens).first(length), {}, below(4) == 0 ? "other" : ""};
+      if (archives && !rig.is_restoring() && rig.begin_restore(prefix, length)) continue;
+      if (const auto hit = rig.cache.open(sequence, prefix, length, points)) ends = {*hit};
     } else if (choice < 7 && ends.back() < 400) {
       const int end = std::min(400, choice < 3 ? (ends.back() / 64 + 1) * 64 : ends.back() + 1 + below(90));
       if (rig.step(sequence, tokens, ends.back(), end)) ends.push_back(end);
@@ -330,12 +219,14 @@ int exercise(const std::vector<Retention>& retentions, uint32_t seed) {
     }
     rig.cache.check();
   }
+  if (rig.is_restoring()) rig.end_restore();
   for (int sequence = 0; sequence < std::ssize(lives); ++sequence) {
     if (!lives[sequence].step_ends.empty()) rig.cache.close(sequence);
   }
   rig.cache.check();
   EXPECT_EQ(rig.cache.occupancy().used, 0);
-  return rig.loads;
+  loads += rig.loads;
+  restored += rig.restored;
 }
 
 TEST(Cache, EveryStepFindsItsPastUnderRandomUse) {
@@ -347,12 +238,14 @@ TEST(Cache, EveryStepFindsItsPastUnderRandomUse) {
                                                   {kAll, window(65), kState},
                                                   {window(70), window(130)}};
   int loads = 0;
+  int restored = 0;
   for (uint32_t seed = 0; seed < 210 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
-    loads += exercise(plans[seed % plans.size()], seed);
+    exercise(plans[seed % plans.size()], seed, loads, restored);
   }
   EXPECT_GT(loads, 100);
+  EXPECT_GT(restored, 100);
 }
 
 }  // namespace
-}  // namespace sluice
+}  // namespace sluice::testing_cache

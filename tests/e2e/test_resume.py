@@ -140,7 +140,7 @@ def test_resume_points_stay_within_cache_ram(serve, make_gguf):
 
 def test_a_budget_too_small_for_one_point_is_reported(serve, make_gguf):
     server = serve("--cache-ram", 1, model=make_gguf(window=1024, heads=8, kv_heads=8))
-    assert "one takes 5 MiB, and --cache-ram is 1" in server.log()
+    assert "one takes at least 5 MiB, and --cache-ram leaves 1" in server.log()
 
 
 def test_a_sliding_layer_takes_no_more_memory_in_a_longer_context(sluice, device, model_of):

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/os/memory.h"
 
 namespace sluice::scripted {
 namespace {
@@ -121,20 +122,39 @@ class ScriptedBackend::ScriptedProgram final : public Program {
   }
 
   int64_t page_bytes(int /*pool*/) const override { return kPageBytes; }
-  std::unique_ptr<HostPage> make_host_page(int pool) override { return std::make_unique<SavedPage>(*this, pool); }
+  std::unique_ptr<HostBlock> make_host_block(int64_t bytes) override {
+    if (host_bytes_ + bytes > backend_.options_.host_bytes) return nullptr;
+    host_bytes_ += bytes;
+    return std::make_unique<Block>(*this, bytes);
+  }
+  Fence fence() override {
+    return [] {};
+  }
 
  private:
-  class SavedPage final : public HostPage {
+  // A page's cells are its first bytes, and the rest is padding.
+  class Block final : public HostBlock {
    public:
-    SavedPage(ScriptedProgram& program, int pool) : program_(program), pool_(pool) {}
+    Block(ScriptedProgram& program, int64_t bytes)
+        : program_(program), bytes_(os::reserve_memory(bytes, false), bytes) {}
+    ~Block() override { os::free_memory(bytes_.data(), bytes_.size()); }
 
-    void save(PageId from) override { std::copy_n(&program_.cell(pool_, from, 0), kPageTokens, cells_.begin()); }
-    void load(PageId to) override { std::ranges::copy(cells_, &program_.cell(pool_, to, 0)); }
+    std::span<std::byte> bytes() const override { return bytes_; }
+    void save(PageId from, const PagePart& part) override {
+      std::ranges::copy(cells(from, part), &bytes_[part.offset]);
+    }
+    void load(PageId to, const PagePart& part) override {
+      std::copy_n(&bytes_[part.offset], cells(to, part).size(), cells(to, part).begin());
+    }
 
    private:
+    std::span<std::byte> cells(PageId page, const PagePart& part) const {
+      require(part.first == 0 && part.bytes == kPageBytes, "pages of one size are copied whole");
+      return std::as_writable_bytes(std::span(&program_.cell(part.pool, page, 0), kPageTokens));
+    }
+
     ScriptedProgram& program_;
-    int pool_;
-    std::vector<Cell> cells_ = std::vector<Cell>(kPageTokens);
+    std::span<std::byte> bytes_;
   };
 
   struct Results {
@@ -249,6 +269,7 @@ class ScriptedBackend::ScriptedProgram final : public Program {
   std::map<int, std::vector<Cell>> journal_;  // by sequence, the state after each draft
   std::deque<Results> in_flight_;
   Results collected_;
+  int64_t host_bytes_ = 0;
 };
 
 Script say(std::vector<Token> reply) {

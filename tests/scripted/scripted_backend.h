@@ -52,6 +52,7 @@ struct StepRecord {
 struct Options {
   bool roles_agree = false;
   int64_t free_bytes = int64_t{1} << 30;
+  int64_t host_bytes = int64_t{1} << 40;         // that it gives for pages
   std::chrono::microseconds prompt_step_time{};  // slept in collect
   std::chrono::microseconds generated_step_time{};
   std::function<void(const Step&)> on_step;  // at submit, on the engine's thread

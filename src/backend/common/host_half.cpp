@@ -50,6 +50,13 @@ void HostHalf::copy_page(int pool, PageId from, PageId to) {
   copy_checked_page(pool, from, to);
 }
 
+void HostHalf::check_part(PageId page, const PagePart& part, const HostBlock& block) const {
+  check_page(part.pool, page);
+  require(part.first >= 0 && part.offset >= 0 && part.bytes > 0 && part.first + part.bytes <= page_bytes(part.pool) &&
+              part.offset + part.bytes <= std::ssize(block.bytes()),
+          "a copy of {} bytes reaches outside its page or its block", part.bytes);
+}
+
 void HostHalf::rewind_if_idle() {
   if (collected_ == submitted_) collected_ = submitted_ = 0;
 }

@@ -36,6 +36,7 @@ class HostHalf : public Program {
   const Plan& plan() const { return plan_; }
   const Limits& limits() const { return limits_; }
   void check_page(int pool, PageId page) const { checker_.check_page(pool, page); }
+  void check_part(PageId page, const PagePart& part, const HostBlock& block) const;
   // Makes the next step take the first place, if none is in flight.
   void rewind_if_idle();
 

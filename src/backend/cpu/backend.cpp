@@ -41,6 +41,7 @@ class CpuBackend final : public Backend {
     const HostMemory memory = usable_memory();
     device_ = {.name = "cpu",
                .description = describe(kernels, threads),
+               .identity = fmt::format("{}, {}", processor_name(), kernels.name),
                .total_bytes = memory.total_bytes,
                .free_bytes = memory.free_bytes,
                .roles_agree = true,

@@ -82,26 +82,41 @@ class CpuProgram final : public HostHalf {
 
   int64_t page_bytes(int pool) const override { return std::ssize(cache_.page(pool, 0)); }
 
-  std::unique_ptr<HostPage> make_host_page(int pool) override {
+  std::unique_ptr<HostBlock> make_host_block(int64_t bytes) override {
     try {
-      return std::make_unique<SavedPage>(*this, pool);
-    } catch (const std::bad_alloc&) {
+      return std::make_unique<Block>(*this, bytes);
+    } catch (const std::exception&) {
       return nullptr;
     }
   }
 
- private:
-  class SavedPage final : public HostPage {
-   public:
-    SavedPage(const CpuProgram& program, int pool) : program_(program), pool_(pool), bytes_(program.page_bytes(pool)) {}
+  Fence fence() override {
+    return [] {};
+  }
 
-    void save(PageId from) override { std::memcpy(bytes_.data(), program_.page(pool_, from), bytes_.size()); }
-    void load(PageId to) override { std::memcpy(program_.page(pool_, to), bytes_.data(), bytes_.size()); }
+ private:
+  class Block final : public HostBlock {
+   public:
+    Block(const CpuProgram& program, int64_t bytes)
+        : program_(program), region_(bytes, Region::Pages::Huge), size_(bytes) {}
+
+    std::span<std::byte> bytes() const override { return {region_.data(), size_}; }
+    void save(PageId from, const PagePart& part) override {
+      std::memcpy(region_.data() + part.offset, place_of(from, part), part.bytes);
+    }
+    void load(PageId to, const PagePart& part) override {
+      std::memcpy(place_of(to, part), region_.data() + part.offset, part.bytes);
+    }
 
    private:
+    std::byte* place_of(PageId page, const PagePart& part) const {
+      program_.check_part(page, part, *this);
+      return program_.cache_.page(part.pool, page).data() + part.first;
+    }
+
     const CpuProgram& program_;
-    int pool_;
-    std::vector<std::byte> bytes_;
+    Region region_;
+    size_t size_;
   };
 
   void launch(const FlatStep& step) override {

@@ -55,8 +55,11 @@ class CudaBackend final : public Backend {
     size_t free_bytes = 0;
     size_t total_bytes = 0;
     check(cudaMemGetInfo(&free_bytes, &total_bytes), "reading free memory");
+    int driver = 0;
+    check(cudaDriverGetVersion(&driver), "reading the driver's version");
     info_ = {.name = fmt::format("cuda:{}", index),
              .description = describe(properties_of(index)),
+             .identity = fmt::format("{}, driver {}", describe(properties_of(index)), driver),
              .total_bytes = static_cast<int64_t>(total_bytes),
              .free_bytes = std::max<int64_t>(static_cast<int64_t>(free_bytes) - kDriverReserve, 0),
              .driver_bytes = std::min(static_cast<int64_t>(total_bytes - free_bytes), kLargestContext) + kDriverReserve,

@@ -50,38 +50,45 @@ class CudaProgram final : public HostHalf {
 
   int64_t page_bytes(int pool) const override { return layout_.cache.page_bytes(pool); }
 
-  std::unique_ptr<HostPage> make_host_page(int pool) override {
-    card_.select();
+  std::unique_ptr<HostBlock> make_host_block(int64_t bytes) override {
     try {
-      return std::make_unique<PinnedPage>(*this, pool);
-    } catch (const Error&) {
+      card_.select();
+      return std::make_unique<PinnedBlock>(*this, bytes);
+    } catch (const std::exception&) {
       return nullptr;
     }
   }
 
- private:
-  class PinnedPage final : public HostPage {
-   public:
-    PinnedPage(const CudaProgram& program, int pool)
-        : program_(program), pool_(pool), memory_(allocate_pinned(program.page_bytes(pool))) {}
-    // A queued copy still uses the memory.
-    ~PinnedPage() override { cudaStreamSynchronize(program_.stream_.get()); }
-    PinnedPage(const PinnedPage&) = delete;
-    PinnedPage& operator=(const PinnedPage&) = delete;
+  Fence fence() override {
+    card_.select();
+    const std::shared_ptr<CUevent_st> event = make_event(cudaEventDisableTiming | cudaEventBlockingSync);
+    check(cudaEventRecord(event.get(), stream_.get()), "copying a cache page");
+    return [this, event] {
+      card_.select();
+      check(cudaEventSynchronize(event.get()), "copying a cache page");
+    };
+  }
 
-    void save(PageId from) override { transfer(from, cudaMemcpyDeviceToHost); }
-    void load(PageId to) override { transfer(to, cudaMemcpyHostToDevice); }
+ private:
+  class PinnedBlock final : public HostBlock {
+   public:
+    PinnedBlock(const CudaProgram& program, int64_t bytes) : program_(program), memory_(bytes) {}
+    // A queued copy still uses the memory.
+    ~PinnedBlock() override { cudaStreamSynchronize(program_.stream_.get()); }
+
+    std::span<std::byte> bytes() const override { return memory_.bytes(); }
+    void save(PageId from, const PagePart& part) override { transfer(from, part, cudaMemcpyDeviceToHost); }
+    void load(PageId to, const PagePart& part) override { transfer(to, part, cudaMemcpyHostToDevice); }
 
    private:
-    void transfer(PageId page, cudaMemcpyKind direction) const {
-      program_.check_page(pool_, page);
+    void transfer(PageId page, const PagePart& part, cudaMemcpyKind direction) const {
+      program_.check_part(page, part, *this);
       program_.card_.select();
-      program_.layout_.cache.transfer_page(program_.stream_.get(), pool_, page, memory_.get(), direction);
+      program_.layout_.cache.transfer(program_.stream_.get(), page, part, bytes().data() + part.offset, direction);
     }
 
     const CudaProgram& program_;
-    int pool_;
-    PinnedMemory memory_;
+    RegisteredMemory memory_;
   };
 
   void launch(const FlatStep& step) override {

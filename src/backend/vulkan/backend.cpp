@@ -1,5 +1,7 @@
 #include "backend/vulkan/backend.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <chrono>
 
@@ -56,11 +58,14 @@ class VulkanBackend final : public Backend {
       log::warn(
           "this device has cooperative matrices, but this build's glslc was too old for them; prompts are slower");
     const Adapter::Heap heap = adapter.heap();
-    info_ = {.name = fmt::format("vulkan:{}", index),
-             .description = adapter.description,
-             .total_bytes = heap.total_bytes,
-             .free_bytes = heap.free_bytes,
-             .preferred_prompt_rows = adapter.is_discrete() ? 1024 : 512};
+    info_ = {
+        .name = fmt::format("vulkan:{}", index),
+        .description = adapter.description,
+        .identity = fmt::format("{}, driver {}, compiler {:02x}", adapter.description, adapter.properties.driverVersion,
+                                fmt::join(adapter.properties.pipelineCacheUUID, "")),
+        .total_bytes = heap.total_bytes,
+        .free_bytes = heap.free_bytes,
+        .preferred_prompt_rows = adapter.is_discrete() ? 1024 : 512};
   }
 
   const DeviceInfo& device() const override { return info_; }

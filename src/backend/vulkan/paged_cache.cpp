@@ -55,15 +55,18 @@ void PagedCache::copy_page(VkCommandBuffer commands, int pool, PageId from, Page
   }
 }
 
-void PagedCache::save_page(VkCommandBuffer commands, int pool, PageId from, Place to) const {
+void PagedCache::transfer(VkCommandBuffer commands, PageId page, const PagePart& part, Place host,
+                          Direction direction) const {
+  int64_t slot_begin = 0;
   for (const Slot& slot : slots_) {
-    if (slot.pool == pool) copy(commands, slot.page(from), std::exchange(to, to + slot.page_bytes), slot.page_bytes);
-  }
-}
-
-void PagedCache::load_page(VkCommandBuffer commands, int pool, Place from, PageId to) const {
-  for (const Slot& slot : slots_) {
-    if (slot.pool == pool) copy(commands, std::exchange(from, from + slot.page_bytes), slot.page(to), slot.page_bytes);
+    if (slot.pool != part.pool) continue;
+    const int64_t begin = std::max(part.first, slot_begin);
+    const int64_t end = std::min(part.first + part.bytes, slot_begin + slot.page_bytes);
+    const Place on_device = slot.page(page) + (begin - slot_begin);
+    const Place on_host = host + (begin - part.first);
+    if (begin < end && direction == Direction::ToHost) copy(commands, on_device, on_host, end - begin);
+    if (begin < end && direction == Direction::ToDevice) copy(commands, on_host, on_device, end - begin);
+    slot_begin += slot.page_bytes;
   }
 }
 

@@ -18,8 +18,8 @@ class PagedCache {
 
   int64_t page_bytes(int pool) const;
   void copy_page(VkCommandBuffer commands, int pool, PageId from, PageId to) const;
-  void save_page(VkCommandBuffer commands, int pool, PageId from, Place to) const;
-  void load_page(VkCommandBuffer commands, int pool, Place from, PageId to) const;
+  enum class Direction { ToHost, ToDevice };
+  void transfer(VkCommandBuffer commands, PageId page, const PagePart& part, Place host, Direction direction) const;
 
  private:
   struct Slot {

@@ -1,5 +1,7 @@
 #include "backend/vulkan/program.h"
 
+#include <atomic>
+
 #include "backend/common/assessing.h"
 #include "backend/common/host_half.h"
 #include "backend/vulkan/layout.h"
@@ -25,45 +27,47 @@ class VulkanProgram final : public HostHalf {
 
   int64_t page_bytes(int pool) const override { return layout_->cache.page_bytes(pool); }
 
-  std::unique_ptr<HostPage> make_host_page(int pool) override {
+  std::unique_ptr<HostBlock> make_host_block(int64_t bytes) override {
     // Each is an allocation, of which some drivers allow only 4096.
-    if (host_pages_ >= gpu_.device.adapter().properties.limits.maxMemoryAllocationCount / 4) return nullptr;
+    if (host_blocks_ >= gpu_.device.adapter().properties.limits.maxMemoryAllocationCount / 4) return nullptr;
     try {
-      return std::make_unique<SavedPage>(*this, pool);
-    } catch (const Error&) {
+      return std::make_unique<Block>(*this, bytes);
+    } catch (const std::exception&) {
       return nullptr;
     }
   }
 
+  Fence fence() override {
+    return [this, ticket = stream_.last()] { stream_.wait(ticket); };
+  }
+
  private:
-  class SavedPage final : public HostPage {
+  class Block final : public HostBlock {
    public:
-    SavedPage(VulkanProgram& program, int pool)
-        : program_(program), pool_(pool), memory_(program.gpu_.device, Storage::Host, program.page_bytes(pool)) {
-      ++program_.host_pages_;
+    Block(VulkanProgram& program, int64_t bytes)
+        : program_(program), memory_(program.gpu_.device, Storage::Host, bytes), size_(bytes) {
+      ++program_.host_blocks_;
     }
-    ~SavedPage() override {
+    ~Block() override {
       program_.stream_.settle(last_used_);
-      --program_.host_pages_;
+      --program_.host_blocks_;
     }
 
-    void save(PageId from) override {
-      program_.check_page(pool_, from);
-      VkCommandBuffer commands = program_.stream_.begin();
-      program_.layout_->cache.save_page(commands, pool_, from, memory_.start());
-      last_used_ = program_.stream_.run_once(commands);
-    }
-    void load(PageId to) override {
-      program_.check_page(pool_, to);
-      VkCommandBuffer commands = program_.stream_.begin();
-      program_.layout_->cache.load_page(commands, pool_, memory_.start(), to);
-      last_used_ = program_.stream_.run_once(commands);
-    }
+    std::span<std::byte> bytes() const override { return {memory_.start().host(), size_}; }
+    void save(PageId from, const PagePart& part) override { transfer(from, part, PagedCache::Direction::ToHost); }
+    void load(PageId to, const PagePart& part) override { transfer(to, part, PagedCache::Direction::ToDevice); }
 
    private:
+    void transfer(PageId page, const PagePart& part, PagedCache::Direction direction) {
+      program_.check_part(page, part, *this);
+      VkCommandBuffer commands = program_.stream_.begin();
+      program_.layout_->cache.transfer(commands, page, part, memory_.start() + part.offset, direction);
+      last_used_ = program_.stream_.run_once(commands);
+    }
+
     VulkanProgram& program_;
-    int pool_;
     Buffer memory_;
+    size_t size_;
     Stream::Ticket last_used_ = 0;
   };
 
@@ -126,7 +130,7 @@ class VulkanProgram final : public HostHalf {
   Stream stream_;  // after the memory, since it ends by waiting for what still uses that
   std::array<std::map<StepShape, std::vector<VkCommandBuffer>>, kMaxStepsInFlight> recordings_;
   std::array<Stream::Ticket, kMaxStepsInFlight> finished_{};
-  uint32_t host_pages_ = 0;
+  std::atomic<uint32_t> host_blocks_ = 0;
 };
 
 }  // namespace

@@ -11,8 +11,7 @@ ModelDrafter::ModelDrafter(Backend& backend, const Workload& model)
       limits_(model.limits),
       vocabulary_(model.plan->vocabulary()),
       program_(backend.compile(*model.plan, model.limits)),
-      store_(*program_, model.plan->pools, {}),
-      cache_({.pools = model.plan->pools, .pages = limits_.pages, .sequences = limits_.sequences}, store_),
+      tiers_(*program_, model, {}),
       progress_(limits_.sequences) {}
 
 void ModelDrafter::start(const Sequence& sequence) {

@@ -6,7 +6,7 @@
 #include "cache/cache.h"
 #include "engine/drafting/trained_drafter.h"
 #include "engine/options.h"
-#include "engine/page_store.h"
+#include "engine/tiers/tiered_cache.h"
 
 namespace sluice {
 
@@ -38,8 +38,8 @@ class ModelDrafter final : public TrainedDrafter {
   const Limits limits_;
   const int vocabulary_;
   const std::unique_ptr<Program> program_;
-  PageStore store_;
-  Cache cache_;
+  TieredCache tiers_;  // of which it has only the device
+  Cache& cache_ = tiers_.cache();
   std::vector<Progress> progress_;
 };
 

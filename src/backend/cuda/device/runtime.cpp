@@ -1,10 +1,12 @@
 #include "backend/cuda/device/runtime.h"
 
+#include <cstring>
 #include <map>
 #include <mutex>
 #include <utility>
 
 #include "base/error.h"
+#include "base/os/memory.h"
 
 namespace sluice::cuda {
 namespace {
@@ -46,6 +48,18 @@ PinnedMemory allocate_pinned(size_t bytes) {
   void* memory = nullptr;
   check(cudaHostAlloc(&memory, bytes, cudaHostAllocMapped), fmt::format("pinning {} MiB of host memory", bytes >> 20));
   return PinnedMemory(static_cast<std::byte*>(memory));
+}
+
+RegisteredMemory::RegisteredMemory(size_t bytes) : bytes_(os::reserve_memory(bytes, /*huge_pages=*/true), bytes) {
+  std::memset(bytes_.data(), 0, bytes);
+  const cudaError_t status = cudaHostRegister(bytes_.data(), bytes, cudaHostRegisterDefault);
+  if (status != cudaSuccess) os::free_memory(bytes_.data(), bytes);
+  check(status, fmt::format("pinning {} MiB of host memory", bytes >> 20));
+}
+
+RegisteredMemory::~RegisteredMemory() {
+  cudaHostUnregister(bytes_.data());
+  os::free_memory(bytes_.data(), bytes_.size());
 }
 
 Stream make_stream() {

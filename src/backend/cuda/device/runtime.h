@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <span>
 #include <string_view>
 
 namespace sluice::cuda {
@@ -26,6 +27,22 @@ using Graph = std::unique_ptr<CUgraphExec_st, Release<cudaGraphExecDestroy>>;
 DeviceMemory allocate_device(size_t bytes);
 // Kernels may read and write it at the same address.
 PinnedMemory allocate_pinned(size_t bytes);
+
+// Pinned memory for copies. Its pages are faulted in before the driver is asked to pin them, since the driver holds up
+// other threads' launches while it works.
+class RegisteredMemory {
+ public:
+  explicit RegisteredMemory(size_t bytes);
+  ~RegisteredMemory();
+  RegisteredMemory(const RegisteredMemory&) = delete;
+  RegisteredMemory& operator=(const RegisteredMemory&) = delete;
+
+  std::span<std::byte> bytes() const { return bytes_; }
+
+ private:
+  std::span<std::byte> bytes_;
+};
+
 Stream make_stream();
 Event make_event(unsigned flags = cudaEventDisableTiming);
 

@@ -1,0 +1,120 @@
+#include "engine/tiers/disk_tier.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/log.h"
+
+namespace sluice {
+namespace {
+
+using namespace std::chrono_literals;
+
+// When the disk falls behind, the engine waits for it for this long at once, and for 1/50 of its time in the long run.
+// Beyond that, pages are left out until their conversation is next used.
+constexpr auto kLongestWait = 2s;
+constexpr int kTimePerWait = 50;
+
+constexpr auto kRestAfterFailure = 10s;
+constexpr size_t kMaxQueuedStamps = 1 << 16;
+constexpr size_t kMaxKnownPages = 1 << 20;
+
+}  // namespace
+
+DiskTier::DiskTier(PageMemory& memory, const EngineOptions& options)
+    : memory_(memory),
+      identity_(options.cache_identity),
+      check_files_(options.check_files),
+      folder_(options.cache_dir, options.cache_disk),
+      waits_paid_at_(Clock::now()) {}
+
+bool DiskTier::has(const PageName& name) const {
+  {
+    const std::lock_guard lock(mutex_);
+    if (unwritten_.contains(name)) return true;
+    if (unreadable_.contains(name)) return false;
+  }
+  return folder_.has(name);
+}
+
+void DiskTier::keep(const PageName& name, PageId from, Stamp stamp) {
+  std::unique_lock lock(mutex_);
+  if (from == kNoPage || known_.contains(name) || unwritten_.contains(name)) {
+    if (writer_.unfinished() < kMaxQueuedStamps) writer_.add([this, name, stamp] { restamp(name, stamp); });
+    return;
+  }
+  if (failing_ && Clock::now() < resting_until_) return;
+  lock.unlock();
+
+  const std::optional<PageMemory::Buffer> buffer = wait_for_buffer(name.pool);
+  if (!buffer) return;
+  memory_.save(*buffer, from);
+  const Program::Fence copied = memory_.program().fence();
+  lock.lock();
+  unwritten_.insert(name);
+  writer_.add([this, name, stamp, buffer, copied] {
+    write(name, memory_.pieces(*buffer), stamp, copied);
+    memory_.give_back(*buffer);
+  });
+}
+
+std::optional<PageMemory::Buffer> DiskTier::wait_for_buffer(int pool) {
+  if (auto buffer = memory_.take(pool, PageMemory::Use::InTransit)) return buffer;
+  if (writer_.unfinished() == 0) return memory_.take(pool, PageMemory::Use::InTransit);
+  const Clock::time_point begun = Clock::now();
+  waits_paid_at_ = std::max(waits_paid_at_, begun);
+  auto buffer = memory_.take(pool, PageMemory::Use::InTransit, kLongestWait - (waits_paid_at_ - begun) / kTimePerWait);
+  waits_paid_at_ += (Clock::now() - begun) * kTimePerWait;
+  return buffer;
+}
+
+void DiskTier::write(const PageName& name, std::span<const std::span<std::byte>> pieces, Stamp stamp,
+                     const Program::Fence& copied) {
+  bool is_there = false;
+  std::optional<std::string> failure;
+  try {
+    copied();
+    check_files_();  // or the page may be of other weights than its name says
+    is_there = folder_.write(name, pieces, stamp);
+  } catch (const std::exception& error) {
+    failure = error.what();
+  }
+
+  const std::lock_guard lock(mutex_);
+  if (failure) {
+    if (!failing_) log::warn("conversations are not being saved to {}: {}", folder_.path().string(), *failure);
+    resting_until_ = Clock::now() + kRestAfterFailure;
+  }
+  failing_ = failure.has_value();
+  if (is_there) {
+    if (known_.size() >= kMaxKnownPages) known_.clear();
+    known_.insert(name);
+    unreadable_.erase(name);
+  }
+  unwritten_.erase(name);
+  written_.notify_all();
+}
+
+void DiskTier::restamp(const PageName& name, Stamp stamp) {
+  if (folder_.restamp(name, stamp)) return;
+  const std::lock_guard lock(mutex_);
+  known_.erase(name);
+}
+
+bool DiskTier::read(const PageName& name, std::span<const std::span<std::byte>> pieces) {
+  std::unique_lock lock(mutex_);
+  written_.wait(lock, [&] { return !unwritten_.contains(name); });
+  lock.unlock();
+  const bool is_right = folder_.read(name, pieces);
+  const bool is_stuck = !is_right && folder_.has(name);
+  lock.lock();
+  if (is_right) {
+    known_.insert(name);
+  } else {
+    known_.erase(name);
+  }
+  if (is_stuck) unreadable_.insert(name);
+  return is_right;
+}
+
+}  // namespace sluice

@@ -1,0 +1,81 @@
+#include "engine/tiers/identity.h"
+
+#include <algorithm>
+#include <array>
+#include <variant>
+#include <vector>
+
+#include "base/arithmetic.h"
+#include "base/machine.h"
+#include "base/os/identity.h"
+#include "base/overloaded.h"
+#include "base/thread_pool.h"
+
+namespace sluice {
+namespace {
+
+template <class T>
+std::span<const std::byte> bytes_of(const std::vector<T>& values) {
+  return std::as_bytes(std::span(values));
+}
+
+// By checksums of its pieces, since SHA-256 itself would take longer than loading the model does.
+void add_file(Fingerprint& fingerprint, const MappedFile& file, ThreadPool& threads) {
+  constexpr size_t kPieceBytes = 16 << 20;
+  std::vector<Checksum> sums(ceil_div(file.bytes().size(), kPieceBytes));
+  threads.for_each(std::ssize(sums), [&](int64_t index, int /*thread*/) {
+    const std::span<const std::byte> rest = file.bytes().subspan(index * kPieceBytes);
+    const std::array piece{rest.first(std::min(rest.size(), kPieceBytes))};
+    sums[index] = checksum(piece);
+    file.release(piece.front());
+  });
+  fingerprint.add_bytes(bytes_of(sums));
+}
+
+// Flags may have changed what the files say. Lists of strings are vocabularies, which change no arithmetic.
+void add_settings(Fingerprint& fingerprint, const Settings& settings) {
+  const Overloaded add{[](std::monostate) {}, [](const std::vector<std::string_view>&) {},
+                       [&](const std::string& text) { fingerprint.add_text(text); },
+                       [&]<class T>(const std::vector<T>& numbers) { fingerprint.add_bytes(bytes_of(numbers)); },
+                       [&](auto number) { fingerprint.add(number); }};
+  for (const auto& [key, entry] : settings.entries()) {
+    fingerprint.add_text(key);
+    std::visit(add, entry);
+  }
+}
+
+void add_plan(Fingerprint& fingerprint, const Plan& plan) {
+  for (const Retention& pool : plan.pools) fingerprint.add(pool);
+  for (const CacheSlot& slot : plan.slots) fingerprint.add(slot.heads).add(slot.width).add(slot.format).add(slot.pool);
+  const auto add_rope = [&](const auto& op) {
+    if constexpr (requires { op.rope; }) fingerprint.add_bytes(bytes_of(op.rope.frequencies)).add(op.rope.magnitude);
+  };
+  for (const Op& op : plan.ops) {
+    fingerprint.add(op.index());
+    std::visit(add_rope, op);
+  }
+}
+
+}  // namespace
+
+// The context, the count of sequences, the chunk size and the thread count change no bit, so they are left out.
+Digest cache_identity(std::span<const Checkpoint* const> checkpoints, const Workload& model, const Backend& backend,
+                      const BackendOptions& options) {
+  Fingerprint fingerprint;
+  fingerprint.add(checksum(os::own_code()));
+  fingerprint.add_text(backend.device().identity);
+  fingerprint.add_text(options.disabled.to_string());
+  for (const KernelChoice& kernel : backend.assess(*model.plan, model.limits).kernels)
+    fingerprint.add_text(kernel.prompt);
+  add_plan(fingerprint, *model.plan);
+
+  ThreadPool threads(usable_processors());
+  for (const Checkpoint* checkpoint : checkpoints) {
+    for (const MappedFile& file : checkpoint->files()) add_file(fingerprint, file, threads);
+    add_settings(fingerprint, checkpoint->settings());
+    fingerprint.add_text(checkpoint->side_file("config.json").value_or(""));
+  }
+  return fingerprint.digest();
+}
+
+}  // namespace sluice
