@@ -1,5 +1,6 @@
 """`sluice tokenize` against the `tokenizers` package, on real and seeded random text."""
 
+import base64
 import functools
 import itertools
 import json
@@ -10,6 +11,7 @@ import unicodedata
 
 import numpy as np
 import pytest
+import tiktoken
 from driver import ROOT
 from safetensors.numpy import save_file
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
@@ -240,6 +242,28 @@ def test_gguf_pre_tokenizer(tokenize, make_gguf, pre):
 def test_tokenizer_json_with_intersections(tokenize, folder):
     byte_level("kimi-k2").save(str(folder / "tokenizer.json"))
     assert_same(tokenize, folder, Tokenizer.from_file(str(folder / "tokenizer.json")))
+
+
+def test_tiktoken_model(sluice, tokenize, folder):
+    trained = Tokenizer.from_str(trained_on_bytes())
+    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    hidden = [byte for byte in range(256) if byte not in visible]
+    byte_of = {chr(byte): byte for byte in visible} | {chr(256 + index): byte for index, byte in enumerate(hidden)}
+    tokens = [bytes(map(byte_of.get, trained.id_to_token(token))) for token in range(3, trained.get_vocab_size())]
+    special = {"<|im_start|>": len(tokens), "<|endoftext|>": len(tokens) + 2}
+    ranks = {token: rank for rank, token in enumerate(tokens)}
+    reference = tiktoken.Encoding("", pat_str=PATTERNS["kimi-k2"][0], mergeable_ranks=ranks, special_tokens=special)
+
+    lines = [f"{base64.b64encode(token).decode()} {rank}" for token, rank in ranks.items()]
+    (folder / "tiktoken.model").write_text("\r\n".join(lines))
+    added = {token: {"content": spelling, "special": True} for spelling, token in special.items()}
+    config = {"tokenizer_class": "TikTokenTokenizer", "added_tokens_decoder": added}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    for text in (real_text(), random_text(0, 30000)):
+        assert tokenize(folder, text) == reference.encode(text, allowed_special="all")
+
+    (folder / "tiktoken.model").write_text("\n".join(lines[:5] + lines[6:]))
+    assert "the token of rank 5" in sluice.fails("tokenize", "-m", folder, "-p", "hi")
 
 
 def test_inspect_gives_the_verdict_of_run_on_a_tokenizer(sluice, make_gguf):

@@ -71,7 +71,10 @@ void open_config(std::string_view input) {
 }
 
 void open_tokenizer(std::string_view input) {
-  write_pair("vocabulary/tokenizer.json", "vocabulary/tokenizer_config.json", input);
+  const char* const name = input.starts_with('{') ? "vocabulary/tokenizer.json" : "vocabulary/tiktoken.model";
+  std::filesystem::remove("vocabulary/tokenizer.json");
+  write("vocabulary/config.json", R"({"model_type": "llama"})");
+  write_pair(name, "vocabulary/tokenizer_config.json", input);
   use_tokenizer(Checkpoint::open("vocabulary"));
 }
 

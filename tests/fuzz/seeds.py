@@ -146,6 +146,7 @@ def config_seeds():
 
 
 def tokenizer_seeds():
+    yield 'YQ== 0\nYg== 1\nYWI= 2\n\0{"tokenizer_class": "TikTokenTokenizer"}'
     split = pre_tokenizers.Split(Regex(r"\p{L}+|\s+(?!\S)"), "merged_with_previous")
     steps = [
         (normalizers.NFC(), pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False)])),

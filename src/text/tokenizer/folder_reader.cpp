@@ -1,6 +1,7 @@
 // Reads a Hugging Face folder's tokenizer.json, and what its other files say about special tokens.
 
 #include <algorithm>
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
@@ -321,19 +322,21 @@ void read_model(const Json& model, TokenizerSpec& spec) {
 }
 
 // One id or a list of them. Those outside the vocabulary are placeholders, such as -1.
-std::vector<Token> listed_tokens(const TokenizerSpec& spec, const Json& ids) {
-  std::vector<Token> tokens;
-  for (const Json& id : ids) {
-    if (id.is_number_unsigned() && id.get<uint64_t>() < spec.spellings.size()) tokens.push_back(id.get<Token>());
-  }
-  return tokens;
+// A setting's one id, or its list of them.
+std::vector<Token> listed_tokens(const TokenizerSpec& spec, const Settings& settings, const std::string& key) {
+  const auto found = settings.entries().find(key);
+  if (found == settings.entries().end()) return {};
+  std::vector<int64_t> ids;
+  if (const auto* one = std::get_if<int64_t>(&found->second)) ids = {*one};
+  if (const auto* several = std::get_if<std::vector<int64_t>>(&found->second)) ids = *several;
+  std::erase_if(ids, [&](int64_t id) { return id < 0 || id >= std::ssize(spec.spellings); });
+  return {ids.begin(), ids.end()};
 }
 
 void read_special_tokens(const Checkpoint& checkpoint, TokenizerSpec& spec) {
   const Json config = read_side_file(checkpoint, "tokenizer_config.json");
   const Json names = read_side_file(checkpoint, "special_tokens_map.json");
-  const Json model = read_side_file(checkpoint, "config.json");
-  const Json generation = read_side_file(checkpoint, "generation_config.json");
+  const Settings& settings = checkpoint.settings();
 
   for (const auto& entry : member(config, "added_tokens_decoder").items()) {
     const Token token = read_id(Json::parse(entry.key()));
@@ -344,13 +347,13 @@ void read_special_tokens(const Checkpoint& checkpoint, TokenizerSpec& spec) {
   const auto special_token = [&](const char* name, const char* id) -> std::optional<Token> {
     if (config.contains(name)) return named_token(spec, member(config, name));
     if (names.contains(name)) return named_token(spec, member(names, name));
-    const std::vector<Token> ids = listed_tokens(spec, member(model, id));
+    const std::vector<Token> ids = listed_tokens(spec, settings, fmt::format("config.{}", id));
     return ids.empty() ? std::nullopt : std::optional(ids.front());
   };
   spec.bos = special_token("bos_token", "bos_token_id");
   spec.eos = special_token("eos_token", "eos_token_id");
-  spec.end_tokens =
-      listed_tokens(spec, member(generation.contains("eos_token_id") ? generation : model, "eos_token_id"));
+  const std::string ends = "generation_config.eos_token_id";
+  spec.end_tokens = listed_tokens(spec, settings, settings.contains(ends) ? ends : "config.eos_token_id");
 
   const auto override_template = [&](const char* name, std::optional<Token> token, std::vector<Token>& side) {
     if (token && !member(config, name).is_null()) side.assign(flag(config, name) ? 1 : 0, *token);
@@ -359,11 +362,22 @@ void read_special_tokens(const Checkpoint& checkpoint, TokenizerSpec& spec) {
   override_template("add_eos_token", spec.eos, spec.suffix);
 }
 
+TokenizerSpec read_ranked_tokens(const Checkpoint& checkpoint) {
+  const std::optional<std::string> ranks = checkpoint.side_file("tiktoken.model");
+  const bool is_known =
+      member(read_side_file(checkpoint, "tokenizer_config.json"), "tokenizer_class") == "TikTokenTokenizer";
+  require(ranks && is_known, "{} has no tokenizer.json", checkpoint.path().string());
+  TokenizerSpec spec = read_tiktoken(*ranks);
+  read_special_tokens(checkpoint, spec);
+  spec.scores.resize(spec.spellings.size(), NAN);  // no merge makes an added token
+  return spec;
+}
+
 }  // namespace
 
 TokenizerSpec read_folder_tokenizer(const Checkpoint& checkpoint) try {
   const std::optional<std::string> content = checkpoint.side_file("tokenizer.json");
-  if (!content) fail("{} has no tokenizer.json", checkpoint.path().string());
+  if (!content) return read_ranked_tokens(checkpoint);
   TokenizerSpec spec{.alphabet = TokenizerSpec::Alphabet::SentencePiece};
   Json document;
   TokenizerParser parser(document, spec);

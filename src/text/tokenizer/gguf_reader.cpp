@@ -130,10 +130,7 @@ TokenizerSpec read_gguf_tokenizer(const Checkpoint& checkpoint) {
   bool adds_bos = true;
   if (model == "gpt2") {
     const PreTokenizer pre = pre_tokenizer_of(settings);
-    if (pre.nfc) spec.normalizer.emplace_back(Normalize{NormalForm::Nfc});
-    for (const std::string& pattern : pre.patterns) spec.pre_tokenizer.emplace_back(Split{Regex(pattern)});
-    spec.pre_tokenizer.emplace_back(SpellBytes{});
-    spec.ignore_merges = pre.ignore_merges;
+    use_pre_tokenizer(pre, spec);
     adds_bos = pre.adds_bos;
     read_merges(settings, spec);
   } else if (model == "llama") {

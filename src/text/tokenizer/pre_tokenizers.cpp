@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "checkpoint/printable.h"
-#include "text/tokenizer/steps.h"
+#include "text/tokenizer/spec.h"
 
 namespace sluice {
 namespace {
@@ -145,6 +145,14 @@ PreTokenizer find_pre_tokenizer(std::string_view name) {
     }
   }
   fail("the model uses the pre-tokenizer '{}', which sluice does not know", printable(name));
+}
+
+void use_pre_tokenizer(const PreTokenizer& pre, TokenizerSpec& spec) {
+  using namespace text_step;
+  if (pre.nfc) spec.normalizer.emplace_back(Normalize{NormalForm::Nfc});
+  for (const std::string& pattern : pre.patterns) spec.pre_tokenizer.emplace_back(Split{Regex(pattern)});
+  spec.pre_tokenizer.emplace_back(SpellBytes{});
+  spec.ignore_merges = pre.ignore_merges;
 }
 
 }  // namespace sluice

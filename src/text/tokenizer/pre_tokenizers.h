@@ -6,6 +6,8 @@
 
 namespace sluice {
 
+struct TokenizerSpec;
+
 // A GGUF file only names its pre-tokenizer. This is what the source tokenizers of those names do.
 struct PreTokenizer {
   std::vector<std::string_view> names;
@@ -17,5 +19,8 @@ struct PreTokenizer {
 
 // Fails if the name is unknown.
 PreTokenizer find_pre_tokenizer(std::string_view name);
+
+// Makes the tokenizer a byte-level one that cuts its text this way.
+void use_pre_tokenizer(const PreTokenizer& pre, TokenizerSpec& spec);
 
 }  // namespace sluice

@@ -72,5 +72,7 @@ struct TokenizerSpec {
 
 TokenizerSpec read_gguf_tokenizer(const Checkpoint& checkpoint);
 TokenizerSpec read_folder_tokenizer(const Checkpoint& checkpoint);
+// Only the ordinary tokens, since the folder's tokenizer_config.json has the added ones.
+TokenizerSpec read_tiktoken(std::string_view content);
 
 }  // namespace sluice
