@@ -3,7 +3,7 @@
 #include <array>
 #include <utility>
 
-#include "checkpoint/compressed_tensors.h"
+#include "checkpoint/conversion.h"
 #include "checkpoint/json.h"
 #include "checkpoint/model_file.h"
 #include "checkpoint/safetensors.h"
@@ -88,7 +88,7 @@ Contents read_folder(const fs::path& folder) {
   settings.set("general.name", model_name(folder));
 
   Contents stored = read_safetensors(folder);
-  convert_compressed_tensors(settings, stored);
+  convert_weights(settings, stored);
   return {std::move(stored.files), std::move(settings), std::move(stored.tensors)};
 }
 

@@ -40,6 +40,25 @@ void flatten(const json& value, const std::string& key, const std::filesystem::p
   for (const auto& item : value.items()) flatten(item.value(), key + "." + item.key(), path, settings);
 }
 
+// Python's json module writes an endless number as a bare word, which JSON has no place for. It becomes a string.
+std::string with_infinities_quoted(std::string_view text) {
+  std::string result;
+  bool in_string = false;
+  while (!text.empty()) {
+    const std::string_view word = text.starts_with('-') ? "-Infinity" : "Infinity";
+    if (!in_string && text.starts_with(word)) {
+      result += fmt::format("\"{}\"", word);
+      text.remove_prefix(word.size());
+      continue;
+    }
+    if (text.front() == '"') in_string = !in_string;
+    const std::string_view item = text.substr(0, text.front() == '\\' ? 2 : 1);
+    result += item;
+    text.remove_prefix(item.size());
+  }
+  return result;
+}
+
 }  // namespace
 
 json parse_json_object(std::string_view text, std::string_view source) {
@@ -58,7 +77,11 @@ json parse_json_object(std::string_view text, std::string_view source) {
 }
 
 Settings read_json_settings(const std::filesystem::path& path) {
-  const json document = parse_json_object(map_model_file(path).text(), path.string());
+  const MappedFile file = map_model_file(path);
+  require(file.text().size() <= kMaxBytes, "{} is too large: it has {} bytes of JSON", path.string(),
+          file.text().size());
+  const std::string text = with_infinities_quoted(decode_saved_text(file.text(), path.string()));
+  const json document = parse_json_object(text, path.string());
   Settings settings;
   for (const auto& item : document.items()) flatten(item.value(), item.key(), path, settings);
   return settings;

@@ -13,7 +13,7 @@ namespace sluice {
 nlohmann::json parse_json_object(std::string_view text, std::string_view source);
 
 // A JSON file as settings. Nested keys are joined by dots. An array of integers is one entry, and any other array's
-// elements are keyed by their index.
+// elements are keyed by their index. Python's Infinity is a string.
 Settings read_json_settings(const std::filesystem::path& path);
 
 }  // namespace sluice

@@ -47,7 +47,7 @@ Tensor read_tensor(const std::string& name, const json& entry, std::span<const s
   const auto begin = offsets[0].get<uint64_t>();
   const auto end = offsets[1].get<uint64_t>();
   const int64_t elements = tensor.rows * tensor.columns;
-  const bool is_sized = tensor.format || tensor.type == "U8" || tensor.type == "I32";
+  const bool is_sized = tensor.format || tensor.type == "U8" || tensor.type == "F8_E4M3" || tensor.type == "I32";
   const int64_t bytes =
       tensor.format ? stored_bytes(*tensor.format, elements) : elements * (tensor.type == "I32" ? 4 : 1);
   require(begin <= end && (!is_sized || std::cmp_equal(end - begin, bytes)),

@@ -67,8 +67,9 @@ std::vector<Retention> periodic_sliding_windows(Reader& model, int period) {
 
 std::vector<Retention> switched_sliding_windows(Reader& model) {
   if (!model.is_folder()) return sliding_windows(model);
-  // The defaults are transformers'.
-  std::vector<Retention> retentions = sliding_windows(model, 4096, model.config("max_window_layers", 28));
+  constexpr int kUsualFullLayers = 28;
+  std::vector<Retention> retentions =
+      sliding_windows(model, kUsualWindow, model.config("max_window_layers", kUsualFullLayers));
   if (!model.config("use_sliding_window", false)) std::ranges::fill(retentions, Retention{});
   return retentions;
 }
@@ -124,7 +125,11 @@ std::vector<Weight> split_rows(const Weight& weight, int parts) {
 
 Weight transposed(PlanBuilder& plan, const Weight& weight, int first, int step) {
   const bool quantized = traits(weight.format).block_weights > 1;
-  const Weight result{weight.name, quantized ? Format::F32 : weight.format, weight.columns / step, weight.rows};
+  const Weight result{.name = weight.name,
+                      .format = quantized ? Format::F32 : weight.format,
+                      .rows = weight.columns / step,
+                      .columns = weight.rows,
+                      .scale = weight.scale};
   const int64_t size = stored_bytes(result.format, 1);
   std::vector<std::byte> bytes(result.bytes());
   std::vector<float> decoded(weight.columns);
@@ -143,12 +148,12 @@ void require_silu(Reader& model) {
 }
 
 Value self_attention(PlanBuilder& plan, const Layer& layer, Value x, AttentionLayer attention) {
-  auto& [heads, rope, retention, norms] = attention;
+  auto& [heads, rope, retention, norms, scale] = attention;
   const Input in = plan.norm(x, layer.norm("attn_norm"));
   const Value qkv = plan.linear(in, qkv_projections(layer, heads));  // [tokens, (queries + 2 * kv) * size]
   const KvViews cache = plan.kv_cache(heads, retention);
   const Queries queries = plan.rope_and_store(qkv, heads, std::move(rope), cache, std::move(norms));
-  const Value mixed = plan.attention(queries);                                      // [tokens, queries * size]
+  const Value mixed = plan.attention(queries, {.scale = scale});                    // [tokens, queries * size]
   return plan.linear({mixed}, {layer.projection("attn_output")}, {.residual = x});  // [tokens, width]
 }
 
@@ -168,7 +173,7 @@ std::vector<std::vector<float>> read_taps(const Layer& layer, std::string_view n
   layer.model().expect(count_key, stored.columns, stored.name);
   const std::vector<float> values = layer.values(fmt::format("{}.weight", name));
   std::vector<std::vector<float>> taps(stored.columns);
-  for (size_t i = 0; i < values.size(); ++i) taps[i % taps.size()].push_back(values[i]);
+  for (size_t i = 0; i < values.size(); ++i) taps[i % taps.size()].push_back(stored.scale * values[i]);
   return taps;
 }
 

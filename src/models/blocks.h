@@ -11,6 +11,8 @@ namespace sluice::models {
 
 constexpr int kMaxHeads = 4096;
 constexpr int kMaxHeadSize = 4096;
+// The sliding window that transformers gives Mistral and Qwen if their config.json names none.
+constexpr int kUsualWindow = 4096;
 
 Heads read_heads(Reader& model);
 void require_causal(Reader& model);
@@ -50,6 +52,7 @@ struct AttentionLayer {
   Rope rope;
   Retention retention;
   HeadNorms norms;
+  float scale = 0;  // of the scores; 0: 1 / sqrt(head size)
 };
 Value self_attention(PlanBuilder& plan, const Layer& layer, Value x, AttentionLayer attention);
 

@@ -9,13 +9,15 @@ namespace {
 
 constexpr int kMaxExperts = 4096;
 
-ExpertWeights read_matrices(const Layer& layer, std::string_view name, int count) {
-  const std::string stacked = fmt::format("{}_exps", name);
-  if (!layer.has(fmt::format("{}.0", name))) return {split_rows(layer.matrix(stacked), count), layer.biases(stacked)};
-  ExpertWeights weights;
-  for (int expert = 0; expert < count; ++expert)
-    weights.matrices.push_back(layer.matrix(fmt::format("{}.{}", name, expert)));
-  return weights;
+// Each expert's share of a tensor, with its factor if the tensor has one for each.
+std::vector<Weight> split_experts(const Layer& layer, const std::string& name) {
+  std::vector<Weight> matrices = split_rows(layer.matrix(name), expert_count(layer.model()));
+  const std::vector<float> scales = layer.scales(name);
+  if (scales.size() <= 1) return matrices;
+  require(scales.size() == matrices.size(), "weight {} has {} experts, but {} scales", matrices.front().name,
+          matrices.size(), scales.size());
+  for (size_t expert = 0; expert < matrices.size(); ++expert) matrices[expert].scale = scales[expert];
+  return matrices;
 }
 
 Value shared_hidden_layer(PlanBuilder& plan, const Layer& layer, const Input& in, std::optional<Value> share) {
@@ -32,16 +34,28 @@ int expert_count(Reader& model) { return model.count("expert_count", kMaxExperts
 
 bool has_experts(const Layer& layer) { return layer.has("ffn_gate_inp"); }
 
+ExpertWeights read_expert_matrices(const Layer& layer, std::string_view name) {
+  const std::string stacked = fmt::format("{}_exps", name);
+  if (!layer.has(fmt::format("{}.0", name))) return {split_experts(layer, stacked), layer.biases(stacked)};
+  ExpertWeights weights;
+  for (int expert = 0, count = expert_count(layer.model()); expert < count; ++expert) {
+    weights.matrices.push_back(layer.matrix(fmt::format("{}.{}", name, expert)));
+  }
+  return weights;
+}
+
 ExpertLayer read_experts(const Layer& layer) {
   Reader& model = layer.model();
-  const int count = expert_count(model);
-  ExpertLayer experts{.down = read_matrices(layer, "ffn_down", count)};
+  ExpertLayer experts{.down = read_expert_matrices(layer, "ffn_down")};
   if (layer.has("ffn_gate_up_exps")) {
-    const std::vector<Weight> halves = split_rows(layer.matrix("ffn_gate_up_exps"), 2 * count);
-    for (size_t i = 0; i < halves.size(); ++i) (i % 2 == 0 ? experts.gate : experts.up).matrices.push_back(halves[i]);
+    for (const Weight& both : split_experts(layer, "ffn_gate_up_exps")) {
+      const std::vector<Weight> halves = split_rows(both, 2);
+      experts.gate.matrices.push_back(halves[0]);
+      experts.up.matrices.push_back(halves[1]);
+    }
   } else {
-    experts.gate = read_matrices(layer, "ffn_gate", count);
-    experts.up = read_matrices(layer, "ffn_up", count);
+    experts.gate = read_expert_matrices(layer, "ffn_gate");
+    experts.up = read_expert_matrices(layer, "ffn_up");
   }
   const Weight& gate = experts.gate.matrices.front();
   model.expect("expert_feed_forward_length", gate.rows, gate.name);

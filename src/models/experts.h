@@ -20,7 +20,10 @@ int expert_count(Reader& model);
 // Whether the layer has experts in place of a dense feed-forward.
 bool has_experts(const Layer& layer);
 
-// From one tensor an expert, from one for all of them, or from one that has each expert's gate and then its up.
+// One matrix of every expert, such as ffn_up: from one tensor each, or from one for all of them.
+ExpertWeights read_expert_matrices(const Layer& layer, std::string_view name);
+
+// All three. One tensor may also have each expert's gate and then its up.
 ExpertLayer read_experts(const Layer& layer);
 
 // The experts that a token uses. `renormalize` stands in if the model does not say.

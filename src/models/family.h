@@ -31,6 +31,7 @@ struct Default {
 struct FolderLayout {
   std::string_view wrapper;                   // may begin any tensor's name, as "model." may
   std::string_view layers = "model.layers.";  // what comes before a layer's number
+  std::string_view layer_list;  // a list in config.json whose length stands in for an absent num_hidden_layers
   Renames weights;
   Renames layer_weights;
   std::vector<std::string_view> unread;  // the beginnings of tensors outside the text model

@@ -123,6 +123,11 @@ Settings name_folder_settings(const Settings& stored, const FolderLayout& layout
     const std::string key = fmt::format("config.{}", name);
     if (!settings.contains(key) && (model_type.empty() || model_type == given_type)) settings.set(key, value);
   }
+  if (!layout.layer_list.empty() && !settings.contains("config.num_hidden_layers")) {
+    int64_t count = 0;
+    while (settings.contains(fmt::format("config.{}.{}", layout.layer_list, count))) ++count;
+    settings.set("config.num_hidden_layers", count);
+  }
   const SettingNamer namer(settings, architecture);
   for (const auto& [from, to] : kSettings) namer.copy(from, to);
   namer.copy_layer_types();

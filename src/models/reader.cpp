@@ -1,6 +1,7 @@
 #include "models/reader.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/overloaded.h"
 #include "checkpoint/printable.h"
@@ -39,6 +40,9 @@ bool Weights::has(std::string_view name) const {
 
 Weight Weights::matrix(std::string_view name) const {
   Weight weight = model_->take(fmt::format("{}{}.weight", prefix_, name));
+  const auto scale = model_->tensors().find(fmt::format("{}{}.scale", prefix_, name));
+  const bool has_one_scale = scale != model_->tensors().end() && scale->second.rows * scale->second.columns == 1;
+  if (has_one_scale) weight.scale = scales(name).front();
   return weight;
 }
 
@@ -69,7 +73,11 @@ std::vector<float> Weights::biases(std::string_view name) const {
 
 std::vector<float> Weights::scales(std::string_view name) const {
   const std::string scale = fmt::format("{}.scale", name);
-  return model_->tensors().contains(prefix_ + scale) ? values(scale) : std::vector<float>{};
+  if (!model_->tensors().contains(prefix_ + scale)) return {};
+  std::vector<float> factors = values(scale);
+  require(std::ranges::all_of(factors, [](float factor) { return std::isfinite(factor); }), "weight {}{} is not finite",
+          prefix_, scale);
+  return factors;
 }
 
 RmsNorm Weights::norm(std::string_view name) const {

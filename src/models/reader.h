@@ -24,6 +24,7 @@ class Weights {
 
   Reader& model() const { return *model_; }
   bool has(std::string_view name) const;
+  // With its factor, if there is a NAME.scale of one value.
   Weight matrix(std::string_view name) const;
   // With the bias, if there is one.
   Projection projection(std::string_view name) const;

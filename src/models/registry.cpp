@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "checkpoint/conversion.h"
 #include "checkpoint/printable.h"
 #include "models/family.h"
 #include "models/reader.h"
@@ -69,10 +70,9 @@ void require_plain_weights(const Reader& model) {
   const auto method = model.config<std::string>("quantization_config.quant_method", "");
   // The family takes its packed weights, and fails on any other of an unknown type.
   if (!method.empty() && method == model.family().folder.quantization) return;
-  // The checkpoint has converted these, or refused them.
-  const bool is_converted = method == "compressed-tensors";
+  const bool is_readable = is_converted(settings);
   for (const auto& [key, entry] : settings.entries()) {
-    if (!is_converted && (key.starts_with("config.quantization_config.") || key.starts_with("config.quantization."))) {
+    if (!is_readable && (key.starts_with("config.quantization_config.") || key.starts_with("config.quantization."))) {
       fail(
           "config.json has a quantization_config ({}), which sluice does not read; use the unquantized model or a GGUF "
           "file",
@@ -103,7 +103,7 @@ std::vector<Token> listed_tokens(const Settings& settings, std::initializer_list
 int64_t count_parameters(const Tensors& tensors) {
   int64_t count = 0;
   for (const auto& [name, tensor] : tensors) {
-    if (name == "rope_freqs.weight" || name.ends_with(".scales")) continue;
+    if (name == "rope_freqs.weight" || name.ends_with(".scales") || name.ends_with(".scale")) continue;
     const int per_element = name.ends_with(".blocks") ? 2 : 1;  // packed nibbles
     count += tensor.rows * tensor.columns * per_element;
   }

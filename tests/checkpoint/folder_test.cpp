@@ -40,6 +40,28 @@ TEST_F(Folder, GivesTheTextModelsSettings) {
   EXPECT_EQ(checkpoint.settings().get<int>("config.c"), 4);
 }
 
+TEST_F(Folder, ReadsPythonsInfinity) {
+  folder_.write("config.json", R"({"model_type": "a\\\"Infinity", "limit": [-Infinity, Infinity]})");
+  const Checkpoint checkpoint = open();
+  EXPECT_EQ(checkpoint.settings().get<std::string>("config.model_type"), "a\\\"Infinity");
+  EXPECT_EQ(checkpoint.settings().get<std::string>("config.limit.0"), "-Infinity");
+  EXPECT_EQ(checkpoint.settings().get<std::string>("config.limit.1"), "Infinity");
+}
+
+TEST_F(Folder, RefusesScalesThatDoNotFitTheirCodes) {
+  const auto expect_tensors_refused = [&](const TestTensors& tensors, const std::string& cause) {
+    expect_refused("model.safetensors", safetensors_file(tensors), cause);
+  };
+  const TestTensor fp8{{4, 64}, std::string(256, 0), 0, "F8_E4M3"};
+  const TestTensor nibbles{{4, 24}, std::string(96, 0), 0, "U8"};
+  const TestTensor groups{{4, 3}, std::string(12, 0), 0, "F8_E4M3"};
+  expect_tensors_refused({{"a.weight", fp8}, {"a.weight_scale", filled({2, 2})}}, "do not fit each other");
+  expect_tensors_refused({{"a.weight", fp8}, {"a.weight_scale", filled({1}, 1000)}}, "beyond F16's range");
+  expect_tensors_refused({{"a.weight", nibbles}, {"a.weight_scale_2", filled({1})}}, "not belong to a matrix in NVFP4");
+  expect_tensors_refused({{"a.weight", nibbles}, {"a.weight_scale", groups}, {"a.weight_scale_2", filled({1})}},
+                         "48 columns, not a multiple of 64");
+}
+
 TEST_F(Folder, ReadsFilesSavedOnWindows) {
   folder_.write("config.json", "\xef\xbb\xbf{\r\n\"model_type\": \"qwen2\",\r\n\"hidden_size\": 64.0\r\n}\r\n");
   folder_.write("tokenizer.json", "\xef\xbb\xbf{}");

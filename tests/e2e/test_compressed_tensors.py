@@ -1,10 +1,20 @@
-"""W4A16 folders that the compressed-tensors package wrote, against transformers on the weights that they stand for."""
+"""W4A16, FP8 and NVFP4 folders, against transformers on the weights that they stand for."""
 
 import json
 
 import pytest
 from driver import relative_error
-from test_families import QUANTIZED_LIMIT, SHAPE, TOKENS, torch, transformers
+from random_models import (
+    QUANTIZED_LIMIT,
+    SHAPE,
+    TOKENS,
+    limit_on,
+    reference_logits,
+    safetensors,
+    save_random_model,
+    torch,
+    transformers,
+)
 
 compressed = pytest.importorskip("compressed_tensors", reason="compressed-tensors is not installed")
 quantization = pytest.importorskip("compressed_tensors.quantization")
@@ -66,3 +76,64 @@ def test_other_schemes_are_refused(sluice, tmp_path):
         scheme[part] = (scheme[part] or {}) | change
         (tmp_path / "config.json").write_text(json.dumps(config))
         assert cause in sluice.fails("inspect", "-m", tmp_path)
+
+
+def quantize_folder(folder, config, quantize):
+    """`quantize` turns a matrix into the values that it keeps, and tensors by their endings. Returns the logits."""
+    path = folder / "model.safetensors"
+    plain = safetensors.load_file(path)
+    stored = dict(plain)
+    for name in [name for name in plain if name.endswith("_proj.weight")]:
+        plain[name], tensors = quantize(stored.pop(name))
+        stored |= {name.removesuffix("weight") + ending: tensor for ending, tensor in tensors.items()}
+    safetensors.save_file(plain, path, {"format": "pt"})
+    expected = reference_logits(folder, TOKENS)
+    safetensors.save_file(stored, path)
+    settings = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(settings | {"quantization_config": config}))
+    return expected
+
+
+@pytest.mark.parametrize(
+    ("config", "ending", "tile"),
+    [
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "weight_scale_inv", (128, 128)),
+        ({"quant_method": "compressed-tensors", "format": "float-quantized"}, "weight_scale", (1, 1000)),
+        ({"quant_method": "modelopt", "quant_algo": "FP8"}, "weight_scale", (1000, 1000)),
+    ],
+)
+def test_fp8_matches_transformers(sluice, device, tmp_path, config, ending, tile):
+    def quantize(values):
+        rows, columns = values.shape
+        scales = 0.001 + 0.003 * torch.rand(-(-rows // tile[0]), -(-columns // tile[1]))
+        each = scales[torch.arange(rows) // tile[0]][:, torch.arange(columns) // tile[1]]
+        codes = (values / each).clamp(-448, 448).to(torch.float8_e4m3fn)
+        return codes.float() * each, {"weight": codes, ending: scales, "input_scale": torch.tensor(0.5)}
+
+    save_random_model(tmp_path, "qwen2", {})  # its sizes are no multiples of 128
+    expected = quantize_folder(tmp_path, config, quantize)
+    assert relative_error(sluice.logits(tmp_path, TOKENS), expected) < limit_on(device)
+
+
+@pytest.mark.parametrize("method", ["modelopt", "compressed-tensors"])
+def test_nvfp4_matches_transformers(sluice, tmp_path, method):
+    helpers = pytest.importorskip("compressed_tensors.compressors.nvfp4.helpers")
+
+    def quantize(values):
+        rows, columns = values.shape
+        codes = torch.randint(256, (rows, columns // 2), dtype=torch.uint8)
+        scales = (64 + 384 * torch.rand(rows, columns // 16)).to(torch.float8_e4m3fn)
+        levels = helpers.unpack_fp4_from_uint8(codes, rows, columns, torch.float32)
+        unscaled = levels * scales.float().repeat_interleave(16, 1)
+        factor = (0.5 + torch.rand(())) * values.std() / unscaled.std()
+        if method == "modelopt":
+            tensors = {"weight": codes, "weight_scale_2": factor, "input_scale": torch.tensor(0.5)}
+        else:
+            tensors = {"weight_packed": codes, "weight_global_scale": 1 / factor, "input_global_scale": torch.ones(1)}
+        return unscaled * factor, tensors | {"weight_scale": scales}
+
+    # With every expert chosen, rounding cannot change the choice.
+    experts = {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 64, "mlp_only_layers": [0]}
+    save_random_model(tmp_path, "qwen3_moe", experts | {"intermediate_size": 128})
+    expected = quantize_folder(tmp_path, {"quant_method": method, "format": "nvfp4-pack-quantized"}, quantize)
+    assert relative_error(sluice.logits(tmp_path, TOKENS, "--decode-from", 140), expected) < QUANTIZED_LIMIT

@@ -1,29 +1,24 @@
-"""Logits of Hugging Face folders, against transformers reading the same folder."""
+"""Logits of Hugging Face folders and of GGUF files made from them, against transformers."""
 
 import json
 
-import numpy as np
 import pytest
+from converting import to_gguf
 from driver import ROOT, relative_error
+from random_models import (
+    QUANTIZED_LIMIT,
+    TOKENS,
+    clearly_routed_text,
+    limit_on,
+    load_reference,
+    reference_logits,
+    rewrite_as_multimodal,
+    safetensors,
+    save_random_model,
+    torch,
+    transformers,
+)
 
-torch = pytest.importorskip("torch", reason="torch is not installed")
-transformers = pytest.importorskip("transformers", reason="transformers is not installed")
-safetensors = pytest.importorskip("safetensors.torch", reason="safetensors is not installed")
-
-# It allows an F16 cache and F16 activations. A wrong RoPE scaling or a window one too long gives over 0.05.
-LIMIT = 5e-3
-QUANTIZED_LIMIT = 6e-2  # it allows 8-bit activations
-TOKENS = np.random.default_rng(0).integers(0, 300, 150).tolist()
-SHAPE = {
-    "vocab_size": 300,
-    "hidden_size": 192,
-    "intermediate_size": 160,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 3,
-    "num_key_value_heads": 1,
-    "head_dim": 64,
-    "max_position_embeddings": 512,
-}
 LINEAR = {"rope_type": "linear", "factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 500000.0}
@@ -56,6 +51,24 @@ DELTA = {
     "linear_key_head_dim": 32,
     "linear_value_head_dim": 48,
 }
+MINISTRAL3 = YARN | {"rope_theta": 1e6, "mscale": 1.0, "mscale_all_dim": 0.7, "llama_4_scaling_beta": 0.3}
+GRANITE = {
+    "attention_multiplier": 0.07,
+    "embedding_multiplier": 12.0,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 6.0,
+}
+CONVOLUTIONS = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+MAMBA = {"mamba_num_heads": 4, "mamba_head_dim": 32, "n_groups": 2, "ssm_state_size": 64, "num_hidden_layers": 3}
+MAMBA_EXPERTS = MAMBA | {
+    "layers_block_type": ["linear_attention", "moe", "full_attention"],
+    "moe_intermediate_size": 64,
+    "moe_shared_expert_intermediate_size": 96,
+    "routed_scaling_factor": 2.5,
+}
+ENCODER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+MUSE_VISION = {"vision_config": ENCODER, "out_hidden_size": 128, "projector_hidden_size": 32}
+MUSE = {"num_hidden_layers": 5, "sliding_window": 20, "qk_scale_factor": 1.3, "final_logit_softcapping": 0.5}
 
 # The model type, its settings, and how it is saved.
 MODELS = {
@@ -129,138 +142,92 @@ MODELS = {
         DELTA | EXPERTS | {"shared_expert_intermediate_size": 40, "linear_conv_kernel_dim": 3},
         {},
     ),
+    "qwen3next": ("qwen3_next", DELTA | EXPERTS | {"shared_expert_intermediate_size": 40}, {}),
+    "qwen3-yarn-unread-factor": ("qwen3", {"rope_parameters": YARN | {"attn_factor": 0.83}}, {"v4": True}),
+    "gemma3-published-pattern": (
+        "gemma3_text",
+        {"num_hidden_layers": 6, "sliding_window": 9, "query_pre_attn_scalar": 64, "rope_scaling": LINEAR},
+        {},
+    ),
+    "gpt-oss-published-limit": (
+        "gpt_oss",
+        {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 11},
+        {},
+    ),
+    "glm-flash": ("glm4_moe_lite", DEEPSEEK | {"q_lora_rank": 56, "head_dim": 16}, {}),
+    "ministral3": ("ministral3", {"rope_parameters": MINISTRAL3}, {"within": "mistral3"}),
+    "smollm3": ("smollm3", {"num_hidden_layers": 3, "no_rope_layers": [1, 0, 1], "pad_token_id": 0}, {}),
+    "smollm3-window-v4": ("smollm3", WINDOW | {"no_rope_layer_interval": 2, "pad_token_id": 0}, {"v4": True}),
+    "granite": ("granite", GRANITE | {"attention_bias": True, "tie_word_embeddings": True}, {}),
+    "lfm2": ("lfm2", CONVOLUTIONS, {"dtype": "bfloat16"}),
+    "lfm2moe": ("lfm2_moe", CONVOLUTIONS | EXPERTS | {"num_dense_layers": 1}, {}),
+    "muse-glimmer": ("muse_glimmer_text", MUSE, {"encoders": MUSE_VISION}),
+    "nemotron-h": ("nemotron_h", MAMBA | {"layers_block_type": ["linear_attention", "full_attention", "mlp"]}, {}),
+    "nemotron-h-experts": ("nemotron_h", MAMBA_EXPERTS, {}),
+    "nemotron-h-latent-experts": ("nemotron_h", MAMBA_EXPERTS | {"moe_latent_size": 64}, {"fused": True}),
 }
-
-
-def save_random_model(folder, model_type, settings, dtype="float32", shard="1GB", v4=False, fused=False, encoders=None):
-    config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(SHAPE | settings)))
-    torch.manual_seed(0)
-    if encoders:
-        config = transformers.AutoConfig.for_model(
-            model_type.removesuffix("_text"), text_config=config.to_dict(), **encoders
-        )
-        model = transformers.AutoModelForImageTextToText.from_config(config)
-    else:
-        model = transformers.AutoModelForCausalLM.from_config(config)
-    # The usual initial values (small matrices, norms of 1, biases of 0) would hide most mistakes.
-    with torch.no_grad():
-        for name, values in model.named_parameters():
-            if values.ndim >= 2:
-                values.normal_(0, values.shape[-1] ** -0.5)
-            else:
-                values.normal_(1 if "norm" in name else 0, 0.3)
-            if model_type == "gemma4_text" and "k_norm" in name:
-                values.mul_(len(values) ** -0.5)  # the family does not scale its scores
-            if model_type == "gemma3_text" and name.endswith(("q_norm.weight", "k_norm.weight")):
-                values.sub_(1)  # the family adds 1, and scores four times as large would magnify every rounding
-        for name, values in model.named_buffers():
-            if name.endswith(("layer_scalar", "e_score_correction_bias")):
-                values.normal_(1, 0.1)
-    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard, save_original_format=not fused)
-    if v4:
-        rewrite_as_transformers_4(folder / "config.json")
-
-
-def rewrite_as_multimodal(folder, model_type):
-    """Nests the text model as published multimodal models do, beside a weight of their vision encoder."""
-    config = {"model_type": model_type, "text_config": json.loads((folder / "config.json").read_text())}
-    (folder / "config.json").write_text(json.dumps(config))
-    prefix = "language_model.model." if model_type == "gemma3" else "model.language_model."
-    tensors = safetensors.load_file(folder / "model.safetensors")
-    tensors = {name.replace("model.", prefix, 1): tensor for name, tensor in tensors.items()}
-    safetensors.save_file(tensors | {"model.vision_tower.patch.weight": torch.ones(4)}, folder / "model.safetensors")
-
-
-def rewrite_as_transformers_4(path):
-    """Most published models have their settings in this form."""
-    config = json.loads(path.read_text())
-    config.pop("layer_types", None)
-    rope = config.pop("rope_parameters")
-    by_layer = "full_attention" in rope
-    if by_layer:
-        config["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
-        rope = rope["full_attention"]
-    config["rope_theta"] = rope.pop("rope_theta")
-    key = "rope_type" if by_layer else "type"
-    rope[key] = rope.pop("rope_type")
-    config["rope_scaling"] = None if rope[key] == "default" else rope
-    path.write_text(json.dumps(config))
-
-
-def load_reference(folder, kind=transformers.AutoModelForCausalLM):
-    model = kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
-    if model.config.model_type == "gpt_oss" and hasattr(model.config, "swiglu_limit"):
-        for layer in model.model.layers:
-            layer.mlp.experts.limit = model.config.swiglu_limit  # transformers 5.17 ignores the setting
-    return model
-
-
-def reference_logits(folder, tokens, kind=transformers.AutoModelForCausalLM):
-    model = load_reference(folder, kind)
-    with torch.no_grad():
-        return model(torch.tensor([tokens])).logits[0].numpy()
-
-
-class NearTies(torch.overrides.TorchFunctionMode):
-    """Collects the positions at which a router's last choice is within 1% of its scores' range of the next."""
-
-    def __init__(self):
-        super().__init__()
-        self.positions = set()
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        if function in (torch.topk, torch.Tensor.topk) and (used := result.values.shape[-1]) < args[0].shape[-1]:
-            scores = args[0].reshape(len(TOKENS), -1, args[0].shape[-1]).sort(descending=True).values
-            lowest = scores.nan_to_num(neginf=float("inf")).amin(-1)
-            near = scores[..., used - 1] - scores[..., used] < 0.01 * (scores[..., 0] - lowest)
-            self.positions.update(near.any(-1).nonzero().flatten().tolist())
-        return result
-
-
-def clearly_routed_text(folder):
-    """Tokens and their logits. At a near tie, rounding may rightly choose another expert, so those are redrawn."""
-    model = load_reference(folder)
-    tokens, random = list(TOKENS), np.random.default_rng(1)
-    while True:
-        with torch.no_grad(), NearTies() as ties:
-            logits = model(torch.tensor([tokens])).logits[0].numpy()
-        if not ties.positions:
-            return tokens, logits
-        for position in ties.positions:
-            tokens[position] = int(random.integers(SHAPE["vocab_size"]))
+# One or more of each architecture. GGUF has no keys for some settings of the others.
+ALSO_AS_GGUF = {
+    *("llama-llama3", "llama-biases-sharded", "qwen2-yarn-v4", "qwen3-yarn", "qwen3-yarn-unread-factor", "qwen3moe"),
+    *("qwen35-multimodal", "qwen35moe", "qwen3next", "gemma3-published-pattern", "gemma4-everything"),
+    *(
+        "gpt-oss-published-limit",
+        "deepseek-v2",
+        "deepseek-v2-lora-yarn",
+        "glm-flash",
+        "ministral3",
+        "smollm3",
+        "granite",
+    ),
+    *("lfm2", "lfm2moe", "muse-glimmer", "nemotron-h", "nemotron-h-experts", "nemotron-h-latent-experts"),
+}
+assert MODELS.keys() >= ALSO_AS_GGUF
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_logits_match_transformers(sluice, tmp_path, name):
+def test_logits_match_transformers(sluice, device, tmp_path, name):
     model_type, settings, saving = MODELS[name]
     saving = dict(saving)
     within = saving.pop("within", None)
     save_random_model(tmp_path, model_type, settings, **saving)
     assert (tmp_path / "model.safetensors.index.json").exists() == ("shard" in saving)
-    tokens, expected = clearly_routed_text(tmp_path)
+    reference = load_reference(tmp_path)
+    tokens, expected = clearly_routed_text(reference)
+    converted = to_gguf(reference) if name in ALSO_AS_GGUF else None
     if within:
         rewrite_as_multimodal(tmp_path, within)
-    assert relative_error(sluice.logits(tmp_path, tokens), expected) < LIMIT
-    assert relative_error(sluice.logits(tmp_path, tokens, "--decode-from", 5), expected) < LIMIT
+    assert relative_error(sluice.logits(tmp_path, tokens), expected) < limit_on(device)
+    assert relative_error(sluice.logits(tmp_path, tokens, "--decode-from", 5), expected) < limit_on(device)
+    if not converted:
+        return
+
+    def error_of(model):
+        return relative_error(sluice.logits(model.write(tmp_path / "model.gguf"), tokens), expected)
+
+    assert error_of(converted) < limit_on(device)
+    converted.settings[next(key for key in converted.settings if key.endswith("_epsilon"))] *= 10
+    assert error_of(converted) > limit_on(device), "the limit is too loose to notice a wrong epsilon"
 
 
-ENCODER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 QWEN_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 192}
 MULTIMODAL = {
     "gemma3_text": (ALTERNATING, {"vision_config": ENCODER}),
     "gemma4_text": (GEMMA4_SHARED, {"vision_config": ENCODER | {"num_key_value_heads": 2}, "audio_config": ENCODER}),
+    "qwen3_vl_text": (
+        {"rope_parameters": {"rope_type": "default", "mrope_section": [12, 10, 10]}},
+        {"vision_config": QWEN_VISION | {"deepstack_visual_indexes": [0]}},
+    ),
     "qwen3_5_text": (DELTA, {"vision_config": QWEN_VISION}),
     "qwen3_5_moe_text": (DELTA | EXPERTS, {"vision_config": QWEN_VISION}),
 }
 
 
 @pytest.mark.parametrize("model_type", MULTIMODAL)
-def test_multimodal_models_run_their_text_model(sluice, tmp_path, model_type):
+def test_multimodal_models_run_their_text_model(sluice, device, tmp_path, model_type):
     settings, encoders = MULTIMODAL[model_type]
     save_random_model(tmp_path, model_type, settings, encoders=encoders)
-    expected = reference_logits(tmp_path, TOKENS, transformers.AutoModelForImageTextToText)
-    assert relative_error(sluice.logits(tmp_path, TOKENS), expected) < LIMIT
+    expected = reference_logits(tmp_path, TOKENS)
+    assert relative_error(sluice.logits(tmp_path, TOKENS), expected) < limit_on(device)
 
 
 def test_packed_experts_match_transformers(sluice, tmp_path):

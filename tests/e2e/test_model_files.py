@@ -20,27 +20,17 @@ FORMATS += ["TQ1_0", "TQ2_0", "MXFP4", "NVFP4"]
 QUANTIZED_LIMIT = 6e-2  # allows 8-bit activations
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "llama",
-        "qwen2",
-        "qwen3",
-        "qwen3moe",
-        "qwen3moe-iq3_xxs",
-        "llama-q4_k_m",
-        "qwen3-q4_0",
-        "qwen35",
-        "qwen35moe",
-        "gemma3",
-        "gemma4",
-        "gpt-oss",
-        "deepseek2",
-        "deepseek2-v3",
-    ],
-)
-def test_reference_model(sluice, binary, device, shared, name):
-    command = [sys.executable, shared / "tools/check_oracle.py", binary, shared / "oracle", name, "--device", device]
+REFERENCES = {
+    "oracle": "llama qwen2 qwen3 qwen3moe qwen3moe-iq3_xxs llama-q4_k_m qwen3-q4_0 qwen35 qwen35moe gemma3 gemma4 "
+    "gpt-oss deepseek2 deepseek2-v3",
+    "families": "qwen35-merged qwen35moe-layers deepseek2-glm qwen3next qwen3vl mistral3 smollm3 granite lfm2 "
+    "muse-glimmer nemotron_h_moe",
+}
+
+
+@pytest.mark.parametrize(("kind", "name"), [(kind, name) for kind in REFERENCES for name in REFERENCES[kind].split()])
+def test_reference_model(sluice, binary, device, shared, kind, name):
+    command = [sys.executable, shared / "tools/check_oracle.py", binary, shared / kind, name, "--device", device]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
 
@@ -169,10 +159,12 @@ def test_bad_folder(refusal, tmp_path):
     assert "truncated or corrupt" in refusal(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["gemma4", "deepseek2", "qwen35moe"])
+@pytest.mark.parametrize(
+    "name", ["oracle/gemma4", "oracle/deepseek2", "oracle/qwen35moe", "families/lfm2", "families/nemotron_h_moe"]
+)
 @pytest.mark.parametrize("pools", ["--kv-unified", "--no-kv-unified"])
 def test_every_kind_of_cache_resumes_with_the_bits_of_a_cold_run(sluice, serve, shared, name, pools):
-    model = shared / f"oracle/{name}.gguf"
+    model = shared / f"{name}.gguf"
     first = [(7 * index) % 400 + 10 for index in range(200)]
     second = first + first[::-3]
 

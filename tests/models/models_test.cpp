@@ -232,6 +232,8 @@ TEST_F(Models, GiveTheirGenerationDefaults) {
   EXPECT_THAT(defaults.end_tokens, ElementsAre(3, 7));
   folder_.write("generation_config.json", R"({"temperature": 0.5, "do_sample": false})");
   EXPECT_EQ(generation_defaults(folder()).temperature, 0);
+  folder_.write("generation_config.json", R"({"suppress_tokens": [9, 4]})");
+  EXPECT_THAT(generation_defaults(folder()).suppressed_tokens, ElementsAre(4, 9));
 }
 
 TEST_F(Models, RefuseWhatTheyWouldOtherwiseIgnore) {

@@ -68,6 +68,9 @@ Value with_experts(PlanBuilder& plan, const Layer& layer, Value x, Value dense) 
   routing.expert_scales = layer.scales("ffn_down_exps");
   const Value routes = choose_experts(plan, layer, plan.norm(x, std::move(router_norm)), std::move(routing));
   auto [gate, up, down] = read_experts(layer);
+  if (layer.has("ffn_down_exps")) {
+    for (Weight& matrix : down.matrices) matrix.scale = 1;  // the routes' weights have it already
+  }
   const Value mixed = plan.experts(plan.norm(x, layer.norm("pre_ffw_norm_2")), routes, std::move(gate), std::move(up),
                                    std::move(down), {.gating = gemma::kGelu});
   return plan.combine(mixed, {.norm = layer.norm("post_ffw_norm_2"),

@@ -7,14 +7,12 @@
 namespace sluice::models {
 namespace {
 
-constexpr int kMistralWindow = 4096;
-
 Value forward(PlanBuilder& plan, Reader& model) {
   const Heads heads = read_heads(model);
   const Rope rope = read_rope(model, heads, reordered_pairing(model));
   const bool is_mistral = model.config<std::string>("model_type", "llama") != "llama";
   const std::vector<Retention> windows =
-      is_mistral ? sliding_windows(model, kMistralWindow) : switched_sliding_windows(model);
+      is_mistral ? sliding_windows(model, kUsualWindow) : switched_sliding_windows(model);
 
   Value x = embed_tokens(plan, model);  // [tokens, width]
   for (const Layer& layer : model.layers(plan)) {

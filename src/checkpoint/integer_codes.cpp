@@ -1,10 +1,10 @@
-#include "checkpoint/compressed_tensors.h"
+// W4A16 folders, as compressed-tensors writes them.
 
 #include <cmath>
 #include <cstring>
 
-#include "base/os/file.h"
 #include "checkpoint/blocks.h"
+#include "checkpoint/conversion.h"
 #include "checkpoint/printable.h"
 
 namespace sluice {
@@ -16,7 +16,7 @@ constexpr std::string_view kConfig = "config.quantization_config.";
 constexpr int kCodesInWord = 8;
 
 [[noreturn]] void refuse(std::string_view what) {
-  fail("the compressed-tensors model has {}; sluice reads only symmetric 4-bit integer weights (W4A16)", what);
+  fail("the compressed-tensors model has {}; of integer weights sluice reads only symmetric 4-bit ones (W4A16)", what);
 }
 
 void check_scheme(const Settings& settings) {
@@ -32,7 +32,6 @@ void check_scheme(const Settings& settings) {
     if (key.ends_with(".weights.symmetric") && !settings.get<bool>(key)) refuse("zero points");
     if (has("put_activations.")) refuse("quantized activations");
     if (has(".kv_cache_scheme.")) refuse("a quantized cache");
-    if (has(".transform_config.config_groups.")) refuse("transforms");
   }
 }
 
@@ -49,7 +48,7 @@ void convert_row(const std::byte* codes, std::span<const float> scales, std::spa
   }
 }
 
-Tensor convert(const Tensor& codes, const Tensor& scales, os::File& out) {
+void convert(std::string name, const Tensor& codes, const Tensor& scales, ConvertedTensors& out) {
   const int64_t columns = codes.columns * kCodesInWord;
   require(codes.type == "I32" && scales.format && scales.rows == codes.rows,
           "the tensors {} and {} do not fit each other", codes.source_name, scales.source_name);
@@ -57,45 +56,31 @@ Tensor convert(const Tensor& codes, const Tensor& scales, os::File& out) {
     refuse(fmt::format("groups that are not a multiple of {} in {}", Block::kWeights, codes.source_name));
   std::vector<float> row_scales(scales.columns);
   std::vector<Block> row(columns / Block::kWeights);
-  const uint64_t start = out.size();
+  out.begin(std::move(name), {codes.source_name, "", Format::Q4_0, codes.rows, columns});
   for (int64_t index = 0; index < codes.rows; ++index) {
     decode(*scales.format, scales.data + stored_bytes(*scales.format, index * scales.columns), row_scales);
     for (const float scale : row_scales)
       require(std::abs(scale) <= 65504, "the tensor {} has a scale beyond F16's range", scales.source_name);
     convert_row(codes.data + index * columns / 2, row_scales, row);
-    out.write_at(start + index * row.size() * sizeof(Block), std::as_bytes(std::span(row)));
+    out.append(std::as_bytes(std::span(row)));
   }
-  return {codes.source_name, "Q4_0", Format::Q4_0, codes.rows, columns};
 }
 
 }  // namespace
 
-void convert_compressed_tensors(const Settings& settings, Contents& stored) {
-  if (settings.get<std::string>(fmt::format("{}quant_method", kConfig), "") != std::string_view("compressed-tensors"))
-    return;
+void convert_int4(const Settings& settings, Tensors& stored, ConvertedTensors& out) {
   check_scheme(settings);
-  // A file in memory, so that it is held as the others are.
-  os::File file = os::File::in_memory("the model's weights");
-
   std::vector<std::string> modules;
-  for (const auto& [name, tensor] : stored.tensors) {
+  for (const auto& [name, tensor] : stored) {
     if (name.ends_with(".weight_g_idx")) refuse("columns in the order of their activations (g_idx)");
     if (name.ends_with(".weight_packed")) modules.push_back(name.substr(0, name.rfind('.')));
   }
-  if (modules.empty()) return;
-  std::vector<Tensor*> converted;
   for (const std::string& module : modules) {
-    const auto codes = stored.tensors.extract(module + ".weight_packed");
-    const auto scales = stored.tensors.extract(module + ".weight_scale");
+    const auto codes = stored.extract(module + ".weight_packed");
+    const auto scales = stored.extract(module + ".weight_scale");
     require(!scales.empty(), "the model lacks the tensor {}.weight_scale", printable(module));
-    stored.tensors.erase(module + ".weight_shape");
-    converted.push_back(&(stored.tensors[module + ".weight"] = convert(codes.mapped(), scales.mapped(), file)));
-  }
-
-  const std::byte* data = stored.files.emplace_back(std::move(file)).bytes().data();
-  for (Tensor* tensor : converted) {
-    tensor->data = data;
-    data += stored_bytes(Format::Q4_0, tensor->rows * tensor->columns);
+    stored.erase(module + ".weight_shape");
+    convert(module + ".weight", codes.mapped(), scales.mapped(), out);
   }
 }
 
