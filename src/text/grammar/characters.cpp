@@ -7,32 +7,7 @@
 namespace sluice::grammar {
 namespace {
 
-constexpr char32_t kLastCharacter = 0x10ffff;
 constexpr Interval kSurrogates{0xd800, 0xdfff};
-
-// Cuts the interval until each byte of its spelling ranges independently of the others.
-void add_sequences(Interval interval, std::vector<std::vector<Interval>>& sequences) {
-  const auto cut_after = [&](char32_t last) {
-    add_sequences({interval.first, last}, sequences);
-    add_sequences({last + 1, interval.last}, sequences);
-  };
-  for (const char32_t longest : {0x7f, 0x7ff, 0xffff}) {
-    if (interval.first <= longest && longest < interval.last) return cut_after(longest);
-  }
-  for (int trailing = 1; trailing < utf8_size(interval.first); ++trailing) {
-    const char32_t low_bits = (1U << 6 * trailing) - 1;
-    if ((interval.first | low_bits) == (interval.last | low_bits)) break;
-    if ((interval.first & low_bits) != 0) return cut_after(interval.first | low_bits);
-    if ((interval.last & low_bits) != low_bits) return cut_after((interval.last & ~low_bits) - 1);
-  }
-  std::string first;
-  std::string last;
-  append_utf8(first, interval.first);
-  append_utf8(last, interval.last);
-  std::vector<Interval>& bytes = sequences.emplace_back();
-  for (size_t i = 0; i < first.size(); ++i)
-    bytes.push_back({static_cast<uint8_t>(first[i]), static_cast<uint8_t>(last[i])});
-}
 
 }  // namespace
 
@@ -74,15 +49,14 @@ Characters Characters::operator|(const Characters& other) const {
 }
 
 bool Characters::contains(char32_t character) const {
-  return std::any_of(intervals_.begin(), intervals_.end(), [&](const Interval& interval) {
-    return interval.first <= character && character <= interval.last;
-  });
+  const auto found = std::partition_point(intervals_.begin(), intervals_.end(),
+                                          [&](const Interval& interval) { return interval.last < character; });
+  return found != intervals_.end() && found->first <= character;
 }
 
-std::vector<std::vector<Interval>> Characters::utf8_sequences() const {
-  std::vector<std::vector<Interval>> sequences;
-  for (const Interval& interval : intervals_) add_sequences(interval, sequences);
-  return sequences;
+const Characters& plain_characters() {
+  static const Characters plain = (Characters{{0, ' ' - 1}} | Characters::of(U"\"'\\<")).complement();
+  return plain;
 }
 
 std::u32string to_characters(std::string_view text) {

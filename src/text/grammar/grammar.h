@@ -6,6 +6,9 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
+#include <string_view>
+#include <vector>
 
 #include "base/token.h"
 #include "text/grammar/form.h"
@@ -15,6 +18,7 @@ namespace sluice::grammar {
 
 // A form compiled for one vocabulary, with the masks found so far. Matchers on any threads may share one.
 class Grammar;
+struct Explored;
 
 // One for a model. Thread-safe.
 class Compiler {
@@ -23,7 +27,7 @@ class Compiler {
   explicit Compiler(Tokenizer tokenizer);
   ~Compiler();
 
-  // Recently used forms are kept, so a repeated request costs nothing.
+  // Recently used forms are kept, so a repeated request costs nothing. A schema fails as its Rigor says.
   std::shared_ptr<const Grammar> compile(const Form& form) const;
 
  private:
@@ -31,27 +35,32 @@ class Compiler {
   std::unique_ptr<State> state_;
 };
 
+// A sentence for each keyword that is not enforced, with its schema's name and its place.
+const std::vector<std::string>& relaxed_keywords(const Grammar& grammar);
+
 constexpr size_t mask_words(int logits_width) { return (static_cast<size_t>(logits_width) + 31) / 32; }
 
-// Follows one reply through a grammar.
+// Follows one reply through a grammar. It is two pointers and a number, so to rewind, keep a copy.
 class Matcher {
  public:
   explicit Matcher(std::shared_ptr<const Grammar> grammar);
-  Matcher(Matcher&& other) noexcept;
-  Matcher& operator=(Matcher&& other) noexcept;
-  ~Matcher();
 
   // Writes all of `mask`, which has mask_words(logits width) words: bit t % 32 of word t / 32 allows token t.
   // Tokens that end generation are allowed exactly when the reply is complete. Some token is always allowed.
-  void fill_mask(std::span<uint32_t> mask);
-  // Moves past the token if the mask allows it; otherwise returns false and changes nothing.
+  void fill_mask(std::span<uint32_t> mask) const;
+  // The token's bit of that mask, at a small part of its cost.
+  bool allows(Token token) const;
+  // Moves past the token if it is allowed; otherwise returns false and changes nothing.
   bool accept(Token token);
+  // The same for bytes, in which tags are marked as in a Form.
+  bool accept(std::string_view bytes);
   // Whether the reply may end here.
   bool complete() const;
 
  private:
-  struct State;
-  std::unique_ptr<State> state_;
+  std::shared_ptr<const Grammar> grammar_;
+  std::shared_ptr<Explored> explored_;
+  int32_t state_;  // of the automaton in `explored_`
 };
 
 }  // namespace sluice::grammar

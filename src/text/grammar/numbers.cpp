@@ -1,98 +1,204 @@
 #include "text/grammar/numbers.h"
 
 #include <algorithm>
+#include <charconv>
 #include <cmath>
 
 namespace sluice::grammar {
 namespace {
 
-using Units = __int128;  // of the last decimal place
+// A model cannot run on in digits for ever, but 2^256 can be written out.
+constexpr size_t kMaxDigits = 80;
+// A number that only an exponent can bring into range gets no more digits than a bound may have.
+constexpr size_t kMaxDigitsOutOfRange = 20;
+constexpr size_t kMaxExponentDigits = 3;
+constexpr int kAnyScale = 10'000;
+constexpr long double kIntegerLimit = 0x1p64L;
 
-constexpr int kDecimals = 9;
+bool is_digit(char c) { return c >= '0' && c <= '9'; }
 
-Units power_of_ten(int exponent) { return exponent == 0 ? 1 : 10 * power_of_ten(exponent - 1); }
-
-// The least number of units that the lower bound allows.
-Units least_units(NumberRange::Bound bound, int decimals) {
-  const long double value = std::clamp(bound.value, -1e20L, 1e20L);
-  if (decimals == 0) return static_cast<Units>(bound.exclusive ? std::floor(value) + 1 : std::ceil(value));
-  // A reader rounds the text to a double, so 0.1 meets the bound 0.1, which is a little more than a tenth.
-  const auto scale = static_cast<long double>(power_of_ten(decimals));
-  const double least = bound.exclusive ? std::nextafter(static_cast<double>(value), 1e21) : static_cast<double>(value);
-  const long double nearest = std::round(least * scale);
-  return static_cast<Units>(static_cast<double>(nearest / scale) >= least ? nearest : nearest + 1);
+std::string_view without_last_zeros(std::string_view digits) {
+  return digits.substr(0, digits.find_last_not_of('0') + 1);
 }
 
-std::string digits_of(Units value, int count) {
-  std::string digits(count, '0');
-  for (auto digit = digits.rbegin(); value > 0; ++digit, value /= 10) *digit = static_cast<char>('0' + value % 10);
-  return digits;
-}
-
-// The numbers between two of the same length, of which the first `whole` digits come before the point.
-class DigitRange {
- public:
-  DigitRange(Rules& rules, std::string low, std::string high, size_t whole)
-      : rules_(rules), low_(std::move(low)), high_(std::move(high)), whole_(whole), free_(low_.size() + 1) {}
-
-  // The digits from `at` on. `on_low` and `on_high` say whether those before them equal that bound's.
-  Rule from(size_t at, bool on_low, bool on_high) {
-    on_low = on_low && low_.find_first_not_of('0', at) != std::string::npos;
-    on_high = on_high && high_.find_first_not_of('9', at) != std::string::npos;
-    if (on_low || on_high) return build(at, on_low, on_high);
-    if (!free_[at]) free_[at] = build(at, false, false);
-    return free_[at].value_or(0);
-  }
-
- private:
-  Rule build(size_t at, bool on_low, bool on_high) {
-    if (at == low_.size()) return rules_.sequence({});
-    const char least = on_low ? low_[at] : '0';
-    const char most = on_high ? high_[at] : '9';
-    std::vector<Rule> ways;
-    const auto add = [&](int first, int last) {
-      if (first > last) return;
-      const Rule rest = from(at + 1, on_low && first == least, on_high && last == most);
-      ways.push_back(rules_.sequence({rules_.bytes(first, last), rest}));
-    };
-    if (on_low) add(least, least);
-    if (on_high && !(on_low && least == most)) add(most, most);
-    add(least + (on_low ? 1 : 0), most - (on_high ? 1 : 0));
-    Rule digits = rules_.choice(std::move(ways));
-    if (at == whole_) digits = rules_.sequence({rules_.literal("."), digits});
-    return at >= whole_ && !on_low ? rules_.optional(digits) : digits;  // decimals left out are zeros
-  }
-
-  Rules& rules_;
-  std::string low_;
-  std::string high_;
-  size_t whole_;
-  std::vector<std::optional<Rule>> free_;
-};
-
-// Adds one rule for each length of the whole part.
-void add_magnitudes(Rules& rules, std::string_view sign, Units low, Units high, int decimals, std::vector<Rule>& ways) {
-  for (int whole = 1; whole <= kMaxWholeDigits; ++whole) {
-    const int count = whole + decimals;
-    const Units least = std::max(low, whole == 1 ? 0 : power_of_ten(count - 1));
-    const Units most = std::min(high, power_of_ten(count) - 1);
-    if (least > most) continue;
-    DigitRange range(rules, digits_of(least, count), digits_of(most, count), whole);
-    ways.push_back(rules.sequence({rules.literal(sign), range.from(0, true, true)}));
-  }
+// The integer that has `count` digits and begins with these, filled up with `fill`.
+uint64_t integer_of(std::string_view digits, int count, char fill) {
+  uint64_t value = 0;
+  for (int i = 0; i < count; ++i) value = value * 10 + ((i < std::ssize(digits) ? digits[i] : fill) - '0');
+  return value;
 }
 
 }  // namespace
 
-std::optional<Rule> numbers_in(Rules& rules, const NumberRange& range, bool integers) {
-  const int decimals = integers ? 0 : kDecimals;
-  const Units low = least_units(range.low, decimals);
-  const Units high = -least_units({-range.high.value, range.high.exclusive}, decimals);
-  std::vector<Rule> ways;
-  add_magnitudes(rules, "", low, high, decimals, ways);
-  add_magnitudes(rules, "-", std::max<Units>(-high, 1), -low, decimals, ways);
-  if (ways.empty()) return std::nullopt;
-  return rules.choice(std::move(ways));
+long double just_above(long double value) {
+  if (std::fabs(value) > kMaxMultiple && std::fabs(value) < kIntegerLimit) return value + 1;
+  return std::nextafter(static_cast<double>(value), std::numeric_limits<double>::infinity());
+}
+
+NumberRanges intersect(const NumberRanges& a, const NumberRanges& b) {
+  NumberRanges both;
+  for (auto x = a.begin(), y = b.begin(); x != a.end() && y != b.end();) {
+    const NumberRange common{std::max(x->low, y->low), std::min(x->high, y->high)};
+    if (common.low <= common.high) both.push_back(common);
+    if (x->high < y->high) {
+      ++x;
+    } else {
+      ++y;
+    }
+  }
+  return both;
+}
+
+NumberRanges complement(const NumberRanges& ranges) {
+  NumberRanges gaps;
+  NumberRange rest;
+  for (const NumberRange& range : ranges) {
+    if (rest.low <= just_below(range.low)) gaps.push_back({rest.low, just_below(range.low)});
+    rest.low = just_above(range.high);
+  }
+  if (rest.low <= rest.high) gaps.push_back(rest);
+  return gaps;
+}
+
+NumberRanges multiples_in(const NumberRanges& ranges, uint64_t step) {
+  constexpr auto kLimit = static_cast<long double>(kMaxMultiple);
+  NumberRanges narrowed;
+  for (const NumberRange& range : step > 1 ? intersect(ranges, {{-kLimit, kLimit}}) : ranges) {
+    const NumberRange whole{std::ceil(range.low / step) * step, std::floor(range.high / step) * step};
+    if (whole.low <= whole.high) narrowed.push_back(whole);
+  }
+  return narrowed;
+}
+
+// The start of a number, taken apart. Without its exponent it is 0.digits x 10^point.
+struct NumberScanner::Spelling {
+  enum class Part : uint8_t { Invalid, Sign, Whole, Point, Fraction, Mark, ExponentSign, Exponent };
+
+  Part part = Part::Sign;  // the last that was read
+  bool negative = false;
+  std::string digits;  // from the first that is not zero
+  int point = 0;
+  int exponent_sign = 1;
+  int exponent = 0;
+  size_t exponent_digits = 0;
+};
+
+// An integer has a fraction that is not zero only in scientific notation, as in 2.5e3.
+NumberScanner::Spelling NumberScanner::read(std::string_view text, bool integers) {
+  using Part = Spelling::Part;
+  Spelling number;
+  number.negative = text.starts_with('-');
+  for (const char c : text.substr(number.negative ? 1 : 0)) {
+    const Part last = number.part;
+    if (is_digit(c) && (last == Part::Sign || (last == Part::Whole && !number.digits.empty()))) {
+      number.part = Part::Whole;
+      if (c != '0' || last == Part::Whole) number.digits += c;
+      number.point = static_cast<int>(number.digits.size());
+    } else if (c == '.' && last == Part::Whole) {
+      number.part = Part::Point;
+    } else if (is_digit(c) && (last == Part::Point || last == Part::Fraction)) {
+      if (integers && c != '0' && number.point != 1) return {Part::Invalid};
+      number.part = Part::Fraction;
+      if (c == '0' && number.digits.empty()) {
+        --number.point;
+      } else {
+        number.digits += c;
+      }
+    } else if ((c == 'e' || c == 'E') && (last == Part::Whole || last == Part::Fraction)) {
+      number.part = Part::Mark;
+    } else if ((c == '+' || (c == '-' && !integers)) && last == Part::Mark) {
+      number.part = Part::ExponentSign;
+      number.exponent_sign = c == '-' ? -1 : 1;
+    } else if (is_digit(c) && last >= Part::Mark && ++number.exponent_digits <= kMaxExponentDigits) {
+      number.part = Part::Exponent;
+      number.exponent = number.exponent * 10 + (c - '0');
+    } else {
+      return {Part::Invalid};
+    }
+  }
+  return number;
+}
+
+// A reader rounds a text to a double, so a bound is its shortest spelling: 0.1 meets the bound 0.1.
+NumberScanner::Decimal NumberScanner::to_decimal(long double magnitude) {
+  if (magnitude <= 0) return {"", -kAnyScale};
+  if (magnitude < kIntegerLimit && magnitude == std::floor(magnitude)) {
+    const std::string digits = std::to_string(static_cast<uint64_t>(magnitude));
+    return {std::string(without_last_zeros(digits)), static_cast<int>(digits.size())};
+  }
+  std::array<char, 32> text{};
+  std::to_chars(text.data(), text.data() + text.size(), static_cast<double>(magnitude), std::chars_format::scientific);
+  const Spelling number = read(text.data(), false);
+  return {number.digits, number.point + number.exponent_sign * number.exponent};
+}
+
+NumberScanner::NumberScanner(const NumberRanges& ranges, uint64_t step) : step_(step) {
+  for (const NumberRange& range : step > 0 ? multiples_in(ranges, step) : ranges) {
+    has_zero_ = has_zero_ || (range.low <= 0 && range.high >= 0);
+    if (range.high > 0) magnitudes_[0].push_back({to_decimal(range.low), to_decimal(range.high)});
+    if (range.low < 0) magnitudes_[1].push_back({to_decimal(-range.high), to_decimal(-range.low)});
+  }
+}
+
+// Whether 0.digits x 10^scale is allowed for a scale from `least` to `most`, perhaps after more digits.
+bool NumberScanner::reaches(const Spelling& number, int least, int most, bool more_digits) const {
+  const std::string_view digits = without_last_zeros(number.digits);
+  if (step_ > 0) least = std::max({least, number.point, static_cast<int>(digits.size())});
+  for (const auto& [low, high] : magnitudes_[number.negative ? 1 : 0]) {
+    const bool above_low = digits >= low.digits || (more_digits && low.digits.starts_with(number.digits));
+    const int first = std::max(least, low.exponent + (above_low ? 0 : 1));
+    const int last = std::min(most, high.exponent - (digits > high.digits ? 1 : 0));
+    if (step_ <= 1 && first <= last) return true;
+    for (int scale = first; scale <= last; ++scale) {
+      const uint64_t bottom = std::max(integer_of(digits, scale, '0'), integer_of(low.digits, low.exponent, '0'));
+      const uint64_t top = std::min(integer_of(number.digits, scale, more_digits ? '9' : '0'),
+                                    integer_of(high.digits, high.exponent, '0'));
+      if (top / step_ * step_ >= bottom) return true;
+    }
+  }
+  return false;
+}
+
+bool NumberScanner::exponent_may_begin(const Spelling& number, int sign) const {
+  int first = number.exponent;
+  int last = number.exponent;
+  for (size_t count = number.exponent_digits; count <= kMaxExponentDigits; ++count) {
+    if (reaches(number, number.point + std::min(sign * first, sign * last),
+                number.point + std::max(sign * first, sign * last), false)) {
+      return true;
+    }
+    first = first * 10;
+    last = last * 10 + 9;
+  }
+  return false;
+}
+
+bool NumberScanner::may_begin(std::string_view text) const {
+  using Part = Spelling::Part;
+  const bool integers = step_ > 0;
+  const Spelling number = read(text, integers);
+  if (number.part == Part::Invalid || number.point < -static_cast<int>(kMaxDigits)) return false;
+  if (number.digits.empty()) {
+    const bool has_others = !magnitudes_[number.negative ? 1 : 0].empty();
+    if (integers) return number.part == Part::Sign ? has_others : has_zero_;
+    return has_zero_ || (has_others && number.part < Part::Mark);
+  }
+  if (number.part >= Part::Mark) {
+    return exponent_may_begin(number, number.exponent_sign) ||
+           (number.part == Part::Mark && !integers && exponent_may_begin(number, -1));
+  }
+  const size_t digits = number.digits.size() + (number.part == Part::Point ? 1 : 0);
+  const int least = digits > kMaxDigitsOutOfRange ? number.point : -kAnyScale;
+  const bool more_digits = !integers || number.part == Part::Whole || number.point == 1;
+  return digits <= kMaxDigits && reaches(number, least, kAnyScale, more_digits);
+}
+
+bool NumberScanner::allows(std::string_view text) const {
+  using Part = Spelling::Part;
+  const Spelling number = read(text, step_ > 0);
+  if (number.part != Part::Whole && number.part != Part::Fraction && number.part != Part::Exponent) return false;
+  const int scale = number.point + number.exponent_sign * number.exponent;
+  return number.digits.empty() ? has_zero_ : reaches(number, scale, scale, false);
 }
 
 }  // namespace sluice::grammar

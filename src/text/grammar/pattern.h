@@ -1,22 +1,17 @@
 #pragma once
 
-#include <functional>
+#include <cstddef>
 #include <optional>
+#include <string>
 #include <string_view>
 
-#include "text/grammar/rules.h"
+#include "text/grammar/language.h"
 
 namespace sluice::grammar {
 
-struct PatternRule {
-  Rule rule;
-  bool keeps_length;  // whether all its texts have the length asked for
-};
-
-// The texts in which an ECMAScript regular expression finds a match; `character` spells one of a set. None if the
-// pattern is malformed, or uses look-around, back references, word boundaries, properties or anchors inside groups.
-std::optional<PatternRule> compile_pattern(Rules& rules, std::string_view pattern, Count length,
-                                           const std::function<Rule(const Characters&)>& character);
+// The texts in which an ECMAScript regular expression finds a match. None if the pattern is malformed or too complex,
+// or uses back references, word boundaries, look-behind, or look-ahead anywhere but after a leading ^.
+std::optional<Language> compile_pattern(std::string_view pattern, size_t& work);
 
 // The pattern for a value of JSON Schema's `format`, or nothing.
 std::string format_pattern(std::string_view format);

@@ -1,80 +1,84 @@
 #pragma once
 
 #include <cstdint>
-#include <limits>
-#include <map>
-#include <span>
 #include <string>
 #include <string_view>
+#include <utility>
+#include <variant>
 #include <vector>
 
-#include "text/grammar/characters.h"
+#include "text/grammar/numbers.h"
+#include "text/grammar/text_scanner.h"
 
 namespace sluice::grammar {
 
 using Rule = int32_t;
 
-struct Count {
-  static constexpr uint32_t kUnlimited = std::numeric_limits<uint32_t>::max();
-  uint32_t min = 0;
-  uint32_t max = kUnlimited;
+// What an object, or an array of distinct items, may hold: parts in any order, with a separator between two.
+struct Members {
+  struct Part {
+    Rule rule;
+    bool required = false;
+    // A listed part comes at most once. Another begins with a Name, and may come once for each name that there is.
+    bool listed = true;
+    uint32_t capacity = 1;
+  };
 
-  bool operator==(const Count&) const = default;
+  std::vector<Part> parts;
+  Count count;
+  Rule separator = 0;
 };
 
 struct Node {
+  // The first four read bytes.
   enum class Kind : uint8_t {
-    Byte,      // one, from count.min to count.max
-    Literal,   // `text`, which is not empty
+    Literal,   // a string, which is not empty
+    Number,    // what a NumberScanner allows
+    Text,      // what a TextScanner allows
+    Name,      // a Text that no earlier member has, then the one part; it is the last of its member's rule
     Sequence,  // all the parts
     Choice,    // one of them
     Repeat,    // the one part, `count` times
-    Shuffle,   // parts in any order, none twice; the first count.min must be there
-    Through,   // `count` characters, then a terminator that they do not hold
+    Members,
   };
 
   Kind kind;
   bool possible = false;  // whether any finite text matches; set by Rules::settle
   Count count;
+  uint32_t member = 0;  // of a Name: the index of its part in the Members
   std::vector<Rule> parts;
-  // Through's parts are classes of characters, and its text the table of a search for the terminator:
-  // text[progress * parts.size() + class] is the next progress.
-  std::string text;
+  std::variant<std::string, NumberScanner, TextScanner, Members> detail;
 };
 
 // A grammar over bytes. Repetitions are counted while matching, so their size does not depend on their bounds.
 class Rules {
  public:
-  static constexpr size_t kMaxShuffled = 64;
-
-  Rule bytes(char32_t first, char32_t last) { return add({.kind = Node::Kind::Byte, .count = {first, last}}); }
   Rule literal(std::string_view text);
-  Rule one_of(std::vector<std::string> texts);
-  Rule character(const Characters& set);
+  Rule one_of(const std::vector<std::string>& texts);
+  Rule number(NumberScanner scanner) { return add({.kind = Node::Kind::Number, .detail = std::move(scanner)}); }
+  Rule text(TextScanner scanner) { return add({.kind = Node::Kind::Text, .detail = std::move(scanner)}); }
+  Rule name(TextScanner scanner, size_t member, Rule rest);
+  Rule members(Members members);
   Rule sequence(std::vector<Rule> parts) { return add({.kind = Node::Kind::Sequence, .parts = std::move(parts)}); }
   Rule choice(std::vector<Rule> parts) { return add({.kind = Node::Kind::Choice, .parts = std::move(parts)}); }
   Rule repeat(Rule part, Count count = {}) {
     return add({.kind = Node::Kind::Repeat, .count = count, .parts = {part}});
   }
   Rule optional(Rule part) { return repeat(part, {0, 1}); }
-  Rule shuffle(std::vector<Rule> required, const std::vector<Rule>& optional);
-  Rule through(std::string_view terminator, Count characters = {});
 
-  // A rule may refer to itself through a choice that is made empty and filled later, before the next settle().
+  // A rule may refer to itself through a choice that is made empty and filled later.
   void add_alternative(Rule choice, Rule alternative) { nodes_[choice].parts.push_back(alternative); }
-  // Finds which of the rules made since the last call are possible.
-  void settle();
+  // Finds which of the rules from `first` on are possible. Those before it are settled, and have not changed since.
+  void settle(Rule first = 0);
 
   const Node& operator[](Rule rule) const { return nodes_[rule]; }
   Rule size() const { return static_cast<Rule>(nodes_.size()); }
 
  private:
   Rule add(Node node);
-  Rule prefix_tree(std::span<const std::string> sorted, size_t shared, int depth);
+  bool is_possible(const Node& node) const;
 
   std::vector<Node> nodes_;
-  Rule settled_ = 0;
-  std::map<Characters, Rule> characters_;
 };
 
 }  // namespace sluice::grammar

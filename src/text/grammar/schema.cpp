@@ -1,429 +1,321 @@
-// JSON Schema to rules. A value must meet a list of schemas at once, which is how allOf, $ref and the keywords beside
-// them combine; anyOf makes one such list for each branch.
+// Shapes to rules.
 
 #include "text/grammar/schema.h"
 
 #include <algorithm>
-#include <array>
 #include <deque>
+#include <optional>
+#include <set>
 
-#include "text/grammar/numbers.h"
-#include "text/grammar/pattern.h"
-#include "text/grammar/schema_values.h"
+#include "text/grammar/cases.h"
+#include "text/grammar/expression.h"
 
 namespace sluice::grammar {
 namespace {
 
-using Schemas = std::vector<const Json*>;
-
-constexpr size_t kMaxCombined = 64;
-constexpr size_t kMaxExcludedBytes = 8192;
-constexpr Rule kMaxRules = 200'000;
-constexpr size_t kMaxWork = 10'000'000;  // keys and values looked at
-
-constexpr auto kUnenforced = std::to_array<std::string_view>(
-    {"not", "if", "contains", "uniqueItems", "multipleOf", "patternProperties", "dependencies", "dependentRequired",
-     "dependentSchemas", "unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef"});
-
-constexpr auto kLimits = std::to_array<std::string_view>(
-    {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "minLength", "maxLength", "pattern", "items",
-     "prefixItems", "minItems", "maxItems", "properties", "required", "additionalProperties", "propertyNames",
-     "minProperties", "maxProperties"});
+constexpr Rule kMaxRules = 400'000;
+constexpr size_t kMaxNameClasses = 32;
+constexpr size_t kMaxDistinctNumbers = 1024;
+constexpr int kMaxRepairs = 16;
 
 class SchemaCompiler {
  public:
   enum class Style : uint8_t {
-    Value,          // JSON
-    Name,           // a JSON string
-    TaggedValue,    // raw text for a string and JSON otherwise, then the closing tag
+    Value,          // in the notation
+    TaggedValue,    // with the tags around it
     TaggedMembers,  // an object's members in their tags
   };
 
-  SchemaCompiler(SchemaTarget& target, JsonSyntax& json, const MemberTags& tags = {})
-      : target_(target), json_(json), tags_(tags) {}
+  SchemaCompiler(SchemaTarget& target, const Form& form, Notation& notation, const MemberTags* tags = nullptr)
+      : target_(target), form_(form), notation_(notation), tags_(tags), set_(form.use, target.relaxed, target.work) {}
 
-  Rule compile(std::string_view text, Style style) {
-    root_ = within_limits(text) ? Json::parse(text, nullptr, false) : Json();
-    if (!root_.is_object() && !root_.is_boolean()) relax("a schema that is malformed or too large");
-    const Rule rule = rule_for({&root_}, style);
-    // A queue rather than recursion: references can chain without limit, and what is cut at the limit is the deepest.
-    for (; !pending_.empty(); pending_.pop_front()) {
-      const auto& [task, choice] = *pending_.front();
-      rules_.add_alternative(choice, exhausted() ? anything(task.second) : build(task.first, task.second));
+  Rule compile(Style style) {
+    Shape* shape = read_schema(form_.schema, set_);
+    remove_negations(set_);
+    Task& root = task_for({shape}, style);
+    finish_tasks();
+    for (int repairs = 0; !rules_[root.rule].possible; ++repairs) {
+      Task& culprit = repairs < kMaxRepairs ? culprit_of(root) : root;
+      set_.mistake({"", place_of(culprit)}, "has a schema that nothing satisfies");
+      rules_.add_alternative(culprit.rule, task_for({}, culprit.style).rule);
+      finish_tasks();
     }
-    rules_.settle();
-    if (rules_[rule].possible) return rule;
-    relax("a schema that nothing satisfies");
-    const Rule fallback = anything(style);
-    rules_.settle();
-    return fallback;
+    target_.settled = rules_.size();
+    return root.rule;
   }
 
  private:
-  using Tasks = std::map<std::pair<Schemas, Style>, Rule>;
+  // The rule for the values that meet all the shapes.
+  struct Task {
+    Shapes shapes;
+    Style style;
+    Rule rule;
+    std::vector<Task*> needs;  // of the required properties and items
+  };
 
-  void relax(std::string_view what) { target_.relaxed.emplace(what); }
+  static std::string place_of(const Task& task) { return task.shapes.empty() ? "#" : task.shapes[0]->place; }
 
-  bool exhausted() {
-    if (rules_.size() < kMaxRules && target_.work < kMaxWork) return false;
-    relax("the deepest parts of a schema that is too complex");
-    return true;
-  }
-
-  const Json* find(const Json* object, std::string_view key) {
-    if (object == nullptr || !object->is_object()) return nullptr;
-    target_.work += object->size() + 1;
-    const auto found = object->find(key);
-    return found == object->end() ? nullptr : &*found;
-  }
-
-  Schemas find_all(const Schemas& schemas, std::string_view keyword) {
-    Schemas values;
-    for (const Json* schema : schemas) {
-      if (const Json* value = find(schema, keyword)) values.push_back(value);
+  Task& task_for(const Shapes& shapes, Style style) {
+    set_.work() += shapes.size() + 8;
+    const auto [entry, added] = tasks_.try_emplace({shapes, style});
+    if (added) {
+      entry->second = {shapes, style, rules_.choice({})};
+      pending_.push_back(&entry->second);
     }
-    return values;
+    return entry->second;
   }
 
-  const Json* resolve(std::string_view reference) {
-    target_.work += reference.size() + kMaxKeys / 16;
-    if (!reference.starts_with('#')) return nullptr;
-    try {
-      return &root_.at(Json::json_pointer(percent_decoded(reference.substr(1))));
-    } catch (const Json::exception&) {
-      return nullptr;
+  Rule rule_for(const Shapes& shapes, Style style, bool needed) {
+    Task& task = task_for(shapes, style);
+    if (needed) current_->needs.push_back(&task);
+    return task.rule;
+  }
+
+  // A queue rather than recursion: references can chain without limit, and what is cut at the limit is the deepest.
+  void finish_tasks() {
+    for (; !pending_.empty(); pending_.pop_front()) {
+      current_ = pending_.front();
+      rules_.add_alternative(current_->rule, build(*current_));
+    }
+    rules_.settle(target_.settled);
+  }
+
+  // The innermost of the values that an impossible one needs, and that are impossible too.
+  Task& culprit_of(Task& root) const {
+    std::set<const Task*> seen;
+    for (Task* task = &root;;) {
+      seen.insert(task);
+      const auto found = std::find_if(task->needs.begin(), task->needs.end(), [&](const Task* need) {
+        return !rules_[need->rule].possible && !seen.contains(need);
+      });
+      if (found == task->needs.end()) return *task;
+      task = *found;
     }
   }
 
-  // The schemas, and all that they bring in through $ref and allOf.
-  Schemas gather(const Schemas& given) {
-    Schemas all;
-    const auto add = [&](const Json* schema) {
-      ++target_.work;
-      if (all.size() == kMaxCombined) return relax("a long chain of allOf, anyOf and $ref");
-      if (std::find(all.begin(), all.end(), schema) == all.end()) all.push_back(schema);
-    };
-    std::for_each(given.begin(), given.end(), add);
-    for (size_t i = 0; i < all.size(); ++i) {  // it grows
-      if (const Json* reference = find(all[i], "$ref")) {
-        const Json* schema = resolve(text_of(*reference));
-        schema != nullptr ? add(schema) : relax("a $ref that is not a pointer into the schema");
-      }
-      if (const Json* parts = find(all[i], "allOf")) {
-        for (const Json& part : *parts) add(&part);
-      }
+  Rule build(const Task& task) try {
+    if (task.shapes.empty()) return task.style == Style::Value ? notation_.any_value() : build_case({}, task.style);
+    std::vector<Rule> ways;
+    for (const Shapes& shapes : cases_of(set_, task.shapes)) {
+      if (rules_.size() > kMaxRules || set_.exhausted()) throw TooComplex();
+      ways.push_back(build_case(shapes, task.style));
+    }
+    return rules_.choice(std::move(ways));
+  } catch (const TooComplex&) {
+    set_.cannot_enforce({"", place_of(task)}, "has a schema that is too complex");
+    return task_for({}, task.style).rule;
+  }
+
+  // What may be written for a case. One that rests on a stand-in is reported here.
+  Limits limits_of(const Shapes& shapes, unsigned types = kAnyType) {
+    Limits limits = common_limits(set_, shapes);
+    limits.types &= limits.implied_types & types;
+    for (const Shape* shape : limits.types != 0 ? shapes : Shapes()) {
+      if (shape->stands_for.keyword.empty()) continue;
+      set_.cannot_enforce(shape->stands_for,
+                          "rules out values in a way that cannot be followed while they are written");
+    }
+    return limits;
+  }
+
+  Rule build_case(const Shapes& shapes, Style style) {
+    const Limits limits = limits_of(shapes, style == Style::TaggedMembers ? kObject : kAnyType);
+    const auto allows = [&](unsigned type) { return (limits.types & type) != 0; };
+    if (style == Style::TaggedMembers) {
+      return allows(kObject) ? rules_.members(members(shapes, limits, true)) : rules_.choice({});
+    }
+    const bool raw = style == Style::TaggedValue && tags_->raw_strings;
+    std::vector<Rule> ways = constants(limits.types);
+    if (allows(kObject)) ways.push_back(notation_.object(members(shapes, limits, false)));
+    if (allows(kArray)) ways.push_back(array(shapes, limits.item_count));
+    if (allows(kNumber)) ways.push_back(rules_.number({limits.numbers, step_of(limits)}));
+    if (allows(kString)) set_.work() += limits.strings.texts.size() * (limits.strings.length.min > 0 ? 8 : 1);
+    if (allows(kString) && !raw) ways.push_back(notation_.string(limits.strings));
+    const Rule value = rules_.choice(std::move(ways));
+    if (style == Style::Value) return value;
+    const Rule tagged = rules_.sequence({tags_->before_value, value, tags_->after_value});
+    return allows(kString) && raw ? rules_.choice({raw_string(limits.strings), tagged}) : tagged;
+  }
+
+  static uint64_t step_of(const Limits& limits) {
+    return (limits.types & kFraction) != 0 ? 0 : std::max<uint64_t>(limits.step, 1);
+  }
+
+  std::vector<Rule> constants(unsigned types) {
+    std::vector<Rule> ways;
+    if ((types & kNull) != 0) ways.push_back(notation_.null());
+    if ((types & kTrue) != 0) ways.push_back(notation_.boolean(true));
+    if ((types & kFalse) != 0) ways.push_back(notation_.boolean(false));
+    return ways;
+  }
+
+  Rule raw_string(const Strings& strings) {
+    if (strings.texts.unlimited() && strings.length == Count{}) return tags_->any_text;
+    const Rule text = rules_.text({{strings.texts & tags_->texts, strings.length}, {}});
+    return rules_.sequence({tags_->before_text, text, rules_.literal(tags_->text_end)});
+  }
+
+  // The strings that any of the cases allows.
+  Strings strings_of(const std::vector<Shapes>& cases) {
+    Strings all{Language::of({})};
+    for (const Shapes& shapes : cases) {
+      const Limits limits = limits_of(shapes, kString);
+      if (limits.types == 0) continue;
+      if (cases.size() == 1) return limits.strings;
+      all.texts = all.texts | (limits.strings.texts & texts_of_length(limits.strings.length, set_.work()));
+      set_.work() += 8 * all.texts.size();
+      if (set_.exhausted()) throw TooComplex();
     }
     return all;
   }
 
-  Rule rule_for(const Schemas& schemas, Style style) {
-    const auto [task, added] = tasks_.try_emplace({exhausted() ? Schemas() : gather(schemas), style});
-    if (added) {
-      task->second = rules_.choice({});
-      pending_.push_back(task);
-    }
-    return task->second;
-  }
-
-  Rule anything(Style style) {
-    switch (style) {
-      case Style::Value: return json_.any_value();
-      case Style::Name: return json_.any_name();
-      case Style::TaggedValue: return raw_text({});
-      default: return rules_.repeat(tagged_member(any_tag_name(), anything(Style::TaggedValue)));
-    }
-  }
-
-  Rule build(const Schemas& schemas, Style style) {
-    if (schemas.empty()) return anything(style);
-    if (std::any_of(schemas.begin(), schemas.end(), [](const Json* schema) { return is_false(*schema); })) {
-      return rules_.choice({});
-    }
-    if (const std::optional<Rule> rule = branches(schemas, style)) return *rule;
-    for (const std::string_view keyword : kUnenforced) {
-      for (const Json* value : find_all(schemas, keyword)) {
-        if (!is_false(*value)) relax(keyword);
-      }
-    }
-    const unsigned types = allowed_types(schemas) & (style == Style::Name ? unsigned{kString} : kAnyType);
-    if (style == Style::TaggedMembers) return tagged_members(schemas);
-    if (const std::optional<Rule> rule = listed_values(schemas, types, style)) return *rule;
-
-    std::vector<Rule> ways;
-    if ((types & kObject) != 0) ways.push_back(object(schemas));
-    if ((types & kArray) != 0) ways.push_back(array(schemas));
-    if ((types & kInteger) != 0) ways.push_back(number(schemas, (types & kFraction) == 0));
-    if ((types & kBoolean) != 0) ways.push_back(rules_.one_of({"true", "false"}));
-    if ((types & kNull) != 0) ways.push_back(rules_.literal("null"));
-    const Rule others = closed(rules_.choice(std::move(ways)), style);
-    return (types & kString) != 0 ? rules_.choice({string(schemas, style), others}) : others;
-  }
-
-  // Models sometimes leave out the line break before the closing tag, and the value must end there too. Counting its
-  // characters needs the line break.
-  Rule raw_text(Count length) {
-    if (length != Count{}) return rules_.through(tags_.after_value, length);
-    std::string_view tag = tags_.after_value;
-    if (tag.size() > 1 && tag.starts_with('\n')) tag.remove_prefix(1);
-    const bool line_break = tag.size() > 1 && tag.ends_with('\n');
-    if (line_break) tag.remove_suffix(1);
-    return rules_.sequence({rules_.through(tag), rules_.literal(line_break ? "\n" : "")});
-  }
-
-  Rule closed(Rule value, Style style) {
-    return style == Style::TaggedValue ? rules_.sequence({value, rules_.literal(tags_.after_value)}) : value;
-  }
-
-  // Takes the first open anyOf or oneOf. The array itself joins each list, to mark it as taken.
-  std::optional<Rule> branches(const Schemas& schemas, Style style) {
-    for (const std::string_view keyword : {"anyOf", "oneOf"}) {
-      for (const Json* list : find_all(schemas, keyword)) {
-        const bool taken = std::find(schemas.begin(), schemas.end(), list) != schemas.end();
-        if (taken || !list->is_array() || schemas.size() == kMaxCombined) continue;
-        if (keyword == "oneOf") relax("that only one branch of oneOf matches");
-        std::vector<Rule> ways;
-        for (const Json& branch : *list) {
-          Schemas chosen = schemas;
-          chosen.insert(chosen.end(), {list, &branch});
-          ways.push_back(rule_for(chosen, style));
-        }
-        return rules_.choice(std::move(ways));
-      }
-    }
-    return std::nullopt;
-  }
-
-  unsigned allowed_types(const Schemas& schemas) {
-    unsigned allowed = kAnyType;
-    for (const Json* schema : schemas) {
-      const Json* type = find(schema, "type");
-      if (type == nullptr) continue;
-      unsigned named = 0;
-      target_.work += type->size();
-      for (const Json& name : *type) named |= types_named(text_of(name));
-      const Json* nullable = find(schema, "nullable");  // OpenAPI's
-      if (named == 0) relax("an unknown type");
-      if (named != 0) allowed &= nullable != nullptr && !is_false(*nullable) ? named | kNull : named;
-    }
-    if (allowed != kAnyType) return allowed;
-    // Who lists properties or items means an object or an array, even without saying so.
-    if (!find_all(schemas, "properties").empty()) return kObject;
-    return find_all(schemas, "items").empty() ? kAnyType : unsigned{kArray};
-  }
-
-  std::optional<Rule> listed_values(const Schemas& schemas, unsigned types, Style style) {
-    std::optional<std::set<std::string>> common;
-    const auto keep = [&](const Json* values, size_t count) {
-      std::set<std::string> kept;
-      for (const Json& value : std::span(values, count)) {
-        std::string text =
-            style == Style::TaggedValue && value.is_string() ? value.get<std::string>() : spell(value, json_);
-        target_.work += text.size() + 1;
-        if ((type_of(value) & types) != 0 && (!common || common->contains(text))) kept.insert(std::move(text));
-      }
-      common = std::move(kept);
-    };
-    for (const Json* value : find_all(schemas, "const")) keep(value, 1);
-    for (const Json* list : find_all(schemas, "enum")) {
-      if (list->is_array()) keep(list->get_ref<const Json::array_t&>().data(), list->size());
-    }
-    if (!common) return std::nullopt;
-    const auto present = [&](std::string_view keyword) { return !find_all(schemas, keyword).empty(); };
-    if (std::any_of(kLimits.begin(), kLimits.end(), present)) relax("limits beside enum or const");
-    return closed(rules_.one_of({common->begin(), common->end()}), style);
-  }
-
-  Count bounds(const Schemas& schemas, std::string_view min_keyword, std::string_view max_keyword) {
-    const auto read = [](const Json* value, uint32_t fallback) {
-      return value->is_number() ? static_cast<uint32_t>(std::clamp<double>(*value, 0, Count::kUnlimited)) : fallback;
-    };
-    Count count;
-    for (const Json* value : find_all(schemas, min_keyword)) count.min = std::max(count.min, read(value, 0));
-    for (const Json* value : find_all(schemas, max_keyword)) count.max = std::min(count.max, read(value, count.max));
-    if (count.min <= count.max) return count;
-    relax(std::string(min_keyword) + " above " + std::string(max_keyword));
-    return {};
-  }
-
-  Rule number(const Schemas& schemas, bool integers) {
-    NumberRange range;
-    bool bounded = false;
-    const auto narrow = [&](NumberRange::Bound& bound, int sign, std::string_view keyword, std::string_view exclusive) {
-      const auto apply = [&](const Json* value, bool excluded) {
-        if (value == nullptr || !value->is_number()) return;
-        const long double beyond = sign * (value->get<long double>() - bound.value);
-        if (beyond > 0 || (beyond == 0 && excluded)) bound = {value->get<long double>(), excluded};
-        bounded = true;
-      };
-      for (const Json* schema : schemas) {
-        const Json* strict = find(schema, exclusive);  // a flag in draft 4, and a bound of its own since
-        apply(find(schema, keyword), strict != nullptr && strict->is_boolean() && strict->get<bool>());
-        apply(strict, true);
-      }
-    };
-    narrow(range.low, 1, "minimum", "exclusiveMinimum");
-    narrow(range.high, -1, "maximum", "exclusiveMaximum");
-    if (bounded) {
-      if (const std::optional<Rule> rule = numbers_in(rules_, range, integers)) return *rule;
-      relax("a range of numbers that is empty or too extreme");
-    }
-    return integers ? json_.integer() : json_.number();
-  }
-
-  Rule string(const Schemas& schemas, Style style) {
-    const bool raw = style == Style::TaggedValue;
-    const Count length = bounds(schemas, "minLength", "maxLength");
-    const auto character = [&](const Characters& set) { return raw ? rules_.character(set) : json_.character(set); };
-    std::optional<PatternRule> shape;
-    const auto apply = [&](std::string_view keyword, std::string_view pattern) {
-      if (shape || !(shape = compile_pattern(rules_, pattern, length, character))) relax(keyword);
-    };
-    for (const Json* pattern : find_all(schemas, "pattern")) apply("pattern", text_of(*pattern));
-    for (const Json* format : find_all(schemas, "format")) {
-      const std::string pattern = format_pattern(text_of(*format));
-      pattern.empty() ? relax("format") : apply("format", pattern);
-    }
-    if (!shape) return raw ? raw_text(length) : json_.string(length);
-    if (!shape->keeps_length) relax("minLength or maxLength beside a pattern or format");
-    return raw ? closed(shape->rule, style) : json_.quoted(shape->rule);
-  }
-
-  Rule array(const Schemas& schemas) {
-    // Before draft 2020-12 an array under `items` was the prefix, and `additionalItems` the rest.
-    std::vector<std::pair<const Json*, const Json*>> layouts;
+  Rule array(const Shapes& shapes, Count size) {
     size_t longest = 0;
-    for (const Json* schema : schemas) {
-      const Json* items = find(schema, "items");
-      const bool old = items != nullptr && items->is_array();
-      const Json* prefix = old ? items : find(schema, "prefixItems");
-      if (prefix != nullptr && !prefix->is_array()) prefix = nullptr;
-      if (prefix != nullptr) longest = std::max(longest, prefix->size());
-      layouts.emplace_back(prefix, old ? find(schema, "additionalItems") : items);
-    }
-    const auto item = [&](size_t index) {
-      Schemas applying;
-      for (const auto& [prefix, rest] : layouts) {
-        const Json* schema = prefix != nullptr && index < prefix->size() ? &(*prefix)[index] : rest;
-        if (schema != nullptr) applying.push_back(schema);
+    for (const Shape* shape : shapes) longest = std::max(longest, shape->prefix_items.size());
+    const auto item_shapes = [&](size_t index) {
+      Shapes applying;
+      for (const Shape* shape : shapes) {
+        Shape* item = index < shape->prefix_items.size() ? shape->prefix_items[index] : shape->other_items;
+        if (item != nullptr) applying.push_back(item);
       }
-      return rule_for(applying, Style::Value);
+      return applying;
     };
+    const auto unique =
+        std::find_if(shapes.begin(), shapes.end(), [](const Shape* shape) { return shape->unique_items; });
+    if (unique != shapes.end() && size.max > 1) {
+      if (const std::optional<Rule> rule = longest == 0 ? distinct_items(item_shapes(0), size) : std::nullopt)
+        return *rule;
+      set_.cannot_enforce({"uniqueItems", (*unique)->place}, "is for items other than strings or a few listed values");
+    }
     std::vector<Rule> prefix(longest);
-    for (size_t index = 0; index < longest; ++index) prefix[index] = item(index);
-    return json_.array(prefix, item(longest), bounds(schemas, "minItems", "maxItems"));
+    for (size_t i = 0; i < longest; ++i) prefix[i] = rule_for(item_shapes(i), Style::Value, i < size.min);
+    return notation_.array(prefix, rule_for(item_shapes(longest), Style::Value, longest < size.min), size);
   }
 
-  struct Properties {
-    std::vector<std::string> names;
-    std::set<std::string_view> required;
-    bool open = true;  // to other names
-  };
+  // Strings are kept apart as an object's names are, and each other value is a listed member.
+  std::optional<Rule> distinct_items(const Shapes& item, Count size) {
+    const std::vector<Shapes> cases = cases_of(set_, item);
+    unsigned types = 0;
+    std::map<long double, uint64_t> numbers;  // each with the step that its spelling keeps to
+    for (const Shapes& shapes : cases) {
+      const Limits limits = limits_of(shapes);
+      types |= limits.types;
+      if ((limits.types & kNumber) == 0) continue;
+      const uint64_t step = step_of(limits);
+      for (const NumberRange& range : step > 0 ? multiples_in(limits.numbers, step) : limits.numbers) {
+        if (range.high - range.low > static_cast<long double>(step) * kMaxDistinctNumbers) return std::nullopt;
+        const auto last = static_cast<uint64_t>(step > 0 ? (range.high - range.low) / step : 0);
+        for (uint64_t i = 0; i <= last; ++i) numbers.emplace(range.low + static_cast<long double>(i) * step, step);
+        if (numbers.size() > kMaxDistinctNumbers) return std::nullopt;
+      }
+    }
+    if ((types & (kArray | kObject)) != 0) return std::nullopt;
+    Members items{.count = size};
+    items.parts.push_back(notation_.distinct_string(strings_of(cases), 0, rules_.sequence({})));
+    for (const Rule constant : constants(types)) items.parts.push_back({constant});
+    for (const auto& [number, step] : numbers) items.parts.push_back({rules_.number({{{number, number}}, step})});
+    return notation_.distinct_items(std::move(items));
+  }
 
   // A list of properties is taken to be complete unless the schema asks for more.
-  Properties properties(const Schemas& schemas) {
-    Properties result;
-    std::set<std::string_view> seen;
-    const auto add = [&](std::string_view name) {
-      target_.work += name.size() + 1;
-      if (seen.insert(name).second) result.names.emplace_back(name);
+  static bool allows_other_names(const Shapes& shapes, bool needs_more) {
+    const auto lists = [](const Shape* shape) { return shape->lists_properties; };
+    const auto mentions_others = [](const Shape* shape) {
+      return shape->other_properties != nullptr || !shape->pattern_properties.empty();
     };
-    for (const Json* listed : find_all(schemas, "properties")) {
-      if (!listed->is_object()) continue;
-      for (const auto& property : listed->get_ref<const Json::object_t&>()) add(property.first);
-      result.open =
-          !find_all(schemas, "additionalProperties").empty() || !find_all(schemas, "patternProperties").empty();
+    return needs_more || std::none_of(shapes.begin(), shapes.end(), lists) ||
+           std::any_of(shapes.begin(), shapes.end(), mentions_others);
+  }
+
+  Members members(const Shapes& shapes, const Limits& limits, bool tagged) {
+    std::map<std::string, bool> listed;  // whether each is required
+    Shapes name_shapes;
+    for (const Shape* shape : shapes) {
+      for (const auto& property : shape->properties) listed.try_emplace(property.first, false);
+      for (const std::string& name : shape->required) listed[name] = true;
+      if (shape->property_names != nullptr) name_shapes.push_back(shape->property_names);
     }
-    for (const Json* required : find_all(schemas, "required")) {
-      for (const Json& name : *required) {
-        if (name.is_string()) add(*result.required.insert(text_of(name)).first);
-      }
+    Strings names = name_shapes.empty() ? Strings() : strings_of(cases_of(set_, name_shapes));
+
+    Members result{.count = limits.property_count, .separator = tagged ? tags_->separator : 0};
+    std::vector<std::u32string> listed_names;
+    for (const auto& [name, required] : listed) {
+      set_.work() += name.size() + shapes.size();
+      const std::u32string& characters = listed_names.emplace_back(to_characters(name));
+      const bool allowed = names.texts.contains(characters) && characters.size() >= names.length.min &&
+                           characters.size() <= names.length.max;
+      const Rule value =
+          allowed ? rule_for(property_shapes(shapes, name), tagged ? Style::TaggedValue : Style::Value, required)
+                  : rules_.choice({});
+      const Rule member =
+          tagged ? rules_.sequence({tags_->before_name, rules_.literal(name), value}) : notation_.member(name, value);
+      result.parts.push_back({member, required});
+    }
+    const auto refuses_others = [](const Shape* shape) {
+      return shape->other_properties != nullptr && shape->other_properties->types == 0 &&
+             shape->pattern_properties.empty();
+    };
+    if (allows_other_names(shapes, result.count.min > listed.size()) &&
+        std::none_of(shapes.begin(), shapes.end(), refuses_others)) {
+      names.texts = (tagged ? names.texts & bare_names() : names.texts) - Language::of(std::move(listed_names));
+      add_other_members(shapes, names, tagged, result);
     }
     return result;
   }
 
-  // Of the property `name`, or of any that is not listed.
-  Rule property_value(const Schemas& schemas, std::optional<std::string_view> name, Style style) {
-    Schemas applying;
-    for (const Json* schema : exhausted() ? Schemas() : schemas) {
-      const Json* value = name ? find(find(schema, "properties"), *name) : nullptr;
-      if (value == nullptr && find(schema, "patternProperties") == nullptr)
-        value = find(schema, "additionalProperties");
-      if (value != nullptr) applying.push_back(value);
+  // One part for each set of patterns that a name can match.
+  void add_other_members(const Shapes& shapes, const Strings& names, bool tagged, Members& members) {
+    struct NameClass {
+      Language texts;
+      std::set<const Language*> matched;
+    };
+    std::vector<NameClass> classes = {{names.texts}};
+    for (const Shape* shape : shapes) {
+      for (const auto& property : shape->pattern_properties) {
+        const Language& pattern = property.first;
+        for (size_t i = 0, count = classes.size(); i < count; ++i) {
+          classes.push_back({classes[i].texts & pattern, classes[i].matched});
+          classes.back().matched.insert(&pattern);
+          classes[i].texts = classes[i].texts - pattern;
+          set_.work() += 8 * (classes[i].texts.size() + classes.back().texts.size());
+        }
+        std::erase_if(classes, [](const NameClass& name_class) { return name_class.texts.empty(); });
+        if (classes.size() > kMaxNameClasses || set_.exhausted()) throw TooComplex();
+      }
     }
-    return rule_for(applying, style);
-  }
-
-  Rule object(const Schemas& schemas) {
-    Properties listed = properties(schemas);
-    if (json_.is_raw()) std::stable_sort(listed.names.begin(), listed.names.end(), precedes_in_alphabet);
-    const Count size = bounds(schemas, "minProperties", "maxProperties");
-    const Schemas name_schemas = find_all(schemas, "propertyNames");
-    const Rule other_value = listed.open ? property_value(schemas, std::nullopt, Style::Value) : rules_.choice({});
-    if (listed.names.empty())
-      return json_.object({}, json_.member(rule_for(name_schemas, Style::Name), other_value), size);
-
-    if (size != Count{}) relax("minProperties or maxProperties beside listed properties");
-    if (listed.open && !name_schemas.empty()) relax("propertyNames beside listed properties");
-    std::vector<JsonSyntax::Member> members;
-    size_t name_bytes = 0;
-    for (const std::string& name : listed.names) {
-      name_bytes += name.size();
-      const Rule member =
-          json_.member(rules_.literal(spell_name(name, json_)), property_value(schemas, name, Style::Value));
-      members.push_back({member, listed.required.contains(name)});
+    for (const NameClass& name_class : classes) {
+      set_.work() += 8 * name_class.texts.size();
+      const auto matches = [&](const Language& pattern) { return name_class.matched.contains(&pattern); };
+      const Rule value =
+          rule_for(property_shapes(shapes, nullptr, matches), tagged ? Style::TaggedValue : Style::Value, false);
+      const Strings these{name_class.texts, names.length};
+      const size_t index = members.parts.size();
+      members.parts.push_back(
+          tagged ? named_part(rules_.sequence({tags_->before_name, rules_.name({these, {}}, index, value)}), these)
+                 : notation_.other_member(these, index, value));
     }
-    // Ruling out the listed names takes several rules for each of their characters. No other names is also right.
-    const Schemas additional = find_all(schemas, "additionalProperties");
-    const bool shut = !listed.open || (!additional.empty() && is_false(*additional[0])) ||
-                      name_bytes > kMaxExcludedBytes || json_.is_raw();
-    const Rule other = shut ? rules_.choice({}) : json_.member(json_.string_other_than(listed.names), other_value);
-    return json_.object(members, other, {});
-  }
-
-  Rule any_tag_name() {
-    return rules_.repeat(rules_.character({{'-', '.'}, {'0', '9'}, {'A', 'Z'}, {'_', '_'}, {'a', 'z'}}), {1, 64});
-  }
-
-  Rule tagged_member(Rule name, Rule value) {
-    return rules_.sequence({rules_.literal(tags_.before_name), name, rules_.literal(tags_.after_name), value});
-  }
-
-  Rule tagged_members(const Schemas& schemas) {
-    const Properties listed = properties(schemas);
-    if (listed.names.empty() && listed.open) {
-      return rules_.repeat(tagged_member(any_tag_name(), property_value(schemas, std::nullopt, Style::TaggedValue)));
-    }
-    std::vector<Rule> required;
-    std::vector<Rule> optional;
-    for (const std::string& name : listed.names) {
-      const Rule member = tagged_member(rules_.literal(name), property_value(schemas, name, Style::TaggedValue));
-      (listed.required.contains(name) ? required : optional).push_back(member);
-    }
-    return rules_.shuffle(std::move(required), optional);
   }
 
   SchemaTarget& target_;
   Rules& rules_ = target_.rules;
-  JsonSyntax& json_;
-  MemberTags tags_;
-  Json root_;
-  Tasks tasks_;
-  std::deque<Tasks::iterator> pending_;
+  const Form& form_;
+  Notation& notation_;
+  const MemberTags* tags_;
+  ShapeSet set_;
+  std::map<std::pair<Shapes, Style>, Task> tasks_;
+  std::deque<Task*> pending_;
+  Task* current_ = nullptr;
 };
 
 }  // namespace
 
-Rule compile_schema(SchemaTarget& target, std::string_view schema) {
-  return SchemaCompiler(target, target.json).compile(schema, SchemaCompiler::Style::Value);
+Rule compile_schema(SchemaTarget& target, const Form& form, Notation& notation) {
+  return SchemaCompiler(target, form, notation).compile(SchemaCompiler::Style::Value);
 }
 
-Rule compile_raw_schema(SchemaTarget& target, std::string_view schema, const std::string& quote) {
-  JsonSyntax& json = target.raw_json.try_emplace(quote, target.rules, quote).first->second;
-  return SchemaCompiler(target, json).compile(schema, SchemaCompiler::Style::Value);
-}
-
-Rule compile_tagged_members(SchemaTarget& target, std::string_view schema, const MemberTags& tags) {
-  return SchemaCompiler(target, target.json, tags).compile(schema, SchemaCompiler::Style::TaggedMembers);
+Rule compile_tagged_members(SchemaTarget& target, const Form& form, const MemberTags& tags) {
+  return SchemaCompiler(target, form, target.notation(Notation::Kind::Python), &tags)
+      .compile(SchemaCompiler::Style::TaggedMembers);
 }
 
 }  // namespace sluice::grammar

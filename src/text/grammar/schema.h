@@ -1,33 +1,44 @@
 #pragma once
 
+#include <cstddef>
 #include <map>
-#include <set>
 #include <string>
-#include <string_view>
+#include <utility>
+#include <vector>
 
-#include "text/grammar/json_syntax.h"
+#include "text/grammar/form.h"
+#include "text/grammar/notation.h"
 
 namespace sluice::grammar {
 
-// The text around each member in Form::tagged_members.
+// MemberForms, compiled.
 struct MemberTags {
-  std::string_view before_name;
-  std::string_view after_name;
-  std::string_view after_value;
+  Rule before_name;
+  Rule separator;
+  Rule any_text;
+  Rule before_text;
+  Rule before_value;
+  Rule after_value;
+  std::string text_end;
+  Language texts;  // those without `text_end`
+  bool raw_strings;
 };
 
 // What schemas are compiled into. A form's schemas share one, and with it one limit on their size.
 struct SchemaTarget {
+  Notation& notation(Notation::Kind kind, const std::string& raw_quote = {}) {
+    return notations.try_emplace({kind, raw_quote}, rules, kind, raw_quote).first->second;
+  }
+
   Rules rules;
-  JsonSyntax json{rules};
-  std::map<std::string, JsonSyntax> raw_json;  // by quote
-  std::set<std::string> relaxed;               // what could not be enforced
+  std::map<std::pair<Notation::Kind, std::string>, Notation> notations;
+  std::vector<std::string> relaxed;
   size_t work = 0;
+  Rule settled = 0;  // the rules before it
 };
 
-// Each gives a settled rule that is possible, whatever the text of the schema.
-Rule compile_schema(SchemaTarget& target, std::string_view schema);
-Rule compile_raw_schema(SchemaTarget& target, std::string_view schema, const std::string& quote);
-Rule compile_tagged_members(SchemaTarget& target, std::string_view schema, const MemberTags& tags);
+// Each gives a rule that is possible, or fails as the form's Rigor says.
+Rule compile_schema(SchemaTarget& target, const Form& form, Notation& notation);
+Rule compile_tagged_members(SchemaTarget& target, const Form& form, const MemberTags& tags);
 
 }  // namespace sluice::grammar

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
-#include <span>
 #include <vector>
 
 #include "text/grammar/automaton.h"
@@ -17,16 +17,21 @@ inline bool allows(const Mask& mask, Token token) { return (mask[token / 32] >> 
 // A vocabulary's text tokens in a prefix tree, so that one dead byte rules out all that start with it.
 //
 // Inside a string nearly every token is allowed, and the walk would be long. But nearly every token is also plain:
-// whole characters that JSON need not escape. Where any n plain characters may follow, the plain tokens of up to n
-// come from a table, and the walk skips the branches that hold no others.
+// whole characters that end no string and begin no tag. Where any n plain characters may follow, the plain tokens of up
+// to n come from a table, and the walk skips the branches that hold no others.
 class TokenTrie {
  public:
   explicit TokenTrie(const Tokenizer& tokenizer);
 
-  Mask allowed_tokens(Automaton& automaton, Automaton::State state) const;
+  // Overwrites the mask, and returns the number of branches that it had to visit.
+  size_t find_allowed(Automaton& automaton, Automaton::State state, Mask& mask) const;
+  // One bit of that mask.
+  bool allows(Automaton& automaton, Automaton::State state, Token token) const;
+  // Whether the token can stand for its bytes.
+  bool is_text(Token token) const;
 
  private:
-  static constexpr int kMaxPlainRun = 24;
+  static constexpr uint32_t kMaxPlainRun = 32;
 
   // In depth-first order.
   struct Branch {
@@ -37,11 +42,12 @@ class TokenTrie {
     Token token;        // -1: none ends here
   };
 
-  int plain_run(Automaton& automaton, Automaton::State state) const;
+  static std::vector<Branch> tree_of(const Tokenizer& tokenizer, const std::vector<Token>& tokens);
 
-  std::vector<Branch> branches_;
+  Tokenizer tokenizer_;
+  std::vector<Branch> all_;
+  std::vector<Branch> not_plain_;  // the tokens that no table has, close together
   std::vector<Mask> plain_up_to_;  // by number of characters
-  std::vector<std::vector<Interval>> plain_spellings_;
 };
 
 }  // namespace sluice::grammar

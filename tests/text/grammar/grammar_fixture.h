@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include <algorithm>
 #include <random>
 #include <string>
 #include <vector>
@@ -15,16 +16,31 @@ namespace sluice::grammar {
 // Token b is the byte b. Longer tokens cross JSON's boundaries and cut its characters, as real ones do.
 inline Tokenizer test_vocabulary() {
   TokenizerSpec spec =
-      byte_level_spec({"{\"",  "\":",  "\":\"", "\",",    "\",\"", "\"}",   "\"]",
-                       "},",   "]}",   "true",  "null",   "12",    "1.",    "ab",
-                       "ab",   "abc",  " a",    "\\n",    "\\u00", "a\"",   "é",
-                       "世界", "\n  ", "\n<",   "</p>\n", "<p=",   "a\xe4", "abcdefghijklmnopqrstuvwxyzabcdefghij"});
+      byte_level_spec({"{\"",        "\":", "\":\"",  "\",",  "\",\"", "\"}",
+                       "\"]",        "},",  "]}",     "true", "null",  "12",
+                       "1.",         "ab",  "ab",     "abc",  " a",    "\\n",
+                       "\\u00",      "a\"", "é",      "世界", "\n  ",  "a\",\"",
+                       "\":1,\"a\"", "\n<", "</p>\n", "<p=",  "a\xe4", "abcdefghijklmnopqrstuvwxyzabcdefghij"});
   add_token(spec, "<call>", TokenKind::UserDefined);
   add_token(spec, "<|tag|>", TokenKind::Control);
   add_token(spec, "<|other|>", TokenKind::Control);
   add_token(spec, "[PAD]", TokenKind::Unused);
   spec.eos = add_token(spec, "<|stop|>", TokenKind::Control);
   return Tokenizer(std::move(spec));
+}
+
+// Members as Qwen's XML has them, with shorter tags.
+inline Form parameters(std::string schema, SchemaUse use = {}) {
+  const Form open = Form::literal(">\n");
+  const Form close = Form::literal("\n</p>\n");
+  return Form::tagged_members(std::move(schema),
+                              {.before_name = Form::literal("<p="),
+                               .any_text = Form::sequence({open, Form::text_without({"</p>"}), close}),
+                               .before_text = open,
+                               .before_value = open,
+                               .after_value = close,
+                               .text_end = "\n</p>\n"},
+                              std::move(use));
 }
 
 class GrammarTest : public testing::Test {
@@ -39,7 +55,7 @@ class GrammarTest : public testing::Test {
   Token token(std::string_view text) const { return tokenizer.find(text).value_or(-1); }
 
   static bool feed(Matcher& matcher, std::string_view text) {
-    return std::all_of(text.begin(), text.end(), [&](uint8_t byte) { return matcher.accept(byte); });
+    return std::all_of(text.begin(), text.end(), [&](uint8_t byte) { return matcher.accept(Token{byte}); });
   }
 
   bool may_begin(const Form& form, std::string_view text) const {
@@ -58,7 +74,7 @@ class GrammarTest : public testing::Test {
   }
 
   // The logits are wider than the vocabulary, and the mask starts out dirty.
-  std::vector<Token> allowed(Matcher& matcher) const {
+  std::vector<Token> allowed(const Matcher& matcher) const {
     std::vector<uint32_t> mask(mask_words(tokenizer.size() + 70), ~0U);
     matcher.fill_mask(mask);
     std::vector<Token> tokens;
@@ -83,7 +99,7 @@ class GrammarTest : public testing::Test {
       if (tokenizer.ends_generation(next)) break;
       reply += tokenizer.bytes(next);
     }
-    EXPECT_TRUE(matcher.complete()) << reply;
+    EXPECT_TRUE(matcher.complete()) << reply.substr(0, 200);
     return reply;
   }
 

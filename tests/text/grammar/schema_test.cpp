@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/error.h"
 #include "text/grammar/grammar_fixture.h"
 
 namespace sluice::grammar {
@@ -14,8 +15,15 @@ class Schema : public GrammarTest {
  protected:
   void expect_enforced(const std::string& schema, const Texts& valid, const Texts& invalid) {
     SCOPED_TRACE(schema);
-    expect_language(Form::json(schema), valid, invalid);
-    EXPECT_EQ(logged, "");
+    expect_language(Form::json(schema, {Rigor::Strict}), valid, invalid);
+  }
+
+  // The message of the Error, or nothing.
+  std::string refusal(const std::string& schema, Rigor rigor) const try {
+    compiler.compile(Form::json(schema, {rigor, "the tool's schema"}));
+    return "";
+  } catch (const Error& error) {
+    return error.what();
   }
 
   void expect_pattern(const std::string& keywords, const Texts& valid, const Texts& invalid) {
@@ -72,6 +80,60 @@ TEST_F(Schema, Objects) {
                   {R"({"a":1})", R"({"a":1,"b":2})"}, {"{}", R"({"ab":1})", R"({"a":1,"b":2,"c":3})"});
 }
 
+TEST_F(Schema, PropertiesComeInAnyOrder) {
+  expect_enforced(R"({"properties":{"a":{},"é":{},"c":{}},"required":["a"],"minProperties":2,"maxProperties":2})",
+                  {R"({"c":1,"a":2})", R"({"\u00e9":1,"a":2})", R"({"a":1,"é":2})"},
+                  {R"({"a":1})", R"({"c":1,"é":2})", R"({"a":1,"a":2})", R"({"a":1,"c":2,"é":3})"});
+  expect_enforced("{\"properties\":{" + listed("\"p{0}\":{{}}", 300) + "}}", {R"({"p299":1,"p0":2,"p70":3})"},
+                  {R"({"p299":1,"p0":2,"p299":3})"});
+  expect_enforced(R"({"const":{"a":[1,"é"],"b":2.5}})", {R"({"b": 25e-1, "a": [1.0, "\u00E9"]})"}, {R"({"b":2.5})"});
+  expect_enforced(R"({"properties":{"free":{"type":"object","properties":{}}}})", {R"({"free":{"a":1}})"}, {});
+}
+
+TEST_F(Schema, NamesAreDistinct) {
+  expect_enforced(R"({"type":"object","minProperties":3})", {R"({"a":1,"ab":{"a":1},"":3})"},
+                  {R"({"a":1,"b":2,"a":3})", R"({"é":1,"b":2,"\u00e9":3})", R"({"a":1,"b":2})"});
+  expect_enforced(R"({"properties":{"a":{}},"minProperties":2})", {R"({"x":1,"a":2})"}, {R"({"a":1,"a":2})"});
+  // A name that can only end as a taken one is refused at its first character, and a comma if no name is left.
+  const Form few = Form::json(R"({"type":"object","propertyNames":{"pattern":"^[ab]x$"}})");
+  EXPECT_FALSE(may_begin(few, R"({"ax":1,"a)"));
+  EXPECT_FALSE(may_begin(few, R"({"ax":1,"\u0061)"));
+  EXPECT_FALSE(may_begin(few, R"({"ax":1,"bx":2,)"));
+  EXPECT_TRUE(matches(few, R"({"ax":1,"bx":2})"));
+}
+
+TEST_F(Schema, PatternsAndDependenciesOfProperties) {
+  expect_enforced(R"({"type":"object","patternProperties":{"^n":{"type":"number"},"t$":{"minimum":5}},
+                      "properties":{"nut":{"maximum":6}},"additionalProperties":false})",
+                  {R"({"nt":5,"n":1,"t":"x","nut":6})"}, {R"({"nt":4})", R"({"x":1})", R"({"nut":4})", R"({"nut":7})"});
+  expect_enforced(R"({"type":"object","dependentRequired":{"a":["b"]},"dependentSchemas":{"b":{"maxProperties":2}}})",
+                  {"{}", R"({"a":1,"b":2})", R"({"x":1,"y":2,"z":3})"}, {R"({"a":1})", R"({"a":1,"b":2,"c":3})"});
+}
+
+TEST_F(Schema, UniqueItems) {
+  expect_enforced(R"({"items":{"type":"string"},"uniqueItems":true})", {"[]", R"(["a","ab"])"}, {R"(["a","b","a"])"});
+  expect_enforced(R"({"items":{"enum":["a",1,2.5,null]},"uniqueItems":true,"minItems":2})", {R"([2.5,null,"a",1])"},
+                  {"[1]", "[1,1.0]", R"(["a","a"])"});
+  expect_enforced(R"({"items":{"type":"integer","minimum":1,"maximum":49},"uniqueItems":true})", {"[4,49,9]"},
+                  {"[4,4]"});
+}
+
+TEST_F(Schema, Negations) {
+  expect_enforced(R"({"oneOf":[{"type":"integer","minimum":3},{"type":"integer","maximum":5}]})", {"2", "6"},
+                  {"3", "5"});
+  expect_enforced(R"({"properties":{"a":{},"b":{}},"oneOf":[{"required":["a"]},{"required":["b"]}]})",
+                  {R"({"a":1})", R"({"b":1})"}, {"{}", R"({"a":1,"b":1})"});
+  expect_enforced(R"({"type":"string","not":{"enum":["a","bc"]}})", {R"("b")", R"("ab")"}, {R"("a")", R"("bc")"});
+  expect_enforced(
+      R"({"type":"object","properties":{"kind":{"enum":["a","b"]},"n":{"type":"integer"}},"required":["kind"],
+                      "if":{"properties":{"kind":{"const":"a"}}},"then":{"required":["n"]},
+                      "else":{"properties":{"n":{"maximum":0}}}})",
+      {R"({"n":1,"kind":"a"})", R"({"kind":"b"})"}, {R"({"kind":"a"})", R"({"n":1,"kind":"b"})"});
+  const std::string variant = R"({{"type":"object","additionalProperties":false,"required":["tag"],
+                                   "properties":{{"tag":{{"enum":["t{0}"]}},"next":{{"$ref":"#"}}}}}})";
+  expect_enforced("{\"oneOf\":[" + listed(variant, 30) + "]}", {R"({"next":{"tag":"t29"},"tag":"t0"})"}, {"{}"});
+}
+
 TEST_F(Schema, Arrays) {
   expect_enforced(R"({"items":{"type":"integer"},"minItems":2,"maxItems":3})", {"[1,2]", "[1, 2, 3]"},
                   {"[]", "[1]", "[1,2,3,4]", "[1,null]"});
@@ -88,6 +150,11 @@ TEST_F(Schema, ReferencesAndCombinations) {
                   {R"({"next":{"next":null}})"}, {R"({"next":{}})", "null"});
   expect_enforced(R"({"$ref":"#/$defs/a~1b%20c","maximum":5,"$defs":{"a/b c":{"type":"integer","minimum":3}}})",
                   {"3", "5"}, {"2", "6"});
+  expect_enforced(R"({"items":{"$ref":"#n"},"$defs":{"a":{"$anchor":"n","type":"null"}}})", {"[null]"}, {"[1]"});
+  expect_enforced(
+      R"({"$ref":"urn:a","$defs":{"n":false,"a":{"$id":"urn:a","$ref":"#/$defs/n","$defs":{"n":{"const":1}}}}})", {"1"},
+      {"2"});
+  expect_enforced(R"({"enum":[1,9,"a","abc"],"maximum":5,"minLength":2})", {"1", R"("abc")"}, {"9", R"("a")"});
   expect_enforced(R"({"allOf":[{"properties":{"a":{"type":"number"}},"required":["a"]},
                                {"properties":{"a":{"type":"integer"},"b":{}}}]})",
                   {R"({"a":1})", R"({"a":1,"b":2})"}, {R"({"a":1.5})", R"({"b":2})"});
@@ -104,6 +171,15 @@ TEST_F(Schema, Strings) {
   expect_pattern(R"("pattern":"^[a-z][\\w-]*$","minLength":2,"maxLength":3)", {"a-", "a_1"}, {"a", "abcd"});
   expect_pattern(R"("pattern":"^[\\u07f0-\\u0842]$")", {"\u07f0", "\u07ff", "\u0800", "\u083f", "\u0842"},
                  {"\u07ef", "\u0843"});
+  expect_pattern(R"x("pattern":"^(?=.*\\d)(?!.*\\.\\.)[\\w.]+$","maxLength":4)x", {"a.1", "1234"},
+                 {"abc", "1..", "12345"});
+  expect_pattern(R"x("pattern":"^(ab)+(c|$)","minLength":3,"maxLength":4)x", {"abc", "abab", "abcx"}, {"ab", "aba"});
+  expect_pattern(R"("pattern":"^\\p{Lu}\\p{L}*$")", {"Été", "Жук"}, {"été", "A1"});
+  expect_enforced(R"({"enum":["😀/"]})", {R"("\ud83d\uDE00\/")", R"("😀\u002f")"}, {R"("\ud83d\ude01/")"});
+  expect_pattern(R"("format":"ipv6")", {"::", "1::2:3.4.5.6", "1:2:3:4:5:6:7:8", "1:2:3:4:5:6:7::"},
+                 {"1::2::3", "1:2"});
+  expect_pattern(R"("format":"duration")", {"P1Y2DT3S", "PT5M", "P2W"}, {"P", "P1DT", "PT1D"});
+  expect_pattern(R"("format":"uri")", {"http://[::1]:80/a?b#c", "urn:a"}, {"a b", "/a"});
   expect_pattern(R"("format":"date")", {"2024-02-29", "2000-02-29", "1999-12-31"},
                  {"1900-02-29", "2023-04-31", "0000-01-01"});
   expect_pattern(R"("format":"date-time")", {"2024-01-01T23:59:00.5+01:00"}, {"2024-01-01T24:00:00Z", "2024-01-01"});
@@ -133,7 +209,18 @@ TEST_F(Schema, NumbersMatchExactlyWhenTheyAreInRange) {
   expect_enforced(R"({"type":"integer","minimum":-9223372036854775808,"maximum":9007199254740993})",
                   {"-9223372036854775808", "9007199254740993"}, {"-9223372036854775809", "9007199254740994", "007"});
   expect_enforced(R"({"type":"number","minimum":0,"exclusiveMinimum":true,"maximum":1e300})",
-                  {"0.000000001", "123456.50"}, {"0", "0.0", "-1"});
+                  {"0.000000000001", "123456.50", "5e-324", "1e300"}, {"0", "0.0", "-1", "1e-400", "1.1e300"});
+}
+
+TEST_F(Schema, NumbersMayBeSpelledInAnyWay) {
+  expect_enforced(R"({"type":"number","minimum":0})",
+                  {"2.5e-3", "6.02E+23", "-0.0", "3.14159265358979323846264338327950288", "1" + std::string(40, '0')},
+                  {"-2.5e-3", "2e308", "1e", "1" + std::string(80, '0')});
+  expect_enforced(R"({"type":"number","minimum":0.1,"maximum":1})", {"250e-3", "0.001e03", "1e-1"}, {"250e-2", "9e-2"});
+  expect_enforced(R"({"type":"integer","maximum":5000})", {"1e3", "2.5e3", "30.0"}, {"2.55e1", "6e3", "1e-1"});
+  expect_enforced(R"({"type":"number","multipleOf":25,"minimum":-50,"maximum":1000})", {"-50", "0", "975", "7.5e2"},
+                  {"-75", "10", "1025", "25.5"});
+  EXPECT_FALSE(may_begin(Form::json(R"({"type":"integer","multipleOf":25,"maximum":999,"minimum":0})"), "11"));
 }
 
 TEST_F(Schema, RandomRepliesMeetTheSchema) {
@@ -158,12 +245,64 @@ TEST_F(Schema, RandomRepliesMeetTheSchema) {
   }
 }
 
-TEST_F(Schema, RelaxesAndLogsWhatItCannotEnforce) {
-  expect_language(Form::json(R"({"type":"array","uniqueItems":true,"items":{"type":"string","pattern":"(?=a)."}})"),
-                  {R"(["b","b"])"}, {"[1]"});
-  EXPECT_THAT(logged, testing::AllOf(HasSubstr("uniqueItems"), HasSubstr("pattern")));
-  expect_language(Form::json(R"({"enum":[1,9],"maximum":5})"), {"1"}, {"2"});
-  EXPECT_THAT(logged, HasSubstr("beside enum"));
+// Each is the schema of the required property "a", beside a boolean "b" that must stay enforced.
+struct FaultySchema {
+  std::string schema;
+  std::string named;
+  std::string allowed;  // once it is relaxed
+  std::string refused;  // even then
+
+  std::string whole() const {
+    return R"({"type":"object","required":["a"],"properties":{"b":{"type":"boolean"},"a":)" + schema + "}}";
+  }
+};
+
+class Faults : public Schema {
+ protected:
+  void expect_relaxed(const FaultySchema& fault, Rigor rigor) {
+    const Form form = Form::json(fault.whole(), {rigor});
+    EXPECT_THAT(relaxed_keywords(*compiler.compile(form)), testing::ElementsAre(HasSubstr(fault.named)));
+    const std::string start = R"({"a":)";
+    expect_language(form, {start + fault.allowed + "}"},
+                    {"-98", start + fault.allowed + R"(,"b":1})", start + fault.refused + "}"});
+  }
+};
+
+TEST_F(Faults, AMistakeIsAnErrorOrRelaxedAlone) {
+  for (const FaultySchema& fault : std::vector<FaultySchema>{
+           {R"({"type":"string","enum":[]})", "'enum' at #/properties/a is empty", R"("x")", "1"},
+           {R"({"type":"integer","enum":["1"]})", "'enum' at #/properties/a", "2", R"("1")"},
+           {R"({"properties":{"name":{}},"required":["nmae"],"additionalProperties":false})",
+            "'required' at #/properties/a names 'nmae'", R"({"name":1})", R"({"nmae":1})"},
+           {R"({"type":"text","maxLength":1})", "'type' at #/properties/a names the unknown type 'text'", "1",
+            R"("ab")"},
+           {R"({"type":"array","minItems":2,"maxItems":1})", "'minItems' at #/properties/a", "[]", "[1,2]"},
+           {R"({"type":"null","$ref":"#/$defs/gone"})", "'$ref' at #/properties/a", "null", "1"},
+           {R"({"type":"array","minItems":1,"items":{"type":"integer","minimum":0.2,"maximum":0.8}})",
+            "#/properties/a/items has a schema that nothing satisfies", "[1]", "[]"}}) {
+    SCOPED_TRACE(fault.schema);
+    EXPECT_THAT(refusal(fault.whole(), Rigor::Strict), HasSubstr(fault.named));
+    EXPECT_THAT(refusal(fault.whole(), Rigor::Checked),
+                testing::AllOf(HasSubstr(fault.named), HasSubstr("the tool's")));
+    expect_relaxed(fault, Rigor::Lenient);
+  }
+}
+
+TEST_F(Faults, AKeywordThatCannotBeEnforcedIsNamed) {
+  for (const FaultySchema& fault : std::vector<FaultySchema>{
+           {R"({"items":{"type":"object"},"uniqueItems":true})", "'uniqueItems' at #/properties/a", "[{},{}]", "[1]"},
+           {R"({"type":"number","multipleOf":0.01,"minimum":0})", "'multipleOf'", "0.001", "-1"},
+           {R"({"type":"string","pattern":"(a)\\1","maxLength":2})", "'pattern'", R"("b")", R"("aaa")"},
+           {R"({"type":"string","format":"colour"})", "'format'", R"("b")", "1"},
+           {R"({"type":"array","contains":{"const":1}})", "'contains'", "[]", "1"},
+           {R"({"type":"array","not":{"items":{"const":1}}})", "'not'", "[1]", "1"},
+           {R"({"oneOf":[{"type":"integer"},{"type":"number"}]})", "'oneOf'", "1.5", "null"},
+           {R"({"type":"integer","if":{"multipleOf":2},"then":{"minimum":9}})", "'if'", "2", "null"},
+           {R"({"type":"null","$ref":"other.json"})", "'$ref'", "null", "1"}}) {
+    SCOPED_TRACE(fault.schema);
+    EXPECT_THAT(refusal(fault.whole(), Rigor::Strict), HasSubstr(fault.named));
+    expect_relaxed(fault, Rigor::Checked);
+  }
 }
 
 TEST_F(Schema, AnyTextAsASchemaStillGivesJson) {
@@ -180,6 +319,8 @@ TEST_F(Schema, AnyTextAsASchemaStillGivesJson) {
       R"({"$ref":"#%"})",
       R"({"$ref":"other.json"})",
       R"({"type":"text"})",
+      R"({"not":{"$ref":"#"}})",
+      R"({"oneOf":[{"items":{"$ref":"#"}},{"not":{"$ref":"#"}},{}]})",
       R"({"properties":{"a":{"$ref":"#"}},"required":["a"]})",
       R"({"type":"integer","minimum":0.2,"maximum":0.8})",
       R"({"minLength":5,"maxLength":-1e99,"minimum":1e308,"maxItems":1e99})",
@@ -196,7 +337,7 @@ TEST_F(Schema, AnyTextAsASchemaStillGivesJson) {
   std::mt19937 random(3);
   for (const std::string& schema : schemas) {
     EXPECT_TRUE(Json::accept(random_reply(Form::json(schema), random))) << schema.substr(0, 100);
-    random_reply(Form::tagged_members(schema, "<p=", ">\n", "\n</p>\n"), random);
+    random_reply(parameters(schema), random);
   }
 }
 
