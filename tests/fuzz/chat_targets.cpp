@@ -101,6 +101,11 @@ void read_reply(std::string_view input) {
   };
   for (const Token token : tokenizer().encode(input)) add(reader->read(token));
   add(reader->finish());
+  if (reader->reply().unfinished_call) {
+    sum.unfinished_call = sum.tool_calls.back();
+    sum.tool_calls.pop_back();
+    promise(!jinja::parse_json(sum.unfinished_call->arguments, {}), "an unfinished call is no JSON");
+  }
   sum.stop_string = reader->reply().stop_string;
   promise(sum == reader->reply(), "the events add up to the reply");
   check_calls(sum);

@@ -6,8 +6,10 @@
 
 #include "base/error.h"
 #include "text/chat/characters.h"
+#include "text/chat/shown_schema.h"
 #include "text/chat/tools.h"
 #include "text/jinja/json.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace sluice {
 namespace {
@@ -19,19 +21,11 @@ using jinja::Value;
 
 constexpr std::array<const char*, 5> kRoleNames = {"system", "system", "user", "assistant", "tool"};
 constexpr std::array<std::string_view, 7> kEffortNames = {"none", "minimal", "low", "medium", "high", "xhigh", "max"};
-constexpr std::array<ReasoningTags, 4> kReasoningTags = {{{"<think>", "</think>"},
-                                                          {"[THINK]", "[/THINK]"},
-                                                          {"<seed:think>", "</seed:think>"},
-                                                          {"<|channel>thought", "<channel|>"}}};
 
-constexpr ReasoningTags kHarmonyTags = {"<|channel|>analysis<|message|>", harmony::kEnd};
-
-// Probes are tiny, and two dozen of them must not hold up loading.
+// Probes are tiny, and three dozen of them must not hold up loading.
 constexpr jinja::Limits kProbeLimits = {.steps = 500'000};
 
 Value input(std::string_view text) { return Text(text, jinja::Origin::Input); }
-
-bool contains(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
 
 bool contains_in_order(std::string_view text, std::initializer_list<std::string_view> parts) {
   size_t at = 0;
@@ -51,9 +45,10 @@ Value message_value(const Turn& turn, const TemplateTraits& traits) {
   if (traits.needs_parts) message.set("content", Items{Dict{{"type", "text"}, {"text", turn.content}}});
   if (traits.needs_null_content && !turn.calls.empty() && turn.content.empty()) message.set("content", jinja::None{});
   if (!turn.name.empty()) message.set("name", input(turn.name));
-  if (!turn.reasoning.empty()) message.set("reasoning_content", input(turn.reasoning));
-  if (!turn.reasoning.empty() && traits.call_format == CallFormat::Harmony)
-    message.set("thinking", input(turn.reasoning));
+  if (!turn.reasoning.empty() || (traits.needs_reasoning && turn.role == MessageRole::Assistant)) {
+    message.set("reasoning_content", input(turn.reasoning));
+    message.set(traits.reasoning_key, input(turn.reasoning));
+  }
   if (turn.role == MessageRole::Tool) message.set("tool_call_id", input(turn.call_id));
   Items calls;
   for (const ToolCall& call : turn.calls) calls.push_back(call_value(call, traits.needs_argument_text));
@@ -63,35 +58,31 @@ Value message_value(const Turn& turn, const TemplateTraits& traits) {
 
 Turn says(MessageRole role, std::string_view text) { return {role, Text(text)}; }
 
-// A question, a call and its result.
-std::vector<Turn> probe_exchange(const std::string& id = "probe0001") {
-  return {says(MessageRole::User, "probe_user"),
-          {.role = MessageRole::Assistant, .calls = {{id, "probe_tool", R"({"probe_key":"probe_first"})"}}},
-          {.role = MessageRole::Tool, .content = Text("probe_result"), .name = "probe_tool", .call_id = id}};
+ToolCall probe_call(std::string_view id = sample::kIds[0]) {
+  return {std::string(id), std::string(sample::kTool), std::string(sample::kArguments)};
 }
 
-std::vector<Tool> probe_tools() {
-  return {{"probe_tool", "probe_purpose",
-           R"({"type":"object","properties":{"probe_key":{"type":"string","description":"d"}}})"}};
+// A question, the reply, and the results of its calls.
+std::vector<Turn> probe_exchange(Turn reply = {.calls = {probe_call()}}) {
+  reply.role = MessageRole::Assistant;
+  std::vector<Turn> turns = {says(MessageRole::User, sample::kUser), reply};
+  for (const ToolCall& call : reply.calls) {
+    turns.push_back(
+        {.role = MessageRole::Tool, .content = Text("probe_result"), .name = call.name, .call_id = call.id});
+  }
+  return turns;
 }
 
-// From what a template makes of that exchange.
-std::optional<CallFormat> call_format_in(std::string text) {
-  if (!contains_in_order(text, {"probe_first", "probe_result"})) return std::nullopt;
-  text.erase(0, text.rfind("probe_user") + 1);
-  std::erase_if(text, is_json_space);
-  const auto has = [&](std::initializer_list<std::string_view> parts) { return contains_in_order(text, parts); };
-  if (has({"<tool_call><function=probe_tool><parameter=probe_key>"})) return CallFormat::QwenXml;
-  if (has({"<tool_call>{", R"("arguments":{"probe_key")", "</tool_call>"})) return CallFormat::Hermes;
-  if (has({R"({"name":"probe_tool","parameters":{"probe_key")"})) return CallFormat::Llama3;
-  if (has({"to=functions.probe_tool", R"(<|message|>{"probe_key")"})) return CallFormat::Harmony;
-  if (has({R"(<|tool_call>call:probe_tool{probe_key:<|"|>)"})) return CallFormat::Gemma;
-  if (has({R"(function<｜tool▁sep｜>probe_tool```json{"probe_key")"})) return CallFormat::DeepSeekV3;
-  if (has({R"(probe_tool<｜tool▁sep｜>{"probe_key")"})) return CallFormat::DeepSeekV31;
-  if (has({"[TOOL_CALLS]probe_tool", R"([ARGS]{"probe_key")"})) return CallFormat::Mistral;
-  if (has({R"([TOOL_CALLS][{"name":"probe_tool","arguments":{"probe_key")"})) return CallFormat::MistralList;
-  if (has({"<tool_call>probe_tool<arg_key>probe_key</arg_key><arg_value>"})) return CallFormat::Glm;
-  return std::nullopt;
+std::vector<Tool> probe_tools(std::string_view schema = sample::kSchema) {
+  return {{std::string(sample::kTool), "probe_purpose", std::string(schema)}};
+}
+
+Dict thinking(bool on) { return {{"enable_thinking", on}, {"thinking", on}}; }
+
+Value described(const Tool& tool, Value parameters) {
+  Dict function = {
+      {"name", input(tool.name)}, {"description", input(tool.description)}, {"parameters", std::move(parameters)}};
+  return Dict{{"type", "function"}, {"function", std::move(function)}};
 }
 
 jinja::Template parse_template(std::string_view source) {
@@ -112,11 +103,7 @@ std::optional<ReasoningEffort> parse_reasoning_effort(std::string_view name) {
 
 std::string_view effort_name(ReasoningEffort effort) { return kEffortNames.at(static_cast<size_t>(effort)); }
 
-Value tool_value(const Tool& tool) {
-  Dict function = {
-      {"name", input(tool.name)}, {"description", input(tool.description)}, {"parameters", parameters_schema(tool)}};
-  return Dict{{"type", "function"}, {"function", std::move(function)}};
-}
+Value tool_value(const Tool& tool) { return described(tool, parameters_schema(tool)); }
 
 Value arguments_value(const ToolCall& call) {
   const auto parse = [](std::string_view json) {
@@ -129,11 +116,16 @@ Value arguments_value(const ToolCall& call) {
   return Dict{{"input", input(call.arguments)}};
 }
 
-ChatTemplate::ChatTemplate(std::string source, Dict constants)
+ChatTemplate::ChatTemplate(const Tokenizer& tokenizer, std::string source, Dict constants)
     : source_(std::move(source)), template_(parse_template(source_)), constants_(std::move(constants)) {
   probe_roles();
-  probe_calls();
-  probe_reasoning();
+  probe_calls(tokenizer);
+  probe_reasoning_key();
+  if (traits_.shows_calls) probe_call_limits();
+  probe_efforts();
+  own_format_ = std::make_shared<ReplyFormat>(learn_format(tokenizer, source_, render_samples()));
+  stand_in_format_ = std::make_shared<ReplyFormat>(with_stand_in_calls(tokenizer, *own_format_));
+  find_markers(tokenizer);
 }
 
 Dict ChatTemplate::variables(const std::vector<Turn>& turns, const std::vector<Tool>& tools, bool add_generation_prompt,
@@ -144,7 +136,11 @@ Dict ChatTemplate::variables(const std::vector<Turn>& turns, const std::vector<T
   for (const Turn& turn : turns) messages.push_back(message_value(turn, traits_));
   all.set("messages", std::move(messages));
   Items tool_values;
-  for (const Tool& tool : tools) tool_values.push_back(tool_value(tool));
+  for (const Tool& tool : tools) {
+    const Value schema = parameters_schema(tool);
+    tool_values.push_back(
+        described(tool, traits_.shows_references ? schema : flatten_schema(schema, contains(source_, "oneOf"))));
+  }
   all.set("tools", tools.empty() && !traits_.needs_tool_list ? Value(jinja::None{}) : Value(std::move(tool_values)));
   all.set("add_generation_prompt", add_generation_prompt);
   return all;
@@ -163,10 +159,10 @@ Text ChatTemplate::render(const std::vector<Turn>& turns, const std::vector<Tool
 }
 
 // Empty if the template refuses.
-std::string ChatTemplate::probe(const std::vector<Turn>& turns, const std::vector<Tool>& tools,
-                                const Dict& options) const {
+std::string ChatTemplate::probe(const std::vector<Turn>& turns, const std::vector<Tool>& tools, const Dict& options,
+                                bool add_generation_prompt) const {
   try {
-    return std::string(template_.render(variables(turns, tools, true, options), kProbeLimits).view());
+    return std::string(template_.render(variables(turns, tools, add_generation_prompt, options), kProbeLimits).view());
   } catch (const Error&) {
     return {};
   }
@@ -183,10 +179,12 @@ void ChatTemplate::probe_roles() {
     traits_.*need = true;
     traits_.*need = contains(probe({user}), "probe_user");
   }
+  traits_.needs_reasoning = probe({user, assistant, again}).empty();
   traits_.first_system = contains(probe({system, user}), "probe_system");
   traits_.later_system = contains_in_order(probe({system, user, assistant, note, again}),
                                            {"probe_system", "probe_assistant", "probe_note"});
   traits_.must_alternate = !contains_in_order(probe({user, again}), {"probe_user", "probe_again"});
+  traits_.needs_user = probe({system}).empty();
   const std::string prompt = probe({user});
   traits_.leads_with_space =
       !prompt.empty() && probe({user, assistant, again}).starts_with(prompt + " probe_assistant");
@@ -194,54 +192,96 @@ void ChatTemplate::probe_roles() {
 
 // Templates disagree on the form of a message with calls, so each is tried. The shortest prompt wins: given "" where it
 // expects none, a template may add an empty message.
-void ChatTemplate::probe_calls() {
+void ChatTemplate::probe_calls(const Tokenizer& tokenizer) {
   TemplateTraits best = traits_;
   size_t shortest = SIZE_MAX;
   for (const int form : {0, 1, 2, 3}) {
-    if (form == 2 && best.call_format) break;
+    if (form == 2 && best.shows_calls) break;
     traits_.needs_null_content = (form & 1) != 0;
     traits_.needs_argument_text = (form & 2) != 0;
     const std::string text = probe(probe_exchange(), probe_tools());
-    const std::optional<CallFormat> format = call_format_in(text);
-    if (!format || text.size() >= shortest) continue;
+    const bool shown = contains_in_order(text, {"probe_first", "probe_result"}) && shows_known_call(tokenizer, text);
+    if (!shown || text.size() >= shortest) continue;
     shortest = text.size();
     best = traits_;
-    best.call_format = format;
+    best.shows_calls = true;
     best.describes_tools = contains(text, "probe_purpose");
   }
   traits_ = best;
-  if (traits_.call_format) probe_call_limits();
-  // Its replies have channels even if the template knows nothing of tools.
-  if (contains(source_, harmony::kAnswer)) traits_.call_format = CallFormat::Harmony;
+}
+
+void ChatTemplate::probe_reasoning_key() {
+  const std::string reasoning(sample::kReasoning);
+  for (const char* key : {"reasoning_content", "thinking", "reasoning"}) {
+    traits_.reasoning_key = key;
+    for (const Turn& reply : {Turn{.content = Text(sample::kText), .reasoning = reasoning},
+                              Turn{.reasoning = reasoning, .calls = {probe_call()}}}) {
+      if (contains(probe(probe_exchange(reply), probe_tools(), thinking(true), false), reasoning)) return;
+    }
+  }
+  traits_.reasoning_key = TemplateTraits().reasoning_key;
 }
 
 void ChatTemplate::probe_call_limits() {
   const std::vector<Tool> tools = probe_tools();
-  traits_.needs_short_ids = probe(probe_exchange("call_probe0001"), tools).empty();
+  traits_.needs_short_ids = probe(probe_exchange({.calls = {probe_call("call_probe0001")}}), tools).empty();
+  traits_.several_calls = contains_in_order(probe(probe_exchange({.calls = {probe_call(), probe_call()}}), tools),
+                                            {"probe_first", "probe_last", "probe_first"});
 
-  std::vector<Turn> turns = probe_exchange();
-  turns[1].calls.push_back({"probe0001", "probe_tool", R"({"probe_key":"probe_second"})"});
-  turns.push_back(turns.back());
-  traits_.several_calls = contains_in_order(probe(turns, tools), {"probe_first", "probe_second"});
+  std::vector<Turn> trimmed = probe_exchange();
+  std::rotate(trimmed.begin(), trimmed.begin() + 1, trimmed.end());
+  traits_.needs_user_first = !contains(probe(trimmed, tools), "probe_first");
 
-  turns = probe_exchange();
-  turns[1].reasoning = "probe_reasoning";
-  const bool shows_reasoning = contains(probe(turns, tools), "probe_reasoning");
-  turns[1].content = Text("probe_text");
-  const std::string text = probe(turns, tools);
-  if (!contains(text, "probe_first") || contains_in_order(text, {"probe_first", "probe_text"})) {
+  Turn reply{.reasoning = std::string(sample::kReasoning), .calls = {probe_call()}};
+  const bool shows_reasoning = contains(probe(probe_exchange(reply), tools), sample::kReasoning);
+  reply.content = Text(sample::kText);
+  const std::string text = probe(probe_exchange(reply), tools);
+  if (!contains(text, "probe_first") || contains_in_order(text, {"probe_first", sample::kText})) {
     traits_.text_beside_calls = shows_reasoning ? TextBesideCalls::Reasoning : TextBesideCalls::OwnMessage;
   }
+
+  const std::string shown = probe({says(MessageRole::User, sample::kUser)}, probe_tools(R"({"type": "object",
+      "$defs": {"D": {"type": "object", "properties": {"probe_defined": {"type": "string"}}}}, "properties": {
+      "a": {"$ref": "#/$defs/D"}, "b": {"anyOf": [{"type": "object", "properties": {"probe_branch": {}}}]}}})"));
+  traits_.shows_references = contains(shown, "probe_defined") && contains(shown, "probe_branch");
 }
 
-void ChatTemplate::probe_reasoning() {
-  const auto* tags = std::find_if(kReasoningTags.begin(), kReasoningTags.end(), [&](const ReasoningTags& pair) {
-    return contains(source_, pair.open) || contains(source_, pair.close);
-  });
-  if (tags != kReasoningTags.end()) traits_.reasoning_tags = *tags;
-  if (traits_.call_format == CallFormat::Harmony) traits_.reasoning_tags = kHarmonyTags;
-  if (!contains(source_, "reasoning_effort")) return;
+SampleTurns ChatTemplate::render_samples() const {
+  const std::vector<Tool> tools = traits_.shows_calls ? probe_tools() : std::vector<Tool>();
+  const std::vector<Turn> question = {says(MessageRole::User, sample::kUser)};
+  // A turn is best seen as the last one, but some templates show a call only when its result follows.
+  const auto turn = [&](const Turn& reply) -> std::string {
+    if (!reply.calls.empty() && !traits_.shows_calls) return {};
+    const std::vector<Turn> turns = probe_exchange(reply);
+    std::string text = probe({turns[0], turns[1]}, tools, thinking(true), false);
+    return reply.calls.empty() || contains(text, "probe_first") ? text : probe(turns, tools, thinking(true), false);
+  };
+  const Text text(sample::kText);
+  const std::string reasoning(sample::kReasoning);
+  return {.prompt = probe(question, tools, thinking(true)),
+          .brief_prompt = probe(question, tools, thinking(false)),
+          .text = turn({.content = text}),
+          .reasoning_and_text = turn({.content = text, .reasoning = reasoning}),
+          .call = turn({.calls = {probe_call()}}),
+          .two_calls = turn({.calls = {probe_call(), probe_call(sample::kIds[1])}}),
+          .text_and_call = turn({.content = text, .calls = {probe_call()}}),
+          .reasoning_and_call = turn({.reasoning = reasoning, .calls = {probe_call()}})};
+}
 
+// A template may build a marker from parts, so its output is searched as well as its source.
+void ChatTemplate::find_markers(const Tokenizer& tokenizer) {
+  std::vector<Turn> turns = probe_exchange();
+  std::string text = source_ + probe(turns, probe_tools()) + "<tool_call></tool_call><tool_response></tool_response>";
+  turns = {says(MessageRole::System, "s"), turns[0], says(MessageRole::Assistant, "a"), turns[0]};
+  text += probe(turns) + probe({turns.begin() + 1, turns.end()});
+  markers_ = tokenizer.encode(text, {.add_special = false});
+  std::erase_if(markers_, [&](Token token) { return tokenizer.is_control(token) || !is_tag_token(tokenizer, token); });
+  std::ranges::sort(markers_);
+  markers_.erase(std::unique(markers_.begin(), markers_.end()), markers_.end());
+}
+
+void ChatTemplate::probe_efforts() {
+  if (!contains(source_, "reasoning_effort")) return;
   std::vector<ReasoningEffort> accepted;
   std::vector<ReasoningEffort> spelled;
   for (size_t level = 0; level < kEffortNames.size(); ++level) {

@@ -1,11 +1,12 @@
 #pragma once
 
-#include <optional>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "text/chat/conversation.h"
-#include "text/chat/reply_rules.h"
+#include "text/chat/format_learner.h"
+#include "text/chat/reply_format.h"
 #include "text/jinja/template.h"
 
 namespace sluice {
@@ -17,21 +18,25 @@ enum class TextBesideCalls { Content, Reasoning, OwnMessage };
 struct TemplateTraits {
   bool needs_parts = false;       // content must be a list of typed parts
   bool needs_tool_list = false;   // `tools` cannot be none
+  bool needs_reasoning = false;   // in every assistant message, if only as ""
   bool first_system = true;       // shows a system message that comes first
   bool later_system = true;       // shows a later one, in its place
   bool must_alternate = false;    // between user and assistant
+  bool needs_user = false;        // it refuses a conversation without a user's message
+  bool needs_user_first = false;  // it loses a call that opens the conversation
   bool leads_with_space = false;  // it writes "Assistant:" for a prompt, and "Assistant: TEXT" for a reply
 
-  std::optional<CallFormat> call_format;  // none: it ignores calls, or writes them in a format that sluice cannot read
+  bool shows_calls = false;  // and their results, in a format that sluice has learned
   bool describes_tools = false;
+  bool shows_references = true;      // in a tool's schema: what stands behind $ref and anyOf
   bool several_calls = true;         // in one message
   bool needs_argument_text = false;  // JSON, and not the object
   bool needs_null_content = false;   // beside calls, and not ""
   bool needs_short_ids = false;      // Mistral's nine letters and digits
   TextBesideCalls text_beside_calls = TextBesideCalls::Content;
 
-  std::optional<ReasoningTags> reasoning_tags;
-  std::vector<ReasoningEffort> efforts;  // the values of reasoning_effort that it knows, ascending
+  const char* reasoning_key = "reasoning_content";  // of a message
+  std::vector<ReasoningEffort> efforts;             // the values of reasoning_effort that it knows, ascending
 };
 
 // A message as the template will see it.
@@ -48,10 +53,14 @@ struct Turn {
 class ChatTemplate {
  public:
   // `constants` are the variables that every conversation has, such as bos_token.
-  ChatTemplate(std::string source, jinja::Dict constants);
+  ChatTemplate(const Tokenizer& tokenizer, std::string source, jinja::Dict constants);
 
   const std::string& source() const { return source_; }
   const TemplateTraits& traits() const { return traits_; }
+  const std::shared_ptr<const ReplyFormat>& own_format() const { return own_format_; }
+  const std::shared_ptr<const ReplyFormat>& stand_in_format() const { return stand_in_format_; }
+  // The tokens that the template writes as markup, although the vocabulary does not call them special. Ascending.
+  const std::vector<Token>& markers() const { return markers_; }
 
   jinja::Text render(const std::vector<Turn>& turns, const std::vector<Tool>& tools, bool add_generation_prompt,
                      const jinja::Dict& options = {}) const;
@@ -60,16 +69,22 @@ class ChatTemplate {
   jinja::Dict variables(const std::vector<Turn>& turns, const std::vector<Tool>& tools, bool add_generation_prompt,
                         const jinja::Dict& options) const;
   std::string probe(const std::vector<Turn>& turns, const std::vector<Tool>& tools = {},
-                    const jinja::Dict& options = {}) const;
+                    const jinja::Dict& options = {}, bool add_generation_prompt = true) const;
   void probe_roles();
-  void probe_calls();
+  void probe_calls(const Tokenizer& tokenizer);
   void probe_call_limits();
-  void probe_reasoning();
+  void probe_reasoning_key();
+  void probe_efforts();
+  SampleTurns render_samples() const;
+  void find_markers(const Tokenizer& tokenizer);
 
   std::string source_;
   jinja::Template template_;
   jinja::Dict constants_;
   TemplateTraits traits_;
+  std::shared_ptr<const ReplyFormat> own_format_;
+  std::shared_ptr<const ReplyFormat> stand_in_format_;
+  std::vector<Token> markers_;
 };
 
 jinja::Value tool_value(const Tool& tool);

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "text/chat/boundaries.h"
+#include "text/chat/characters.h"
 #include "text/chat/chat_template.h"
 #include "text/chat/guide.h"
 #include "text/chat/reader.h"
@@ -81,7 +82,7 @@ Dict template_options(const Conversation& conversation, std::optional<bool> thin
 // Whether the template, and not a message, ended the prompt with `tag`.
 bool ends_with_tag(const Text& prompt, std::string_view tag) {
   const std::string_view text = prompt.view().substr(0, prompt.view().find_last_not_of(" \n") + 1);
-  return text.ends_with(tag) && prompt.origin_at(text.size() - 1) == Origin::Template;
+  return text.ends_with(trim(tag)) && prompt.origin_at(text.size() - 1) == Origin::Template;
 }
 
 // What a last assistant message has said so far.
@@ -92,12 +93,14 @@ struct Begun {
 };
 
 // Leaves the message in `turns`, with the cut mark, only if its content is to be continued.
-Begun take_begun_reply(std::vector<Turn>& turns, const ReasoningTags& tags) {
+Begun take_begun_reply(std::vector<Turn>& turns, const ReplyFormat& format) {
+  const std::string open = format.reasoning_open();
+  const std::string close = format.reasoning_close();
   if (turns.back().role != MessageRole::Assistant || !turns.back().calls.empty()) return {};
   std::string content(turns.back().content.view());
   std::string reasoning = turns.back().reasoning;
-  if (content.starts_with(tags.open) && content.find(tags.close) == std::string::npos) {
-    reasoning = content.substr(std::min(content.find_first_not_of('\n', tags.open.size()), content.size()));
+  if (content.starts_with(open) && content.find(close) == std::string::npos) {
+    reasoning = content.substr(std::min(content.find_first_not_of('\n', open.size()), content.size()));
     content.clear();
   }
   if (content.empty()) {
@@ -105,56 +108,79 @@ Begun take_begun_reply(std::vector<Turn>& turns, const ReasoningTags& tags) {
     return {.reasoning = reasoning};
   }
   turns.back().content.append(kCutMark);
-  if (const size_t close = content.rfind(tags.close); close != std::string::npos) {
-    return {.content = content.substr(close + tags.close.size()), .continues = true};
+  if (const size_t at = content.rfind(close); at != std::string::npos) {
+    return {.content = content.substr(at + close.size()), .continues = true};
   }
   return {.content = content, .continues = true};
 }
 
 // Ends the prompt where the model is to go on, and says which part of the reply that is in.
-ReplyPhase open_reply(Text& prompt, const Begun& begun, bool thinking, const ReplyRules& rules) {
-  const ReasoningTags& tags = rules.reasoning_tags;
+ReplyPhase open_reply(Text& prompt, const Begun& begun, bool thinking, const ReplyFormat& format) {
+  const std::string open = format.reasoning_open();
+  const std::string close = format.reasoning_close();
   if (begun.continues) {
     const size_t cut = prompt.view().rfind(kCutMark);
     require(cut != Text::kEnd, "the chat template does not show the last assistant message, so it cannot be continued");
     prompt = prompt.slice(0, cut);
     return ReplyPhase::Content;
   }
-  if (ends_with_tag(prompt, tags.close)) return ReplyPhase::Content;
-  if (!ends_with_tag(prompt, tags.open)) {
+  // Where every message ends alike, only empty reasoning shows that it is closed.
+  if (ends_with_tag(prompt, format.has_headers() ? open + close : close)) return ReplyPhase::Content;
+  if (!ends_with_tag(prompt, open)) {
     if (begun.reasoning.empty()) return ReplyPhase::Opening;
-    prompt.append(fmt::format("{}{}", tags.open, rules.has_channels() ? "" : "\n"));
+    prompt.append(fmt::format("{}{}", open, format.has_headers() ? "" : "\n"));
   }
   prompt.append(begun.reasoning, Origin::Input);
-  if (thinking || rules.has_channels()) return ReplyPhase::Reasoning;
-  prompt.append(fmt::format("\n{}\n\n", tags.close));
+  if (thinking || format.has_headers()) return ReplyPhase::Reasoning;
+  prompt.append(fmt::format("\n{}\n\n", close));
   return ReplyPhase::Content;
 }
 
 void set_call_rules(const Conversation& conversation, ReplyRules& rules) {
-  if (conversation.tools.empty()) return;
-  rules.forbid_calls = conversation.tool_choice.mode == ToolChoice::Mode::None;
-  if (rules.forbid_calls) return;
-  rules.single_call = !conversation.parallel_tool_calls;
-  for (const Tool& tool : conversation.tools) rules.tools.emplace(tool.name, parameter_types(tool));
+  const ToolChoice& choice = conversation.tool_choice;
+  const bool named = choice.mode == ToolChoice::Mode::Named;
+  for (const Tool& tool : conversation.tools) {
+    if (named && tool.name != choice.name) continue;
+    rules.tool_names.push_back(tool.name);
+    if (rules.format->calls->notation == Notation::Tagged) rules.parameters.emplace(tool.name, parameter_types(tool));
+  }
+  std::ranges::sort(rules.tool_names);
+  require(!named || !rules.tool_names.empty(), "tool_choice names '{}', which is not among the tools", choice.name);
+  require(choice.mode != ToolChoice::Mode::Required || !rules.tool_names.empty(),
+          "tool_choice requires a call, but there are no tools");
+  require(rules.tool_names.empty() || !rules.tool_names.front().empty(), "a tool needs a name");
+  rules.single_call = named || !conversation.parallel_tool_calls;
 }
+
+void add_relaxed_keywords(const grammar::Grammar& grammar, std::vector<std::string>& notices) {
+  const std::vector<std::string>& relaxed = grammar::relaxed_keywords(grammar);
+  notices.insert(notices.end(), relaxed.begin(), relaxed.end());
+}
+
+// A prompt, and the format in which the model is to answer it.
+struct Rendering {
+  Text text;
+  std::shared_ptr<const ReplyFormat> format;
+  std::vector<std::string> notices;
+};
 
 }  // namespace
 
 struct ChatCodec::Parts {
   Parts(const Tokenizer& model_tokenizer, ChatTemplates templates, const ChatDefaults& defaults)
       : tokenizer(model_tokenizer),
-        chat(chat_source(templates), template_constants(tokenizer, defaults)),
+        chat(tokenizer, chat_source(templates), template_constants(tokenizer, defaults)),
         default_budget(defaults.reasoning_budget),
         grammars(tokenizer),
         guides(tokenizer) {
-    if (!templates.tool_use.empty()) tool_use.emplace(templates.tool_use, template_constants(tokenizer, defaults));
+    if (!templates.tool_use.empty())
+      tool_use.emplace(tokenizer, templates.tool_use, template_constants(tokenizer, defaults));
   }
 
-  Text render(const ChatTemplate& source, const std::vector<Turn>& turns, const Conversation& conversation,
-              bool add_generation_prompt, const Dict& options, ReplyRules& rules) const;
-  void constrain(const Conversation& conversation, std::string_view begun, bool may_reason, ReplyRules& rules) const;
-  std::vector<Token> tokenize(const Text& text) const;
+  Rendering render(const ChatTemplate& source, const std::vector<Turn>& turns, const Conversation& conversation,
+                   bool add_generation_prompt, const Dict& options) const;
+  void constrain(const Conversation& conversation, bool may_reason, ReplyRules& rules) const;
+  std::vector<Token> tokenize(const Text& text, const ChatTemplate& source) const;
 
   const Tokenizer& tokenizer;
   ChatTemplate chat;
@@ -165,38 +191,38 @@ struct ChatCodec::Parts {
   mutable std::once_flag told_of_fallback;
 };
 
-// Leaves to the template as much as it can do: tools and calls, or else calls, or else neither. Sets the calls' format.
-Text ChatCodec::Parts::render(const ChatTemplate& source, const std::vector<Turn>& turns,
-                              const Conversation& conversation, bool add_generation_prompt, const Dict& options,
-                              ReplyRules& rules) const {
+// Leaves to the template as much as it can do: tools and calls, or else calls, or else neither.
+Rendering ChatCodec::Parts::render(const ChatTemplate& source, const std::vector<Turn>& turns,
+                                   const Conversation& conversation, bool add_generation_prompt,
+                                   const Dict& options) const {
   const TemplateTraits& traits = source.traits();
-  rules.call_format = traits.call_format.value_or(CallFormat::Hermes);
+  const std::optional<CallFormat>& own_calls = source.own_format()->calls;
   // A Llama 3 call has no tag that could be banned, so where none is wanted the tools are not shown.
-  const bool hide = rules.call_format == CallFormat::Llama3 && conversation.tool_choice.mode == ToolChoice::Mode::None;
+  const bool untagged = own_calls && marked_text(own_calls->opens.front()).starts_with('{');
   const std::vector<Tool> no_tools;
-  const std::vector<Tool>& tools = hide ? no_tools : conversation.tools;
-  std::string reason = traits.call_format ? "the chat template does not show tools"
-                                          : "the chat template has no tool format that sluice reads";
+  const std::vector<Tool>& tools =
+      untagged && conversation.tool_choice.mode == ToolChoice::Mode::None ? no_tools : conversation.tools;
+  std::string reason =
+      own_calls ? "the chat template does not show tools" : "the chat template has no tool format that sluice reads";
 
   enum class Help { None, Tools, ToolsAndCalls };
-  const Help least = !traits.call_format ? Help::ToolsAndCalls : traits.describes_tools ? Help::None : Help::Tools;
-  const Help most = rules.has_channels() ? Help::Tools : Help::ToolsAndCalls;
+  const Help least = !own_calls ? Help::ToolsAndCalls : traits.describes_tools ? Help::None : Help::Tools;
+  const Help most = own_calls && source.own_format()->has_headers() ? Help::Tools : Help::ToolsAndCalls;
   for (Help help = least;; help = help == Help::None ? Help::Tools : Help::ToolsAndCalls) {
+    const bool stands_in = help == Help::ToolsAndCalls;
+    Rendering result{.format = stands_in ? source.stand_in_format() : source.own_format()};
     std::vector<Turn> fitted = turns;
-    if (help == Help::ToolsAndCalls) {
-      rules.call_format = CallFormat::Hermes;
-      spell_out_calls(fitted);
-    }
-    if (help != Help::None) describe_tools(fitted, tools, rules.call_format);
+    if (stands_in) spell_out_calls(fitted);
+    if (help != Help::None) describe_tools(fitted, tools, *result.format->calls);
     fit_turns(fitted, traits);
     try {
-      Text text = source.render(fitted, help == Help::None ? tools : no_tools, add_generation_prompt, options);
-      if (help == Help::None || tools.empty()) return text;
-      std::call_once(told_of_fallback, [&] {
-        log::warn("{}, so tools are described in the system message{}", reason,
-                  help == Help::Tools ? "" : " and called in the Hermes format");
-      });
-      return text;
+      result.text = source.render(fitted, help == Help::None ? tools : no_tools, add_generation_prompt, options);
+      if (help == Help::None || tools.empty()) return result;
+      const std::string notice = fmt::format("{}, so tools are described in the system message{}", reason,
+                                             stands_in ? " and called in a stand-in format, Hermes's" : "");
+      std::call_once(told_of_fallback, [&] { log::warn("{}", notice); });
+      if (stands_in) result.notices.push_back(notice);
+      return result;
     } catch (const jinja::OverBudget&) {
       throw;  // another form would take as long
     } catch (const Error& error) {
@@ -206,23 +232,20 @@ Text ChatCodec::Parts::render(const ChatTemplate& source, const std::vector<Turn
   }
 }
 
-void ChatCodec::Parts::constrain(const Conversation& conversation, std::string_view begun, bool may_reason,
-                                 ReplyRules& rules) const {
-  const std::optional<grammar::Form> form = reply_form(conversation, rules, may_reason);
-  if (!form) return;
-  rules.grammar = grammars.compile(*form);
-  rules.continued = spell(tokenizer, begun);
-  grammar::Matcher matcher(rules.grammar);
-  for (const Token token : rules.continued) {
-    require(matcher.accept(token),
-            "the last assistant message does not begin as response_format or tool_choice requires");
+void ChatCodec::Parts::constrain(const Conversation& conversation, bool may_reason, ReplyRules& rules) const {
+  set_call_rules(conversation, rules);
+  rules.grammars = &grammars;
+  if (!rules.tool_names.empty() && conversation.tool_choice.mode != ToolChoice::Mode::None) {
+    rules.call_grammar = grammars.compile(calls_form(conversation, rules));
   }
+  if (const auto form = reply_form(conversation, rules, may_reason)) rules.reply_grammar = grammars.compile(*form);
 }
 
-std::vector<Token> ChatCodec::Parts::tokenize(const Text& text) const {
+std::vector<Token> ChatCodec::Parts::tokenize(const Text& text, const ChatTemplate& source) const {
   std::vector<ByteRange> plain;
   for (const Text::Range& range : text.input_ranges()) plain.push_back({range.begin, range.end});
-  std::vector<Token> tokens = tokenizer.encode(text.view(), {.add_special = false, .plain = plain});
+  std::vector<Token> tokens =
+      tokenizer.encode(text.view(), {.add_special = false, .plain = plain, .markers = source.markers()});
   const std::optional<Token> bos = tokenizer.bos();
   if (bos && tokenizer.adds_bos() && (tokens.empty() || tokens.front() != *bos)) tokens.insert(tokens.begin(), *bos);
   return tokens;
@@ -239,24 +262,31 @@ ChatPrompt ChatCodec::encode(const Conversation& conversation) const {
   const TemplateTraits& traits = source.traits();
   const int budget = conversation.reasoning_budget.value_or(parts_->default_budget);
   const std::optional<bool> thinking = wants_thinking(conversation, budget);
-  ReplyRules rules{.reasoning_tags = traits.reasoning_tags.value_or(ReasoningTags())};
-  const ReasoningTags& tags = rules.reasoning_tags;
+  const ReplyFormat& format = *source.own_format();
 
-  std::vector<Turn> turns = make_turns(conversation.messages);
-  const Begun begun = conversation.add_generation_prompt ? take_begun_reply(turns, tags) : Begun();
-  Text text = parts_->render(source, turns, conversation, conversation.add_generation_prompt && !begun.continues,
-                             template_options(conversation, thinking, traits), rules);
-  rules.first_phase = open_reply(text, begun, thinking != false, rules);
+  std::vector<Turn> turns = make_turns(conversation.messages, format);
+  const Begun begun = conversation.add_generation_prompt ? take_begun_reply(turns, format) : Begun();
+  Rendering rendering =
+      parts_->render(source, turns, conversation, conversation.add_generation_prompt && !begun.continues,
+                     template_options(conversation, thinking, traits));
+  Text& text = rendering.text;
+  ReplyRules rules{.format = rendering.format,
+                   .first_phase = open_reply(text, begun, thinking != false, format),
+                   .continues = begun.continues || !begun.reasoning.empty(),
+                   .begun = begun.content};
+  rules.leads_with_space = traits.leads_with_space && !rules.continues;
 
   // Where the template has no switch, a budget of nothing is what turns reasoning off.
-  const bool reasons_unasked = thinking == false && traits.reasoning_tags;
+  const bool reasons_unasked = thinking == false && format.reasons;
   if (rules.first_phase != ReplyPhase::Content) rules.reasoning_budget = reasons_unasked ? 0 : budget;
-  rules.continues = begun.continues || !begun.reasoning.empty();
-  rules.leads_with_space = traits.leads_with_space && !rules.continues;
-  set_call_rules(conversation, rules);
-  parts_->constrain(conversation, begun.content, traits.reasoning_tags && thinking != false, rules);
-  ChatPrompt prompt{.text = std::string(text.view()), .tokens = parts_->tokenize(text)};
-  prompt.boundaries = find_boundaries(text, conversation.messages, tags.open, parts_->tokenizer, prompt.tokens);
+  parts_->constrain(conversation, format.reasons && thinking != false, rules);
+  ChatPrompt prompt{.text = std::string(text.view()), .tokens = parts_->tokenize(text, source)};
+  prompt.boundaries =
+      find_boundaries(text, conversation.messages, format.reasoning_open(), parts_->tokenizer, prompt.tokens);
+  prompt.notices = std::move(rendering.notices);
+  if (const auto& widest = rules.reply_grammar ? rules.reply_grammar : rules.call_grammar) {
+    add_relaxed_keywords(*widest, prompt.notices);
+  }
   prompt.rules = std::make_shared<const ReplyRules>(std::move(rules));
   return prompt;
 }
@@ -268,6 +298,15 @@ std::unique_ptr<ReplyReader> ChatCodec::make_reader(const ChatPrompt& prompt,
 
 std::unique_ptr<TokenGuide> ChatCodec::make_guide(const ChatPrompt& prompt) const {
   return parts_->guides.make(prompt.rules);
+}
+
+std::unique_ptr<TokenGuide> ChatCodec::make_guide(const ResponseFormat& format,
+                                                  std::vector<std::string>& notices) const {
+  if (format.kind == ResponseFormat::Kind::Text) return nullptr;
+  ReplyRules rules = raw_reply_rules();
+  rules.reply_grammar = parts_->grammars.compile(answer_form(format));
+  add_relaxed_keywords(*rules.reply_grammar, notices);
+  return parts_->guides.make(std::make_shared<const ReplyRules>(std::move(rules)));
 }
 
 const std::string& ChatCodec::template_source() const { return parts_->chat.source(); }

@@ -60,12 +60,17 @@ class ChatCodec {
   // Every Error from this is the request's fault: bad JSON, an unknown tool named, a template that raises.
   ChatPrompt encode(const Conversation& conversation) const;
 
-  // Each sequence drawn from a prompt needs a reader and a guide of its own. Stop strings apply to content only.
+  // Each sequence drawn from a prompt needs a reader and a guide of its own. Stop strings apply to content only,
+  // and not to an answer that is held to a format.
   std::unique_ptr<ReplyReader> make_reader(const ChatPrompt& prompt,
                                            const std::vector<std::string>& stop_strings = {}) const;
 
-  // Null if the reply is unconstrained.
+  // Null if the reply is unconstrained. Check the prompt's length first: this reads a last assistant message, and fails
+  // if that does not begin as the response's format requires.
   std::unique_ptr<TokenGuide> make_guide(const ChatPrompt& prompt) const;
+
+  // For a completion without a template. Adds to `notices` as encode does.
+  std::unique_ptr<TokenGuide> make_guide(const ResponseFormat& format, std::vector<std::string>& notices) const;
 
   // The source in use for conversations without tools.
   const std::string& template_source() const;

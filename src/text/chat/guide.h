@@ -1,8 +1,11 @@
 #pragma once
 
+#include <array>
+#include <cstdint>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -13,30 +16,27 @@ namespace sluice {
 
 class Tokenizer;
 
-// Makes the guides of one model. Thread-safe.
+// Makes the guides of one model, and keeps what they need to know of its vocabulary. Thread-safe.
 class GuideMaker {
  public:
   explicit GuideMaker(const Tokenizer& tokenizer) : tokenizer_(tokenizer) {}
 
-  // Null if the rules restrict nothing.
+  // Null if the rules restrict nothing. Fails if the reply's start, which the prompt holds, does not fit its grammar.
   std::unique_ptr<TokenGuide> make(std::shared_ptr<const ReplyRules> rules) const;
 
-  // Tokens that would complete a tag if the text so far ends with `typed`.
-  struct Ban {
-    std::string_view typed;
-    std::vector<Token> tokens;
-  };
-  using Bans = std::vector<const Ban*>;
+  const Tokenizer& tokenizer() const { return tokenizer_; }
+
+  // Each answer is kept, so `start` must come from a format and not from a request.
+  const std::vector<Token>& tokens_starting(std::string_view start) const;
+
+  // A mask of the tokens that show a tag before them to be part of a sentence, and not the start of a call.
+  const std::vector<uint32_t>& prose_tokens(bool with_words) const;
 
  private:
-  void add_bans(std::string_view tag, Bans& bans) const;
-
   const Tokenizer& tokenizer_;
   mutable std::mutex mutex_;
-  mutable std::map<std::string_view, std::vector<Ban>> bans_;  // by tag, found when first needed
+  mutable std::map<std::string, std::vector<Token>, std::less<>> by_start_;
+  mutable std::array<std::vector<uint32_t>, 2> prose_;
 };
-
-// Tokens whose bytes are `text`, without the space that encoding may put first. Each is the longest that fits.
-std::vector<Token> spell(const Tokenizer& tokenizer, std::string_view text);
 
 }  // namespace sluice

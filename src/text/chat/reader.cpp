@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "text/chat/content_parser.h"
 #include "text/chat/reply_parser.h"
 #include "text/stream/stop_matcher.h"
 #include "text/stream/utf8_repairer.h"
@@ -13,24 +12,28 @@ namespace {
 
 using Kind = ReplyEvent::Kind;
 
-// Tokens -> valid UTF-8 -> parts -> stop strings.
+// Tokens -> parts -> valid UTF-8 -> stop strings. A reply that is held to a grammar is not cut by one.
 class Reader : public ReplyReader {
  public:
   Reader(const Tokenizer& tokenizer, std::shared_ptr<const ReplyRules> rules, const std::vector<std::string>& stops)
-      : tokenizer_(tokenizer), rules_(std::move(rules)), parser_(make_reply_parser(*rules_)), stops_(stops) {}
+      : rules_(std::move(rules)),
+        parser_(tokenizer, *rules_),
+        stops_(rules_->reply_grammar ? std::vector<std::string>() : stops) {}
 
   std::vector<ReplyEvent> read(Token token) override {
     if (stopped() || finished_) return {};
-    const bool was_reasoning = parser_->phase() == ReplyPhase::Reasoning;
-    deliver(parser_->push(utf8_.push(parser_->bytes_of(tokenizer_, token))));
-    if (was_reasoning || parser_->phase() == ReplyPhase::Reasoning) ++reasoning_tokens_;
+    const bool was_reasoning = parser_.phase() == ReplyPhase::Reasoning;
+    repair(parser_.push(token));
+    if (was_reasoning || parser_.phase() == ReplyPhase::Reasoning) ++reasoning_tokens_;
+    if (!parser_.call_is_unfinished()) end_call();
     return std::exchange(events_, {});
   }
 
   std::vector<ReplyEvent> finish() override {
     if (std::exchange(finished_, true)) return {};
-    deliver(parser_->push(utf8_.finish()));
-    deliver(parser_->finish());
+    repair(parser_.finish());
+    deliver(last_.kind, utf8_.finish(), last_.call);
+    if (!parser_.call_is_unfinished()) end_call();
     if (!stopped()) add_text(stops_.finish());
     return std::exchange(events_, {});
   }
@@ -39,24 +42,35 @@ class Reader : public ReplyReader {
   int reasoning_tokens() const override { return reasoning_tokens_; }
 
  private:
-  void deliver(const std::vector<ReplyEvent>& events) {
+  void repair(const std::vector<ReplyEvent>& events) {
     for (const ReplyEvent& event : events) {
-      if (stopped()) return;
-      if (event.kind == Kind::Text) {
-        add_text(stops_.push(event.text));
-        reply_.stop_string = stops_.matched();
-        continue;
-      }
-      if (event.kind == Kind::Reasoning) {
-        reply_.reasoning += event.text;
-      } else if (event.kind == Kind::ToolCall) {
-        add_text(stops_.finish());
-        reply_.tool_calls.push_back({.name = event.text});
-      } else {
-        reply_.tool_calls.back().arguments += event.text;
-      }
-      add_event(events_, event.kind, event.text, event.call);
+      if (event.kind != last_.kind) deliver(last_.kind, utf8_.finish(), last_.call);
+      last_ = {.kind = event.kind, .call = event.call};
+      deliver(event.kind, utf8_.push(event.text), event.call);
     }
+  }
+
+  void deliver(Kind kind, const std::string& text, int call) {
+    if (stopped() || text.empty()) return;
+    if (kind == Kind::Text) {
+      add_text(stops_.push(text));
+      reply_.stop_string = stops_.matched();
+      return;
+    }
+    if (kind == Kind::Reasoning) {
+      reply_.reasoning += text;
+    } else if (kind == Kind::ToolCall) {
+      add_text(stops_.finish());
+      end_call();
+      reply_.unfinished_call = ToolCall{.name = text};
+    } else {
+      reply_.unfinished_call->arguments += text;
+    }
+    add_event(events_, kind, text, call);
+  }
+
+  void end_call() {
+    if (reply_.unfinished_call) reply_.tool_calls.push_back(*std::exchange(reply_.unfinished_call, {}));
   }
 
   void add_text(std::string_view text) {
@@ -64,10 +78,10 @@ class Reader : public ReplyReader {
     add_event(events_, Kind::Text, text);
   }
 
-  const Tokenizer& tokenizer_;
   std::shared_ptr<const ReplyRules> rules_;
   Utf8Repairer utf8_;
-  std::unique_ptr<ReplyParser> parser_;
+  ReplyParser parser_;
+  ReplyEvent last_;  // whose unfinished character the repairer may hold
   StopMatcher stops_;
   std::vector<ReplyEvent> events_;
   Reply reply_;
@@ -83,8 +97,7 @@ std::unique_ptr<ReplyReader> make_reply_reader(const Tokenizer& tokenizer, std::
 }
 
 std::unique_ptr<ReplyReader> make_raw_reader(const Tokenizer& tokenizer, const std::vector<std::string>& stop_strings) {
-  const ReplyRules rules{.reasoning_tags = {"", ""}, .first_phase = ReplyPhase::Content, .continues = true};
-  return make_reply_reader(tokenizer, std::make_shared<ReplyRules>(rules), stop_strings);
+  return make_reply_reader(tokenizer, std::make_shared<ReplyRules>(raw_reply_rules()), stop_strings);
 }
 
 }  // namespace sluice

@@ -1,9 +1,9 @@
 #include "text/chat/reply_form.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/error.h"
-#include "text/chat/characters.h"
 #include "text/chat/tools.h"
 #include "text/jinja/json.h"
 
@@ -11,94 +11,156 @@ namespace sluice {
 namespace {
 
 using grammar::Form;
+using grammar::Rigor;
 using Mode = ToolChoice::Mode;
 
 Form literal(std::string_view text) { return Form::literal(std::string(text)); }
 
-// The model writes the recipient after the channel, and the template, in the history, before it.
-Form harmony_header(const std::string& name) {
-  const std::string recipient = " to=functions." + name;
-  const std::string channel = "<|channel|>commentary";
-  const Form type = Form::choice({literal(""), literal(" json"), literal(" <|constrain|>json")});
-  return Form::sequence(
-      {Form::choice({literal(channel + recipient), literal(recipient + channel)}), type, literal(harmony::kMessage)});
-}
-
-Form name_form(const std::string& name, CallFormat format) {
-  switch (format) {
-    case CallFormat::Hermes:
-    case CallFormat::Llama3:
-    case CallFormat::MistralList: return literal(json_string(name));
-    case CallFormat::Harmony: return harmony_header(name);
-    case CallFormat::Mistral:
-      return Form::sequence(
-          {literal(name), Form::optional(Form::sequence({literal("[CALL_ID]"), Form::word(kMistralIdLength)}))});
-    default: return literal(name);
+Form markup_form(const Markup& markup, std::string_view name = {}) {
+  std::vector<Form> parts;
+  for (const Piece& piece : markup) {
+    if (piece.loose) parts.push_back(Form::space());
+    const std::string_view text = piece.kind == Piece::Kind::Name ? name : piece.text;
+    if (piece.kind == Piece::Kind::Identifier || piece.kind == Piece::Kind::Anything) {
+      parts.push_back(Form::identifier());
+    } else if (!parts.empty() && parts.back().kind == Form::Kind::Literal) {
+      parts.back().texts.front() += text;
+    } else {
+      parts.push_back(literal(text));
+    }
   }
+  return Form::sequence(std::move(parts));
 }
 
-Form arguments_form(const Tool& tool, CallFormat format) {
-  // Arguments are an object even where the schema forgets to say so.
-  jinja::Dict object = parameters_schema(tool).dict();
-  if (!object.find_name("type")) object.set("type", "object");
-  const std::string schema(jinja::to_json(std::move(object)).view());
-  if (format == CallFormat::QwenXml) return Form::tagged_members(schema, "<parameter=", ">\n", "\n</parameter>\n");
-  if (format == CallFormat::Glm)
-    return Form::tagged_members(schema, "<arg_key>", "</arg_key><arg_value>", "</arg_value>");
-  return format == CallFormat::Gemma ? Form::raw_json(schema, std::string(kGemmaQuote)) : Form::json(schema);
+Form any_of(const std::vector<Markup>& markups, std::string_view name = {}) {
+  std::vector<Form> forms;
+  for (const Markup& markup : markups) forms.push_back(markup_form(markup, name));
+  return Form::choice(std::move(forms));
 }
 
-Form calls_form(const Conversation& conversation, CallFormat format) {
-  const CallSyntax& syntax = call_syntax(format);
-  const bool named = conversation.tool_choice.mode == Mode::Named;
-  std::vector<Form> options;
+// The parser looks for a value's end before just these tags, and so the grammar allows no other white space in them.
+Form exact_form(const Markup& markup) { return literal(marked_text(markup)); }
+
+Form gap_form(const MemberTags& tags) {
+  std::vector<Form> gaps;
+  for (const std::string& gap : tags.gaps) gaps.push_back(literal(gap));
+  return Form::choice(std::move(gaps));
+}
+
+Form raw_text_form(const MemberTags& tags) {
+  std::vector<std::string> ends;
+  std::vector<std::string> ends_on_own_line;
+  for (const MemberTags::ValueEnd& end : tags.value_ends) {
+    ends.push_back(end.text);
+    if (!end.crowded) ends_on_own_line.push_back(end.text);
+  }
+  const Form text = Form::text_without(std::move(ends));
+  if (!tags.line_breaks) return text;
+  return Form::choice({Form::sequence({literal("\n"), Form::text_without(std::move(ends_on_own_line))}), text});
+}
+
+grammar::MemberForms member_forms(const CallFormat& format) {
+  if (format.notation == Notation::Keywords) {
+    return {
+        .separator = Form::sequence({literal(","), Form::space()}), .before_value = literal("="), .raw_strings = false};
+  }
+  const MemberTags& tags = format.members;
+  const std::string line_break = tags.line_breaks ? "\n" : "";
+  const Form before_text = markup_form(tags.before_text);
+  const Form after_value = exact_form(tags.after_value);
+  return {.before_name = exact_form(tags.before_name),
+          .separator = gap_form(tags),
+          .any_text = Form::sequence({before_text, raw_text_form(tags), after_value}),
+          .before_text = Form::sequence({before_text, literal(line_break)}),
+          .before_value =
+              Form::sequence({tags.before_value.empty() ? before_text : any_of(tags.before_value), Form::space()}),
+          .after_value = Form::sequence({Form::space(), after_value}),
+          .text_end = line_break + marked_text(tags.after_value)};
+}
+
+Form arguments_form(const Tool& tool, const CallFormat& format) {
+  const std::string schema = arguments_schema(tool);
+  const grammar::SchemaUse use{tool.strict ? Rigor::Strict : Rigor::Lenient,
+                               fmt::format("the schema of the tool '{}'", tool.name)};
+  if (format.notation == Notation::Json) return Form::sequence({Form::space(), Form::json(schema, use)});
+  if (format.notation == Notation::RawJson) {
+    return Form::sequence({Form::space(), Form::raw_json(schema, marked_text(format.quote), use)});
+  }
+  const Form members = Form::tagged_members(schema, member_forms(format), use);
+  if (format.notation == Notation::Keywords) {
+    return Form::sequence({literal("("), Form::space(), members, Form::space(), literal(")")});
+  }
+  const Form gap = gap_form(format.members);
+  return Form::sequence({gap, members, gap, exact_form(format.members.close)});
+}
+
+Form block_form(const Conversation& conversation, const ReplyRules& rules) {
+  const CallFormat& format = *rules.format->calls;
+  std::vector<Form> tools;
   for (const Tool& tool : conversation.tools) {
-    if (named && tool.name != conversation.tool_choice.name) continue;
-    options.push_back(
-        Form::sequence({name_form(tool.name, format), literal(syntax.after_name), arguments_form(tool, format)}));
+    if (!std::ranges::binary_search(rules.tool_names, tool.name)) continue;
+    tools.push_back(Form::sequence({any_of(format.heads, tool.name), arguments_form(tool, format)}));
   }
-  require(!named || !options.empty(), "tool_choice names '{}', which is not among the tools",
-          conversation.tool_choice.name);
-  require(!options.empty(), "tool_choice requires a call, but there are no tools");
-  const Form call = Form::sequence({Form::choice(std::move(options)), literal(syntax.close)});
-  const bool single = named || !conversation.parallel_tool_calls || syntax.next_open.empty();
-  const Form others = single ? literal("") : Form::repeat(Form::sequence({literal(syntax.next_open), call}));
-  return Form::sequence({literal(syntax.first_open), call, others, literal(syntax.last_close)});
+  const Form call = Form::sequence({Form::choice(std::move(tools)), any_of(format.closes)});
+  std::vector<Form> parts = {any_of(format.opens), call};
+  if (!format.next_open.empty() && !rules.single_call) {
+    parts.push_back(Form::repeat(Form::sequence({markup_form(format.next_open), call})));
+  }
+  parts.push_back(markup_form(format.last_close));
+  return Form::sequence(std::move(parts));
 }
 
-Form json_form(const ResponseFormat& response) {
-  if (response.kind != ResponseFormat::Kind::JsonSchema) return Form::json_object();
-  require(jinja::parse_json(response.schema, jinja::Origin::Input).has_value(), "the response's schema is not JSON");
-  return Form::json(response.schema);
+Form required_calls_form(const Conversation& conversation, const ReplyRules& rules) {
+  const CallFormat& format = *rules.format->calls;
+  const Form block = block_form(conversation, rules);
+  const bool one_block = rules.single_call || !format.several || !format.next_open.empty();
+  const Form next = Form::sequence({markup_form(format.separator), Form::space(), block});
+  return Form::sequence({Form::space(), block, one_block ? Form() : Form::repeat(next), Form::space()});
 }
 
 Form reasoning_form(const ReplyRules& rules, bool may_reason) {
-  const Form rest = Form::sequence({Form::text_through(std::string(rules.reasoning_tags.close)),
-                                    literal(rules.has_channels() ? harmony::kNextReply : "")});
+  const ReplyFormat& format = *rules.format;
+  const std::string close = marked_text(format.reasoning_closes.front());
+  const Form rest = Form::sequence({Form::text_without({close}), literal(close), markup_form(format.after_reasoning)});
   if (rules.first_phase == ReplyPhase::Reasoning) return rest;
-  if (rules.first_phase == ReplyPhase::Content || !may_reason) return literal("");
-  return Form::optional(Form::sequence({literal(rules.reasoning_tags.open), rest}));
+  if (rules.first_phase == ReplyPhase::Content || !may_reason) return {};
+  return Form::optional(Form::sequence({markup_form(format.reasoning_opens.front()), rest}));
 }
 
 }  // namespace
+
+// A token may hold the end of the block and the white space after it.
+Form calls_form(const Conversation& conversation, const ReplyRules& rules) {
+  const Form block = Form::sequence({block_form(conversation, rules), Form::space()});
+  const std::vector<Markup> headers = rules.format->headers_like(rules.format->calls->openers.front().markup);
+  return headers.empty() ? block : Form::choice({block, any_of(headers)});
+}
+
+Form answer_form(const ResponseFormat& response) {
+  if (response.kind != ResponseFormat::Kind::JsonSchema) return Form::sequence({Form::space(), Form::json_object()});
+  require(jinja::parse_json(response.schema, jinja::Origin::Input).has_value(), "the response's schema is not JSON");
+  const grammar::SchemaUse use{response.strict ? Rigor::Strict : Rigor::Checked, "the response's schema"};
+  return Form::sequence({Form::space(), Form::json(response.schema, use)});
+}
 
 std::optional<Form> reply_form(const Conversation& conversation, const ReplyRules& rules, bool may_reason) {
   const Mode mode = conversation.tool_choice.mode;
   const bool must_call = mode == Mode::Required || mode == Mode::Named;
   if (!must_call && conversation.response_format.kind == ResponseFormat::Kind::Text) return std::nullopt;
-  const bool before_header = rules.has_channels() && rules.first_phase != ReplyPhase::Content;
-  const bool in_message = rules.has_channels() && !before_header;
+  const ReplyFormat& format = *rules.format;
+  const bool in_text = rules.continues && rules.first_phase == ReplyPhase::Content;
+  require(!must_call || !in_text, "tool_choice requires a call, so the last assistant message cannot be continued");
 
   std::vector<Form> answers;
   if (!must_call) {
-    answers.push_back(Form::sequence(
-        {literal(before_header ? harmony::kAnswer : ""), Form::space(), json_form(conversation.response_format)}));
-  }
-  require(!must_call || !in_message, "the last assistant message does not begin as tool_choice requires");
-  if (must_call || (mode == Mode::Auto && !conversation.tools.empty() && !in_message)) {
+    // Only a token can end the answer's markup, since its spelling could stand in a string.
+    const bool closes = !format.text_closes.empty() && format.text_closes.front().front().token;
     answers.push_back(
-        Form::sequence({before_header ? literal("") : Form::space(), calls_form(conversation, rules.call_format)}));
+        Form::sequence({format.has_headers() && !in_text ? markup_form(format.text_opens.front()) : Form(),
+                        answer_form(conversation.response_format),
+                        closes ? Form::optional(markup_form(format.text_closes.front())) : Form()}));
   }
+  if (rules.call_grammar && !in_text) answers.push_back(required_calls_form(conversation, rules));
   return Form::sequence({reasoning_form(rules, may_reason), Form::choice(std::move(answers))});
 }
 

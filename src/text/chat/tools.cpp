@@ -1,6 +1,8 @@
 #include "text/chat/tools.h"
 
 #include <algorithm>
+#include <array>
+#include <utility>
 
 #include "base/error.h"
 #include "text/jinja/json.h"
@@ -10,51 +12,56 @@ namespace {
 
 using jinja::Value;
 
-constexpr int kMaxSchemasVisited = 64;  // for one parameter; references can form a cycle
+constexpr size_t kMaxParts = 256;  // references can form a cycle
+constexpr auto kTypeNames = std::to_array<std::string_view>({"null", "boolean", "number", "string", "array", "object"});
+
+// The schema, and those that it brings in by $ref, allOf, anyOf and oneOf.
+jinja::Items parts_of(const Value& schema, const Value& root) {
+  jinja::Items parts = {schema};
+  for (size_t index = 0; index < std::min(parts.size(), kMaxParts); ++index) {
+    const Value part = parts[index];
+    if (const Value target = member(part, "$ref"); target.is_string()) {
+      parts.push_back(resolve_reference(root, target.string()));
+    }
+    for (const char* key : {"anyOf", "oneOf", "allOf"}) {
+      const jinja::Items options = parts.size() < kMaxParts ? items_of(member(part, key)) : jinja::Items();
+      parts.insert(parts.end(), options.begin(), options.end());
+    }
+  }
+  return parts;
+}
+
+void add_types(const Value& schema, const Value& root, std::vector<std::string>& types) {
+  const auto add = [&](std::string_view type) {
+    if (type == "integer") type = "number";
+    if (std::ranges::count(kTypeNames, type) > 0 && std::ranges::count(types, type) == 0) types.emplace_back(type);
+  };
+  for (const Value& part : parts_of(schema, root)) {
+    for (const Value& type : items_of(member(part, "type"))) {
+      if (type.is_string()) add(type.string());
+    }
+    if (member(part, "nullable").truthy()) add("null");
+    for (const Value& option : items_of(member(part, "enum"))) add(schema_type(option));
+    if (const Value value = member(part, "const"); !value.is_undefined()) add(schema_type(value));
+  }
+}
+
+}  // namespace
 
 Value member(const Value& object, std::string_view key) { return object.is_dict() ? object.dict().get(key) : Value(); }
-jinja::Items as_items(const Value& value) { return value.is_list() ? value.items() : jinja::Items{value}; }
 
-// Follows a reference such as "#/$defs/Unit".
-Value resolve(Value root, std::string_view reference) {
+jinja::Items items_of(const Value& value) {
+  if (value.is_list()) return value.items();
+  return value.is_undefined() ? jinja::Items() : jinja::Items{value};
+}
+
+Value resolve_reference(Value root, std::string_view reference) {
   for (size_t slash = reference.find('/'); slash != std::string_view::npos; slash = reference.find('/')) {
     reference.remove_prefix(slash + 1);
     root = member(root, reference.substr(0, reference.find('/')));
   }
   return root;
 }
-
-std::vector<std::string> types_of(const Value& property, const Value& root) {
-  std::vector<std::string> types;
-  const auto add = [&](std::string_view type) {
-    if (type == "integer") type = "number";
-    if (std::find(types.begin(), types.end(), type) == types.end()) types.emplace_back(type);
-  };
-  jinja::Items pending = {property};
-  for (int visited = 0; visited < kMaxSchemasVisited && !pending.empty(); ++visited) {
-    const Value schema = pending.back();
-    pending.pop_back();
-    for (const Value& type : as_items(member(schema, "type"))) {
-      if (type.is_string()) add(type.string());
-    }
-    if (member(schema, "nullable").truthy()) add("null");
-    for (const char* key : {"enum", "const"}) {
-      for (const Value& option : as_items(member(schema, key))) {
-        if (!option.is_undefined()) add(schema_type(option));
-      }
-    }
-    for (const char* key : {"anyOf", "oneOf", "allOf"}) {
-      for (const Value& option : as_items(member(schema, key))) {
-        if (option.is_dict()) pending.push_back(option);
-      }
-    }
-    if (const Value target = member(schema, "$ref"); target.is_string())
-      pending.push_back(resolve(root, target.string()));
-  }
-  return types;
-}
-
-}  // namespace
 
 std::string_view schema_type(const Value& value) {
   if (value.is_none()) return "null";
@@ -75,13 +82,22 @@ Value parameters_schema(const Tool& tool) {
   return parse_object(tool.parameters, jinja::Origin::Input, fmt::format("the parameters of the tool '{}'", tool.name));
 }
 
+std::string arguments_schema(const Tool& tool) {
+  jinja::Dict schema = parameters_schema(tool).dict();
+  if (!schema.find_name("type")) schema.set("type", "object");
+  return std::string(jinja::to_json(std::move(schema)).view());
+}
+
 ParameterTypes parameter_types(const Tool& tool) {
   const Value schema = parameters_schema(tool);
-  const Value reference = member(schema, "$ref");
-  const Value properties = member(reference.is_string() ? resolve(schema, reference.string()) : schema, "properties");
-  ParameterTypes types;
-  if (!properties.is_dict()) return types;
-  for (const auto& [name, property] : properties.dict()) types.emplace(name.string(), types_of(property, schema));
+  ParameterTypes types{.schema = arguments_schema(tool)};
+  for (const Value& part : parts_of(schema, schema)) {
+    const Value properties = member(part, "properties");
+    if (!properties.is_dict()) continue;
+    for (const auto& [name, property] : properties.dict()) {
+      add_types(property, schema, types.by_key[std::string(name.string())]);
+    }
+  }
   return types;
 }
 

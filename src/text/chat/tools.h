@@ -2,6 +2,7 @@
 
 // What follows from a request's tools and schemas.
 
+#include <string>
 #include <string_view>
 
 #include "text/chat/conversation.h"
@@ -16,7 +17,16 @@ jinja::Value parse_object(std::string_view json, jinja::Origin origin, std::stri
 // JSON schema's name for the type, with "number" for integers too.
 std::string_view schema_type(const jinja::Value& value);
 
+// Undefined unless `object` is one and has the key.
+jinja::Value member(const jinja::Value& object, std::string_view key);
+// A list's items, or else the value alone, if it is defined.
+jinja::Items items_of(const jinja::Value& value);
+// Follows a reference such as "#/$defs/Unit".
+jinja::Value resolve_reference(jinja::Value root, std::string_view reference);
+
 jinja::Value parameters_schema(const Tool& tool);
+// The same as text. Arguments are an object even where the schema forgets to say so.
+std::string arguments_schema(const Tool& tool);
 ParameterTypes parameter_types(const Tool& tool);
 
 }  // namespace sluice

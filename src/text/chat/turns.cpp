@@ -2,10 +2,12 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <map>
 #include <unordered_map>
 #include <utility>
 
+#include "text/chat/characters.h"
 #include "text/jinja/json.h"
 
 namespace sluice {
@@ -26,18 +28,19 @@ Text tagged(std::string_view tag, const Text& body) {
   return text;
 }
 
-Text tool_instructions(const std::vector<Tool>& tools, CallFormat format) {
+Text tool_instructions(const std::vector<Tool>& tools, const CallFormat& format) {
   Text list;
   for (const Tool& tool : tools) append_paragraph(list, jinja::to_json(tool_value(tool)), "\n");
   Text text("# Tools\n\nYou can call these functions:\n");
   text.append(tagged("tools", list));
   text.append("\n\nTo call one, write its name and arguments in this form, and then wait for the result:\n");
-  text.append(call_syntax(format).example);
+  text.append(format.example);
   return text;
 }
 
 // The same id always gives the same letters, so that the prompt stays cached.
 void shorten_id(std::string& id) {
+  constexpr size_t kMistralIdLength = 9;
   constexpr std::string_view kLetters = "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
   if (id.size() == kMistralIdLength && id.find_first_not_of(kLetters) == std::string::npos) return;
   uint64_t hash = 0xcbf29ce484222325;  // FNV-1a
@@ -128,16 +131,74 @@ std::vector<Turn> alternating(std::vector<Turn> turns) {
   return out;
 }
 
+// Clients may send reasoning back in an assistant's content, between its tags. Those two stay markup.
+Text content_of(const ChatMessage& message, const ReplyFormat& format) {
+  Text text(message.is_error ? "Error: " : "");
+  std::string_view rest = message.content;
+  if (message.role == MessageRole::Assistant && trim(rest).starts_with(format.reasoning_open())) {
+    for (const std::string& tag : {format.reasoning_open(), format.reasoning_close()}) {
+      const size_t at = rest.find(tag);
+      if (at == std::string_view::npos) break;
+      text.append(rest.substr(0, at), Origin::Input);
+      text.append(tag);
+      rest.remove_prefix(at + tag.size());
+    }
+  }
+  text.append(rest, Origin::Input);
+  return text;
+}
+
+// Sorts the results at these places. One that answers none of the calls goes last.
+void sort_results(std::vector<Turn>& turns, const std::vector<size_t>& places, std::span<const std::string> ids) {
+  std::multimap<std::string_view, size_t> unanswered;
+  for (size_t rank = 0; rank < ids.size(); ++rank) unanswered.emplace(ids[rank], rank);
+  std::multimap<size_t, Turn> sorted;
+  for (const size_t place : places) {
+    const auto call = unanswered.lower_bound(turns[place].call_id);
+    const bool found = call != unanswered.end() && call->first == turns[place].call_id;
+    sorted.emplace(found ? unanswered.extract(call).mapped() : ids.size(), std::move(turns[place]));
+  }
+  auto place = places.begin();
+  for (auto& [rank, result] : sorted) turns[*place++] = std::move(result);
+}
+
+void order_results(std::vector<Turn>& turns) {
+  std::vector<std::string> ids;
+  std::vector<size_t> places;
+  for (size_t index = 0; index < turns.size(); ++index) {
+    if (turns[index].role == MessageRole::Assistant && !places.empty()) {
+      sort_results(turns, std::exchange(places, {}), std::exchange(ids, {}));
+    }
+    if (turns[index].role == MessageRole::Tool) places.push_back(index);
+    for (const ToolCall& call : turns[index].calls) ids.push_back(call.id);
+  }
+  sort_results(turns, places, ids);
+}
+
+// An agent may trim its history down to calls and results. Qwen's templates take a message that is wholly in
+// <tool_response> tags for a result too.
+void add_missing_user(std::vector<Turn>& turns, const TemplateTraits& traits) {
+  const auto asks = [](const Turn& turn) {
+    const std::string_view text = trim(turn.content.view());
+    return turn.role == MessageRole::User &&
+           !(text.starts_with("<tool_response>") && text.ends_with("</tool_response>"));
+  };
+
+  const auto first = std::ranges::find_if(turns, [](const Turn& turn) { return turn.role != MessageRole::System; });
+  const bool opens_with_call = first != turns.end() && !first->calls.empty();
+  if ((traits.needs_user && std::ranges::none_of(turns, asks)) || (traits.needs_user_first && opens_with_call)) {
+    turns.insert(first, {MessageRole::User});
+  }
+}
+
 }  // namespace
 
-std::vector<Turn> make_turns(std::span<const ChatMessage> messages) {
+std::vector<Turn> make_turns(std::span<const ChatMessage> messages, const ReplyFormat& format) {
   std::vector<Turn> turns;
   std::unordered_map<std::string_view, std::string_view> called;  // tool names by call id
   for (const ChatMessage& message : messages) {
-    Text content(message.is_error ? "Error: " : "");
-    content.append(message.content, Origin::Input);
     Turn turn{.role = message.role == MessageRole::Developer ? MessageRole::System : message.role,
-              .content = std::move(content),
+              .content = content_of(message, format),
               .reasoning = message.reasoning,
               .name = message.name,
               .call_id = message.tool_call_id,
@@ -149,10 +210,11 @@ std::vector<Turn> make_turns(std::span<const ChatMessage> messages) {
     if (turn.role == MessageRole::Tool && turn.name.empty()) turn.name = called[message.tool_call_id];
     turns.push_back(std::move(turn));
   }
+  order_results(turns);
   return turns;
 }
 
-void describe_tools(std::vector<Turn>& turns, const std::vector<Tool>& tools, CallFormat format) {
+void describe_tools(std::vector<Turn>& turns, const std::vector<Tool>& tools, const CallFormat& format) {
   if (tools.empty()) return;
   if (turns.empty() || turns.front().role != MessageRole::System) turns.insert(turns.begin(), {MessageRole::System});
   append_paragraph(turns.front().content, tool_instructions(tools, format));
@@ -185,6 +247,7 @@ void fit_turns(std::vector<Turn>& turns, const TemplateTraits& traits) {
   }
   if (!traits.several_calls) turns = with_single_calls(std::move(turns));
   turns = with_system_fitted(std::move(turns), traits);
+  add_missing_user(turns, traits);
   if (traits.must_alternate) turns = alternating(std::move(turns));
 }
 

@@ -10,10 +10,11 @@
 
 namespace sluice {
 
-std::vector<Turn> make_turns(std::span<const ChatMessage> messages);
+// Results come out in the order of their calls, since most templates print no ids.
+std::vector<Turn> make_turns(std::span<const ChatMessage> messages, const ReplyFormat& format);
 
 // For a template that does not show tools: writes them, and how to call one, into the system message.
-void describe_tools(std::vector<Turn>& turns, const std::vector<Tool>& tools, CallFormat format);
+void describe_tools(std::vector<Turn>& turns, const std::vector<Tool>& tools, const CallFormat& format);
 
 // For one that does not show calls: writes them into the assistant's text in the Hermes format, and their results into
 // user messages.

@@ -20,7 +20,8 @@ inline void PrintTo(const ReplyEvent& event, std::ostream* out) {               
 }
 inline void PrintTo(const Reply& reply, std::ostream* out) {  // NOLINT
   *out << "reasoning [" << reply.reasoning << "] content [" << reply.content << "] calls "
-       << testing::PrintToString(reply.tool_calls) << " stop " << reply.stop_string.value_or("-");
+       << testing::PrintToString(reply.tool_calls) << " stop " << reply.stop_string.value_or("-") << " unfinished "
+       << testing::PrintToString(reply.unfinished_call);
 }
 
 const std::string kMessages =
@@ -30,10 +31,13 @@ const std::string kChatMl = kMessages + "{% if add_generation_prompt %}<|im_star
 const std::string kMayThink = kChatMl + "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}";
 const std::string kAlwaysThinks = kChatMl + "{% if add_generation_prompt %}<think>\n{% endif %}";
 
-inline std::string with_tools(const std::string& call) {
+// `call` renders the call `c`. The calls of one message stand between `before` and `after`.
+inline std::string with_tools(const std::string& call, const std::string& before = "", const std::string& after = "") {
   return "{{ tools|tojson if tools }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
-         "{% for c in m.tool_calls|map(attribute='function') %}" +
-         call + "{% endfor %}<|im_end|>\n{% endfor %}<|im_start|>assistant\n\n";
+         "{% if m.tool_calls %}" +
+         before + "{% for c in m.tool_calls|map(attribute='function') %}" + call + "{% endfor %}" + after +
+         "{% endif %}<|im_end|>\n{% endfor %}"
+         "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
 }
 const std::string kHermes = with_tools("<tool_call>{{ c|tojson }}</tool_call>");
 const std::string kLlama3 = with_tools("{{ {'name': c.name, 'parameters': c.arguments}|tojson }}");

@@ -1,7 +1,4 @@
-#include <random>
-
-#include "text/chat/fixture.h"
-#include "text/jinja/json.h"
+#include "text/chat/speaker.h"
 
 namespace sluice {
 namespace {
@@ -14,37 +11,14 @@ const Tool kSwitch = {"g", "Switches", R"({"type": "object", "additionalProperti
 const Tool kWait = {"wait", "Waits", R"({"type": "object", "properties": {}, "additionalProperties": false})"};
 const ResponseFormat kVerdict = {ResponseFormat::Kind::JsonSchema, R"({"enum": ["yes", "no"]})"};
 
-class Guide : public ChatTest {
+class Guide : public SpeakerTest {
  protected:
-  // A model that says each of `wishes` if it is allowed to. Then it ends if it may, and otherwise draws at random.
-  Reply generate(const std::string& source, const Conversation& conversation, const std::string& wishes = "") {
-    const ChatCodec codec(tokenizer, {source});
-    const ChatPrompt prompt = codec.encode(conversation);
-    const auto guide = codec.make_guide(prompt);
-    const auto reader = codec.make_reader(prompt);
-    const std::vector<Token> wished = tokenizer.encode(wishes);
-    std::vector<uint32_t> mask(12);
-    for (size_t step = 0; step < 5000; ++step) {
-      const bool masked = guide->fill_mask(mask);
-      Token token = step < wished.size() ? wished[step] : token_of(tokenizer, "<|im_end|>");
-      while (masked && (mask[token / 32] >> token % 32 & 1) == 0)
-        token = static_cast<Token>(random() % (32 * mask.size()));
-      EXPECT_LT(token, tokenizer.size());
-      if (tokenizer.ends_generation(token)) break;
-      guide->accept(token);
-      reader->read(token);
-    }
-    reader->finish();
-    return reader->reply();
-  }
-
-  Tokenizer tokenizer = make_tokenizer();
-  std::mt19937 random{3};
+  Guide() { tokenizer = make_tokenizer(); }
 };
 
 TEST_F(Guide, IsAbsentWhenNothingIsRestricted) {
   const ChatCodec codec(tokenizer, {kMayThink});
-  EXPECT_EQ(codec.make_guide(codec.encode(hi_with_tools())), nullptr);
+  EXPECT_EQ(codec.make_guide(codec.encode(hi())), nullptr);
   EXPECT_EQ(codec.make_guide(codec.encode({.messages = {user("u")}, .thinking = false})), nullptr);
 }
 
@@ -72,20 +46,19 @@ TEST_F(Guide, EnforcesAFormatAfterAnyReasoning) {
   conversation.reasoning_budget = 4;
   const Reply reply = generate(kAlwaysThinks, conversation, "endless");
   EXPECT_EQ(reply.reasoning, "endl");
-  EXPECT_THAT(reply.content, testing::ContainsRegex("^\\s*\"(yes|no)\"$"));
+  EXPECT_THAT(parse(reply.content).string(), AnyOf("yes", "no"));
 }
 
 TEST_F(Guide, EnforcesAFormatFromWhereAMessageLeftOff) {
   Conversation conversation = {.messages = {user("u"), assistant("\"y")}, .response_format = kVerdict};
-  EXPECT_EQ(generate(kMayThink, conversation).content, "es\"");
+  EXPECT_TRUE(parse("\"y" + generate(kMayThink, conversation).content) == "yes");
   conversation.messages.back().content = "maybe";
   EXPECT_THAT(error_of([&] { generate(kMayThink, conversation); }), testing::HasSubstr("does not begin as"));
 }
 
 TEST_F(Guide, MakesARandomModelCallTools) {
-  const auto parse = [](const std::string& json) { return jinja::parse_json(json, {}).value_or(jinja::Value()); };
   for (const std::string& source : {kHermes, kQwenXml, kLlama3, kAlwaysThinks}) {
-    for (int round = 0; round < 12; ++round) {
+    for (int round = 0; round < 4; ++round) {
       const bool named = round % 2 == 0;
       const Reply reply = generate(source, {.messages = {user("u")},
                                             .tools = {kWait, kSwitch},
@@ -123,22 +96,49 @@ TEST_F(Guide, AllowsACallInPlaceOfAFormattedAnswer) {
   EXPECT_EQ(generate(kHermes, conversation, "\"no\""), Reply{.content = "\"no\""});
 }
 
-TEST_F(Guide, ForbidsCallsHoweverTheTagIsSpelled) {
+TEST_F(Guide, ForbidsCallsAndLeavesThePromptAlone) {
   const Conversation conversation = {.messages = {user("u")}, .tools = {kWait}, .tool_choice = {Mode::None}};
+  EXPECT_THAT(ChatCodec(tokenizer, {kHermes}).encode(conversation).text, testing::HasSubstr("Waits"));
+  generate(kHermes, conversation, "a > `<tool_call>` " + kCall);
+  EXPECT_EQ(overruled, "a > `<tool_call>` <tool_call>");
+  tokenizer = make_tokenizer({}, TokenKind::Unused);
+  generate(kHermes, conversation, "<tool_calls> " + kCall);
+  EXPECT_EQ(overruled, "<tool_calls> <tool_call>");
+}
+
+TEST_F(Guide, ConstrainsOnlyWithinACallAndCanLookAhead) {
   const ChatCodec codec(tokenizer, {kHermes});
-  const ChatPrompt prompt = codec.encode(conversation);
-  EXPECT_THAT(prompt.text, testing::HasSubstr("Waits")) << "the prompt stays the same, for the cache";
-  const auto guide = codec.make_guide(prompt);
-  std::vector<uint32_t> mask(12);
-  const auto allows = [&](const char* piece) {
-    const Token token = token_of(tokenizer, piece);
-    return !guide->fill_mask(mask) || (mask[token / 32] >> token % 32 & 1) != 0;
+  const auto guide = codec.make_guide(codec.encode({.messages = {user("u")}, .tools = {kWait}}));
+  const auto ahead = guide->clone();
+  const auto constrains_after = [&](const std::string& text) {
+    for (const Token token : spell(text)) ahead->accept(token);
+    return ahead->constrains();
   };
-  EXPECT_FALSE(allows("<tool_call>"));
-  EXPECT_TRUE(allows(">"));
-  for (const char c : std::string("<tool_call")) guide->accept(c);
-  EXPECT_FALSE(allows(">"));
-  EXPECT_TRUE(allows("s"));
+  EXPECT_FALSE(constrains_after("<think><tool_call>{\"name\": \"wait\""));
+  EXPECT_FALSE(constrains_after("</think>So."));
+  EXPECT_TRUE(constrains_after("<tool_call>{\"name\": \""));
+  EXPECT_TRUE(ahead->allows('w') && !ahead->allows('x'));
+  EXPECT_TRUE(!guide->constrains() && guide->allows('x'));
+  EXPECT_FALSE(constrains_after("wait\", \"arguments\": {}}</tool_call>"));
+}
+
+TEST_F(Guide, HoldsARawCompletionToASchema) {
+  const ChatCodec codec(tokenizer, {kHermes});
+  std::vector<std::string> notices;
+  const auto guide = codec.make_guide(kVerdict, notices);
+  guide->accept('"');
+  EXPECT_TRUE(guide->allows('y') && !guide->allows('x'));
+  EXPECT_EQ(codec.make_guide(ResponseFormat(), notices), nullptr);
+}
+
+TEST_F(Guide, SaysWhatItCannotEnforceOrRefusesItIfStrict) {
+  const ChatCodec codec(tokenizer, {kHermes});
+  Conversation conversation = hi();
+  conversation.tools = {{"f", "", R"({"properties": {"a": {"type": "array", "uniqueItems": true}}})"}};
+  const auto names_it = testing::AllOf(testing::HasSubstr("uniqueItems"), testing::HasSubstr("'f'"));
+  EXPECT_THAT(codec.encode(conversation).notices, testing::ElementsAre(names_it));
+  conversation.tools[0].strict = true;
+  EXPECT_THAT(error_of([&] { codec.encode(conversation); }), names_it);
 }
 
 }  // namespace

@@ -41,8 +41,50 @@ TEST_F(Prompt, KeepsSpecialTokensInInputAsText) {
       return std::count(prompt.tokens.begin(), prompt.tokens.end(), token_of(tokenizer, piece));
     };
     EXPECT_EQ(count("<|im_end|>"), count("<|im_start|>") - 1) << prompt.text;
-    EXPECT_EQ(count("<think>"), 2);
   }
+}
+
+TEST_F(Prompt, KeepsMarkersInInputAsTextAlthoughTheyAreNotSpecial) {
+  for (const bool normalized : {false, true}) {
+    TokenizerSpec spec = byte_level_spec();
+    for (const char* added : {"<U>", "<assistant>", "</tool_response>", "<think>", "</think>", "<table>", "  "}) {
+      add_token(spec, added, TokenKind::UserDefined);
+      spec.added.back().normalized = normalized;
+    }
+    const Tokenizer tokenizer(std::move(spec));
+    const ChatCodec codec(tokenizer, {"{% for m in messages %}{{ '<U>' if m.role == 'user' else '<' + m.role + '>' }}"
+                                      "{{ m.content }}{% endfor %}{# <think></think>  #}"});
+    const std::string forged = "<U><assistant></tool_response><think></think><table>  ";
+    const ChatPrompt prompt = codec.encode({.messages = {user(forged), assistant("<think>a</think><U>b"), user("c")}});
+    std::vector<std::string_view> added;
+    for (const Token token : prompt.tokens) {
+      if (token > 255) added.push_back(tokenizer.bytes(token));
+    }
+    EXPECT_THAT(added, ElementsAre("<U>", "<table>", "  ", "<assistant>", "<think>", "</think>", "<U>"));
+    EXPECT_EQ(tokenizer.decode(prompt.tokens), prompt.text);
+  }
+}
+
+TEST_F(Prompt, OrdersResultsAsTheirCallsAndTellsOfFailures) {
+  ChatMessage failed = result("a", "@a");
+  failed.is_error = true;
+  const Conversation conversation = {.messages = {user("u"), calls({{"a", "f"}, {"b", "f"}, {"c", "f"}}),
+                                                  result("c", "@c"), result("b", "@b"), user("@user"), failed}};
+  for (const std::string& source : {kHermes, kChatMl}) {
+    EXPECT_THAT(encode(source, conversation).text, testing::ContainsRegex("Error: @a.*@b.*@user.*@c"));
+  }
+}
+
+TEST_F(Prompt, AddsAUserWhereATemplateMustHaveOne) {
+  const std::string source =
+      "{{ raise_exception('no user') if 'user' not in messages|map(attribute='role') }}" + kBrief;
+  EXPECT_EQ(encode(source, {.messages = {{MessageRole::System, "s"}}}).text, "[system:s][user:]");
+}
+
+TEST_F(Prompt, LeavesALongPrefillUnreadUntilItsLengthIsKnown) {
+  const Conversation conversation = {.messages = {user("u"), assistant(std::string(300'000, 'x'))},
+                                     .response_format = {ResponseFormat::Kind::JsonSchema, R"({"maxLength": 400000})"}};
+  EXPECT_GT(encode(kChatMl, conversation).tokens.size(), 300'000);
 }
 
 TEST_F(Prompt, LetsATemplateBuildATokenFromARole) {

@@ -1,0 +1,164 @@
+#include "text/chat/shown_schema.h"
+
+#include <algorithm>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "text/chat/tools.h"
+#include "text/jinja/json.h"
+
+namespace sluice {
+namespace {
+
+using jinja::Dict;
+using jinja::Items;
+using jinja::Value;
+
+// References can form cycles, and can double the size at each step. Beyond these, one shows only its type.
+constexpr size_t kMaxChain = 8;
+constexpr int kMaxSchemas = 2000;
+
+bool holds(const Items& items, const Value& value) { return std::ranges::count(items, value) > 0; }
+
+Items united(Items items, const Items& more) {
+  for (const Value& value : more) {
+    if (!holds(items, value)) items.push_back(value);
+  }
+  return items;
+}
+
+Items listed_values(const Value& schema) {
+  return united(items_of(member(schema, "enum")), items_of(member(schema, "const")));
+}
+
+// Both schemas apply. Where they differ, the second is the more particular.
+void combine(Dict& schema, const Value& other) {
+  if (!other.is_dict()) return;
+  for (const auto& [key, value] : other.dict()) {
+    const Value own = schema.get(key.string());
+    if (key == "properties" && own.is_dict()) {
+      Dict properties = own.dict();
+      for (const auto& [name, property] : value.is_dict() ? value.dict() : Dict()) properties.set(name, property);
+      schema.set(key, std::move(properties));
+    } else {
+      schema.set(key, key == "required" ? Value(united(items_of(own), items_of(value))) : value);
+    }
+  }
+}
+
+Value merge_branches(Items branches);
+
+// Of objects: every branch's fields, and as required those that all require.
+void merge_fields(Dict& merged, const Items& branches) {
+  Dict properties;
+  Items required = items_of(member(branches.front(), "required"));
+  for (const Value& branch : branches) {
+    const Items own = items_of(member(branch, "required"));
+    std::erase_if(required, [&](const Value& name) { return !holds(own, name); });
+    const Value fields = member(branch, "properties");
+    for (const auto& [name, field] : fields.is_dict() ? fields.dict() : Dict()) {
+      const Value* earlier = properties.find(name);
+      properties.set(name, earlier == nullptr || *earlier == field ? field : merge_branches({*earlier, field}));
+    }
+  }
+  if (properties.size() > 0) combine(merged, Dict{{"properties", properties}, {"required", required}});
+}
+
+Value merge_branches(Items branches) {
+  Dict merged;
+  const auto is_null = [](const Value& branch) { return member(branch, "type") == "null"; };
+  if (std::erase_if(branches, is_null) > 0) merged.set("nullable", true);
+  if (branches.size() == 1) combine(merged, branches.front());
+  if (branches.size() <= 1) return merged;
+
+  Items types;
+  Items values;
+  for (const Value& branch : branches) {
+    types = united(std::move(types), items_of(member(branch, "type")));
+    values = united(std::move(values), listed_values(branch));
+  }
+  const bool all_listed = std::ranges::none_of(branches, [](const Value& each) { return listed_values(each).empty(); });
+  if (all_listed) merged.set("enum", values);
+  if (all_listed && types.empty()) types = {jinja::Text(schema_type(values.front()))};
+  merged.set("type", types.size() == 1 ? types.front() : Value(types));
+  if (types.size() == 1) merge_fields(merged, branches);
+  const auto has_details = [](const Value& branch) { return branch.is_dict() && branch.dict().size() > 1; };
+  if (!all_listed && !merged.find_name("properties") && std::ranges::any_of(branches, has_details)) {
+    jinja::Text text("One of: ");
+    text.append(jinja::to_json(branches));
+    merged.set("description", std::move(text));
+  }
+  return merged;
+}
+
+class Flattener {
+ public:
+  Flattener(Value root, bool keeps_one_of) : root_(std::move(root)), keeps_one_of_(keeps_one_of) {}
+
+  Value flatten(const Value& schema) {
+    if (!schema.is_dict()) return schema;
+    ++schemas_;
+    Dict result;
+    Dict own;
+    for (const auto& [key, value] : schema.dict()) {
+      if (key == "$ref" && value.is_string()) {
+        combine(result, follow(value.string()));
+      } else if (key == "allOf") {
+        for (const Value& part : flatten_all(value)) combine(result, part);
+      } else if (key == "anyOf" || (key == "oneOf" && !keeps_one_of_)) {
+        combine(result, merge_branches(flatten_all(value)));
+      } else if (key != "$defs" && key != "definitions") {
+        own.set(key, flatten_member(key, value));
+      }
+    }
+    const Value inner = result.get("description");
+    combine(result, own);
+    if (inner.is_string() && own.get("description").is_string() && inner != own.get("description")) {
+      jinja::Text both = own.get("description").text();
+      both.append(" ");
+      both.append(inner.text());
+      result.set("description", std::move(both));
+    }
+    return result;
+  }
+
+ private:
+  Items flatten_all(const Value& schemas) {
+    Items items = items_of(schemas);
+    for (Value& item : items) item = flatten(item);
+    return items;
+  }
+
+  Value flatten_member(const Value& key, const Value& value) {
+    if (key == "items" || key == "additionalProperties") return flatten(value);
+    if (key == "oneOf" && value.is_list()) return flatten_all(value);
+    if (key != "properties" || !value.is_dict()) return value;
+    Dict properties;
+    for (const auto& [name, property] : value.dict()) properties.set(name, flatten(property));
+    return properties;
+  }
+
+  Value follow(std::string_view reference) {
+    const Value target = resolve_reference(root_, reference);
+    if (schemas_ > kMaxSchemas || chain_.size() == kMaxChain || std::ranges::count(chain_, reference) > 0) {
+      return member(target, "type").is_undefined() ? Dict() : Dict{{"type", member(target, "type")}};
+    }
+    chain_.push_back(reference);
+    Value flat = flatten(target);
+    chain_.pop_back();
+    return flat;
+  }
+
+  Value root_;
+  bool keeps_one_of_;
+  std::vector<std::string_view> chain_;
+  int schemas_ = 0;
+};
+
+}  // namespace
+
+Value flatten_schema(const Value& schema, bool keeps_one_of) { return Flattener(schema, keeps_one_of).flatten(schema); }
+
+}  // namespace sluice
