@@ -7,8 +7,8 @@
 #include "base/error.h"
 #include "text/chat/characters.h"
 #include "text/chat/shown_schema.h"
+#include "text/chat/template_values.h"
 #include "text/chat/tools.h"
-#include "text/jinja/json.h"
 #include "text/tokenizer/tokenizer.h"
 
 namespace sluice {
@@ -19,41 +19,15 @@ using jinja::Items;
 using jinja::Text;
 using jinja::Value;
 
-constexpr std::array<const char*, 5> kRoleNames = {"system", "system", "user", "assistant", "tool"};
 constexpr std::array<std::string_view, 7> kEffortNames = {"none", "minimal", "low", "medium", "high", "xhigh", "max"};
 
 // Probes are tiny, and three dozen of them must not hold up loading.
 constexpr jinja::Limits kProbeLimits = {.steps = 500'000};
 
-Value input(std::string_view text) { return Text(text, jinja::Origin::Input); }
-
 bool contains_in_order(std::string_view text, std::initializer_list<std::string_view> parts) {
   size_t at = 0;
   return std::all_of(parts.begin(), parts.end(),
                      [&](std::string_view part) { return (at = text.find(part, at)) != std::string_view::npos; });
-}
-
-Value call_value(const ToolCall& call, bool as_text) {
-  const Value arguments = arguments_value(call);
-  Dict function = {{"name", input(call.name)}, {"arguments", as_text ? Value(jinja::to_json(arguments)) : arguments}};
-  return Dict{{"id", input(call.id)}, {"type", "function"}, {"function", std::move(function)}};
-}
-
-// Templates build special tokens from roles, so a role is not input.
-Value message_value(const Turn& turn, const TemplateTraits& traits) {
-  Dict message = {{"role", kRoleNames.at(static_cast<size_t>(turn.role))}, {"content", turn.content}};
-  if (traits.needs_parts) message.set("content", Items{Dict{{"type", "text"}, {"text", turn.content}}});
-  if (traits.needs_null_content && !turn.calls.empty() && turn.content.empty()) message.set("content", jinja::None{});
-  if (!turn.name.empty()) message.set("name", input(turn.name));
-  if (!turn.reasoning.empty() || (traits.needs_reasoning && turn.role == MessageRole::Assistant)) {
-    message.set("reasoning_content", input(turn.reasoning));
-    message.set(traits.reasoning_key, input(turn.reasoning));
-  }
-  if (turn.role == MessageRole::Tool) message.set("tool_call_id", input(turn.call_id));
-  Items calls;
-  for (const ToolCall& call : turn.calls) calls.push_back(call_value(call, traits.needs_argument_text));
-  if (!calls.empty()) message.set("tool_calls", std::move(calls));
-  return message;
 }
 
 Turn says(MessageRole role, std::string_view text) { return {role, Text(text)}; }
@@ -79,12 +53,6 @@ std::vector<Tool> probe_tools(std::string_view schema = sample::kSchema) {
 
 Dict thinking(bool on) { return {{"enable_thinking", on}, {"thinking", on}}; }
 
-Value described(const Tool& tool, Value parameters) {
-  Dict function = {
-      {"name", input(tool.name)}, {"description", input(tool.description)}, {"parameters", std::move(parameters)}};
-  return Dict{{"type", "function"}, {"function", std::move(function)}};
-}
-
 jinja::Template parse_template(std::string_view source) {
   try {
     return jinja::Template(source);
@@ -103,19 +71,6 @@ std::optional<ReasoningEffort> parse_reasoning_effort(std::string_view name) {
 
 std::string_view effort_name(ReasoningEffort effort) { return kEffortNames.at(static_cast<size_t>(effort)); }
 
-Value tool_value(const Tool& tool) { return described(tool, parameters_schema(tool)); }
-
-Value arguments_value(const ToolCall& call) {
-  const auto parse = [](std::string_view json) {
-    return jinja::parse_json(json, jinja::Origin::Input).value_or(Value());
-  };
-  Value arguments = parse(call.arguments);
-  if (arguments.is_string()) arguments = parse(arguments.string());  // encoded twice
-  if (arguments.is_dict()) return arguments;
-  if (call.arguments.empty() || arguments.is_none()) return Dict();
-  return Dict{{"input", input(call.arguments)}};
-}
-
 ChatTemplate::ChatTemplate(const Tokenizer& tokenizer, std::string source, Dict constants)
     : source_(std::move(source)), template_(parse_template(source_)), constants_(std::move(constants)) {
   probe_roles();
@@ -132,14 +87,12 @@ Dict ChatTemplate::variables(const std::vector<Turn>& turns, const std::vector<T
                              const Dict& options) const {
   Dict all = constants_;
   for (const auto& [name, value] : options) all.set(name, value);
-  Items messages;
-  for (const Turn& turn : turns) messages.push_back(message_value(turn, traits_));
-  all.set("messages", std::move(messages));
+  all.set("messages", message_values(turns, traits_));
   Items tool_values;
   for (const Tool& tool : tools) {
     const Value schema = parameters_schema(tool);
     tool_values.push_back(
-        described(tool, traits_.shows_references ? schema : flatten_schema(schema, contains(source_, "oneOf"))));
+        tool_value(tool, traits_.shows_references ? schema : flatten_schema(schema, contains(source_, "oneOf"))));
   }
   all.set("tools", tools.empty() && !traits_.needs_tool_list ? Value(jinja::None{}) : Value(std::move(tool_values)));
   all.set("add_generation_prompt", add_generation_prompt);
@@ -193,19 +146,30 @@ void ChatTemplate::probe_roles() {
 // Templates disagree on the form of a message with calls, so each is tried. The shortest prompt wins: given "" where it
 // expects none, a template may add an empty message.
 void ChatTemplate::probe_calls(const Tokenizer& tokenizer) {
-  TemplateTraits best = traits_;
+  const TemplateTraits plain = traits_;
+  TemplateTraits best = plain;
   size_t shortest = SIZE_MAX;
-  for (const int form : {0, 1, 2, 3}) {
-    if (form == 2 && best.shows_calls) break;
-    traits_.needs_null_content = (form & 1) != 0;
-    traits_.needs_argument_text = (form & 2) != 0;
-    const std::string text = probe(probe_exchange(), probe_tools());
-    const bool shown = contains_in_order(text, {"probe_first", "probe_result"}) && shows_known_call(tokenizer, text);
-    if (!shown || text.size() >= shortest) continue;
-    shortest = text.size();
-    best = traits_;
-    best.shows_calls = true;
-    best.describes_tools = contains(text, "probe_purpose");
+  const auto try_form = [&](const TemplateTraits& form) {
+    for (const bool null_content : {false, true}) {
+      traits_ = form;
+      traits_.needs_null_content = null_content;
+      const std::string text = probe(probe_exchange(), probe_tools());
+      const bool shown = contains_in_order(text, {"probe_first", "probe_result"}) && shows_known_call(tokenizer, text);
+      if (!shown || text.size() >= shortest) continue;
+      shortest = text.size();
+      best = traits_;
+      best.shows_calls = true;
+      best.describes_tools = contains(text, "probe_purpose");
+    }
+  };
+  std::vector<TemplateTraits> forms(4, plain);
+  forms[1].needs_argument_text = true;
+  forms[2].needs_named_ids = true;
+  forms[3].calls_in_text = tokenizer.find("<|tool_call_start|>") ? CallsInText::Lfm2
+                           : contains(source_, "<|tool_call|>")  ? CallsInText::Granite3
+                                                                 : CallsInText::No;
+  for (const TemplateTraits& form : forms) {
+    if (!best.shows_calls) try_form(form);
   }
   traits_ = best;
 }

@@ -14,6 +14,10 @@ namespace sluice {
 // Where the text of a message with calls must go, for the template to show it in its place.
 enum class TextBesideCalls { Content, Reasoning, OwnMessage };
 
+// Some templates show tools and results but no calls, although their models have a format for them. sluice then writes
+// the calls into the message's text.
+enum class CallsInText { No, Lfm2, Granite3 };
+
 // What a template can take. Found by rendering small conversations, so it holds for templates nobody has listed.
 struct TemplateTraits {
   bool needs_parts = false;       // content must be a list of typed parts
@@ -33,11 +37,16 @@ struct TemplateTraits {
   bool needs_argument_text = false;  // JSON, and not the object
   bool needs_null_content = false;   // beside calls, and not ""
   bool needs_short_ids = false;      // Mistral's nine letters and digits
+  bool needs_named_ids = false;      // Kimi's functions.NAME:NUMBER, which is all that it shows of the name
+  CallsInText calls_in_text = CallsInText::No;
   TextBesideCalls text_beside_calls = TextBesideCalls::Content;
 
   const char* reasoning_key = "reasoning_content";  // of a message
   std::vector<ReasoningEffort> efforts;             // the values of reasoning_effort that it knows, ascending
 };
+
+// Every result gets a copy of its tool's name, so an absurd one must not multiply.
+constexpr size_t kMaxToolName = 1024;
 
 // A message as the template will see it.
 struct Turn {
@@ -87,8 +96,6 @@ class ChatTemplate {
   std::vector<Token> markers_;
 };
 
-jinja::Value tool_value(const Tool& tool);
-jinja::Value arguments_value(const ToolCall& call);
 std::string_view effort_name(ReasoningEffort effort);
 
 }  // namespace sluice

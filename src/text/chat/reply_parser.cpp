@@ -124,7 +124,7 @@ bool ReplyParser::read_markup(bool last) {
     for (const Markup& close : std::span(format_->reasoning_closes).first(count)) consider(close, Marker::Close);
   } else {
     for (const Markup& close : format_->text_closes) {
-      if (close.front().token || !rules_->reply_grammar) consider(close, Marker::Close);
+      if (close.front().token || !(rules_->reply_grammar || quotation_.is_open())) consider(close, Marker::Close);
     }
   }
 

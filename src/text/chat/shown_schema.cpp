@@ -1,6 +1,7 @@
 #include "text/chat/shown_schema.h"
 
 #include <algorithm>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -18,13 +19,23 @@ using jinja::Value;
 
 // References can form cycles, and can double the size at each step. Beyond these, one shows only its type.
 constexpr size_t kMaxChain = 8;
-constexpr int kMaxSchemas = 2000;
+constexpr size_t kMaxCopiedBytes = 128 << 10;
+// Merging takes quadratic time, so a longer list of schemas stays as it is.
+constexpr size_t kMaxMerged = 64;
+constexpr size_t kMaxDescribedBytes = 2048;  // of a union that can be shown only as text
 
-bool holds(const Items& items, const Value& value) { return std::ranges::count(items, value) > 0; }
+std::string json_of(const Value& value) { return std::string(jinja::to_json(value).view()); }
+
+std::set<std::string> set_of(const Items& items) {
+  std::set<std::string> set;
+  for (const Value& value : items) set.insert(json_of(value));
+  return set;
+}
 
 Items united(Items items, const Items& more) {
+  std::set<std::string> seen = set_of(items);
   for (const Value& value : more) {
-    if (!holds(items, value)) items.push_back(value);
+    if (seen.insert(json_of(value)).second) items.push_back(value);
   }
   return items;
 }
@@ -55,8 +66,8 @@ void merge_fields(Dict& merged, const Items& branches) {
   Dict properties;
   Items required = items_of(member(branches.front(), "required"));
   for (const Value& branch : branches) {
-    const Items own = items_of(member(branch, "required"));
-    std::erase_if(required, [&](const Value& name) { return !holds(own, name); });
+    const std::set<std::string> own = set_of(items_of(member(branch, "required")));
+    std::erase_if(required, [&](const Value& name) { return !own.contains(json_of(name)); });
     const Value fields = member(branch, "properties");
     for (const auto& [name, field] : fields.is_dict() ? fields.dict() : Dict()) {
       const Value* earlier = properties.find(name);
@@ -88,7 +99,7 @@ Value merge_branches(Items branches) {
   if (!all_listed && !merged.find_name("properties") && std::ranges::any_of(branches, has_details)) {
     jinja::Text text("One of: ");
     text.append(jinja::to_json(branches));
-    merged.set("description", std::move(text));
+    if (text.size() <= kMaxDescribedBytes) merged.set("description", std::move(text));
   }
   return merged;
 }
@@ -99,15 +110,16 @@ class Flattener {
 
   Value flatten(const Value& schema) {
     if (!schema.is_dict()) return schema;
-    ++schemas_;
+
     Dict result;
     Dict own;
     for (const auto& [key, value] : schema.dict()) {
+      const bool is_short_list = value.is_list() && value.items().size() <= kMaxMerged;
       if (key == "$ref" && value.is_string()) {
         combine(result, follow(value.string()));
-      } else if (key == "allOf") {
+      } else if (key == "allOf" && is_short_list) {
         for (const Value& part : flatten_all(value)) combine(result, part);
-      } else if (key == "anyOf" || (key == "oneOf" && !keeps_one_of_)) {
+      } else if ((key == "anyOf" || (key == "oneOf" && !keeps_one_of_)) && is_short_list) {
         combine(result, merge_branches(flatten_all(value)));
       } else if (key != "$defs" && key != "definitions") {
         own.set(key, flatten_member(key, value));
@@ -142,9 +154,11 @@ class Flattener {
 
   Value follow(std::string_view reference) {
     const Value target = resolve_reference(root_, reference);
-    if (schemas_ > kMaxSchemas || chain_.size() == kMaxChain || std::ranges::count(chain_, reference) > 0) {
+    if (copied_bytes_ > kMaxCopiedBytes || chain_.size() == kMaxChain || std::ranges::count(chain_, reference) > 0) {
       return member(target, "type").is_undefined() ? Dict() : Dict{{"type", member(target, "type")}};
     }
+    if (target.is_undefined()) return Dict();
+    copied_bytes_ += json_of(target).size();
     chain_.push_back(reference);
     Value flat = flatten(target);
     chain_.pop_back();
@@ -154,7 +168,7 @@ class Flattener {
   Value root_;
   bool keeps_one_of_;
   std::vector<std::string_view> chain_;
-  int schemas_ = 0;
+  size_t copied_bytes_ = 0;
 };
 
 }  // namespace

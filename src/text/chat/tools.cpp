@@ -12,39 +12,56 @@ namespace {
 
 using jinja::Value;
 
-constexpr size_t kMaxParts = 256;  // references can form a cycle
 constexpr auto kTypeNames = std::to_array<std::string_view>({"null", "boolean", "number", "string", "array", "object"});
 
-// The schema, and those that it brings in by $ref, allOf, anyOf and oneOf.
-jinja::Items parts_of(const Value& schema, const Value& root) {
-  jinja::Items parts = {schema};
-  for (size_t index = 0; index < std::min(parts.size(), kMaxParts); ++index) {
-    const Value part = parts[index];
-    if (const Value target = member(part, "$ref"); target.is_string()) {
-      parts.push_back(resolve_reference(root, target.string()));
-    }
-    for (const char* key : {"anyOf", "oneOf", "allOf"}) {
-      const jinja::Items options = parts.size() < kMaxParts ? items_of(member(part, key)) : jinja::Items();
-      parts.insert(parts.end(), options.begin(), options.end());
-    }
-  }
-  return parts;
-}
+// References can form cycles, and can bring one large part in many times.
+constexpr size_t kMaxParts = 256;
+constexpr size_t kMaxWork = 200'000;
 
-void add_types(const Value& schema, const Value& root, std::vector<std::string>& types) {
-  const auto add = [&](std::string_view type) {
-    if (type == "integer") type = "number";
-    if (std::ranges::count(kTypeNames, type) > 0 && std::ranges::count(types, type) == 0) types.emplace_back(type);
-  };
-  for (const Value& part : parts_of(schema, root)) {
-    for (const Value& type : items_of(member(part, "type"))) {
-      if (type.is_string()) add(type.string());
+class TypeFinder {
+ public:
+  explicit TypeFinder(Value root) : root_(std::move(root)) {}
+
+  bool exhausted() const { return work_ > kMaxWork; }
+
+  // The schema, and those that it brings in by $ref, allOf, anyOf and oneOf.
+  jinja::Items parts_of(const Value& schema) {
+    jinja::Items parts = {schema};
+    for (size_t index = 0; index < std::min(parts.size(), kMaxParts) && !exhausted(); ++index) {
+      const Value part = parts[index];
+      if (const Value target = member(part, "$ref"); target.is_string()) {
+        parts.push_back(resolve_reference(root_, target.string()));
+      }
+      for (const char* key : {"anyOf", "oneOf", "allOf"}) {
+        for (const Value& option : list(part, key)) parts.push_back(option);
+      }
     }
-    if (member(part, "nullable").truthy()) add("null");
-    for (const Value& option : items_of(member(part, "enum"))) add(schema_type(option));
-    if (const Value value = member(part, "const"); !value.is_undefined()) add(schema_type(value));
+    return parts;
   }
-}
+
+  void add_types(const Value& schema, std::vector<std::string>& types) {
+    const auto add = [&](std::string_view type) {
+      if (type == "integer") type = "number";
+      if (std::ranges::count(kTypeNames, type) > 0 && std::ranges::count(types, type) == 0) types.emplace_back(type);
+    };
+    for (const Value& part : parts_of(schema)) {
+      for (const Value& type : list(part, "type")) add(type.is_string() ? type.string() : "");
+      if (member(part, "nullable").truthy()) add("null");
+      for (const Value& option : list(part, "enum")) add(schema_type(option));
+      if (const Value value = member(part, "const"); !value.is_undefined()) add(schema_type(value));
+    }
+  }
+
+ private:
+  jinja::Items list(const Value& schema, std::string_view key) {
+    jinja::Items items = exhausted() ? jinja::Items() : items_of(member(schema, key));
+    work_ += items.size() + 1;
+    return items;
+  }
+
+  Value root_;
+  size_t work_ = 0;
+};
 
 }  // namespace
 
@@ -91,13 +108,14 @@ std::string arguments_schema(const Tool& tool) {
 ParameterTypes parameter_types(const Tool& tool) {
   const Value schema = parameters_schema(tool);
   ParameterTypes types{.schema = arguments_schema(tool)};
-  for (const Value& part : parts_of(schema, schema)) {
+  TypeFinder finder(schema);
+  for (const Value& part : finder.parts_of(schema)) {
     const Value properties = member(part, "properties");
-    if (!properties.is_dict()) continue;
-    for (const auto& [name, property] : properties.dict()) {
-      add_types(property, schema, types.by_key[std::string(name.string())]);
-    }
+    if (!properties.is_dict() || finder.exhausted()) continue;
+    for (const auto& [name, property] : properties.dict())
+      finder.add_types(property, types.by_key[std::string(name.string())]);
   }
+  if (finder.exhausted()) types.by_key.clear();  // then the whole object decides each value's type
   return types;
 }
 

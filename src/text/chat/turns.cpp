@@ -5,9 +5,12 @@
 #include <algorithm>
 #include <map>
 #include <unordered_map>
+#include <unordered_set>
 #include <utility>
 
 #include "text/chat/characters.h"
+#include "text/chat/template_values.h"
+#include "text/chat/tools.h"
 #include "text/jinja/json.h"
 
 namespace sluice {
@@ -30,7 +33,8 @@ Text tagged(std::string_view tag, const Text& body) {
 
 Text tool_instructions(const std::vector<Tool>& tools, const CallFormat& format) {
   Text list;
-  for (const Tool& tool : tools) append_paragraph(list, jinja::to_json(tool_value(tool)), "\n");
+  for (const Tool& tool : tools)
+    append_paragraph(list, jinja::to_json(tool_value(tool, parameters_schema(tool))), "\n");
   Text text("# Tools\n\nYou can call these functions:\n");
   text.append(tagged("tools", list));
   text.append("\n\nTo call one, write its name and arguments in this form, and then wait for the result:\n");
@@ -162,7 +166,14 @@ void sort_results(std::vector<Turn>& turns, const std::vector<size_t>& places, s
   for (auto& [rank, result] : sorted) turns[*place++] = std::move(result);
 }
 
+// A call without a result goes last too, or it would seem to have the next call's.
 void order_results(std::vector<Turn>& turns) {
+  std::unordered_set<std::string> answered;
+  for (const Turn& turn : turns) answered.insert(turn.call_id);
+  for (Turn& turn : turns) {
+    std::stable_partition(turn.calls.begin(), turn.calls.end(),
+                          [&](const ToolCall& call) { return answered.contains(call.id); });
+  }
   std::vector<std::string> ids;
   std::vector<size_t> places;
   for (size_t index = 0; index < turns.size(); ++index) {
@@ -203,10 +214,9 @@ std::vector<Turn> make_turns(std::span<const ChatMessage> messages, const ReplyF
               .name = message.name,
               .call_id = message.tool_call_id,
               .calls = message.tool_calls};
-    // Every result gets a copy, so an absurd name must not multiply.
-    constexpr size_t kMaxName = 1024;
+
     for (const ToolCall& call : message.tool_calls)
-      called[call.id] = call.name.size() <= kMaxName ? std::string_view(call.name) : "";
+      called[call.id] = call.name.size() <= kMaxToolName ? std::string_view(call.name) : "";
     if (turn.role == MessageRole::Tool && turn.name.empty()) turn.name = called[message.tool_call_id];
     turns.push_back(std::move(turn));
   }
@@ -225,8 +235,7 @@ void spell_out_calls(std::vector<Turn>& turns) {
   bool last_was_result = false;
   for (Turn& turn : turns) {
     for (const ToolCall& call : std::exchange(turn.calls, {})) {
-      const jinja::Dict json = {{"name", Text(call.name, Origin::Input)}, {"arguments", arguments_value(call)}};
-      append_paragraph(turn.content, tagged("tool_call", jinja::to_json(json)), "\n");
+      append_paragraph(turn.content, tagged("tool_call", call_json(call)), "\n");
     }
     const bool result = turn.role == MessageRole::Tool;
     if (!result) {

@@ -126,6 +126,19 @@ TEST_F(Formats, MistralCallsWithOrWithoutIds) {
             two);
 }
 
+TEST_F(Formats, KimiHasItsNamesInItsIds) {
+  const std::string source =
+      "{{ tools|tojson if tools }}{% for m in messages %}{{ m.tool_call_id }}{{ m.content }}{% for c in m.tool_calls %}"
+      "<|call_begin|>{{ c.id }}<|sep|>{{ c.function.arguments|tojson }}<|call_end|>{% endfor %}{% endfor %}";
+  EXPECT_EQ(say(source, "<|call_begin|>functions.f:12<|sep|>{}<|call_end|>"), calls_f("{}"));
+  const Conversation conversation = {
+      .messages = {user("u"),
+                   {MessageRole::Assistant, "", "", {{"call_x", "f", "{}"}}},
+                   {.role = MessageRole::Tool, .content = " ok", .tool_call_id = "call_x"}}};
+  EXPECT_EQ(ChatCodec(tokenizer, {source}).encode(conversation).text,
+            "u<|call_begin|>functions.f:0<|sep|>{}<|call_end|>functions.f:0 ok");
+}
+
 TEST_F(Formats, PythonsKeywordsBecomeJson) {
   EXPECT_EQ(say(kPython, R"(<|calls_begin|>[f(s='it\'s ("x") ', flag=True, list=[{'k': None}, "a'"])]<|calls_end|>)"),
             calls_f(R"({"s":"it's (\"x\") ", "flag":true, "list":[{"k": null}, "a'"]})"));

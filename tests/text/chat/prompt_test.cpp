@@ -75,6 +75,36 @@ TEST_F(Prompt, OrdersResultsAsTheirCallsAndTellsOfFailures) {
   }
 }
 
+TEST_F(Prompt, GivesNoCallAnothersResult) {
+  const Conversation conversation = {
+      .messages = {user("u"), calls({{"a", "first"}, {"b", "second"}}), result("b", "@b")}};
+  EXPECT_THAT(encode(kHermes, conversation).text, testing::ContainsRegex("second.*first.*@b"));
+}
+
+TEST_F(Prompt, WritesOutReferencesAndUnionsForATemplateThatKnowsNone) {
+  const std::string source =
+      "{% for t in tools or [] %}{{ t.function.description }}{{ t.function.parameters.properties|tojson }}"
+      "{% endfor %}" +
+      kHermes.substr(kHermes.find("{% for"));
+  const auto shown = [&](const std::string& schema) {
+    const std::string text = encode(source, {.messages = {user("u")}, .tools = {{"f", "", schema}}}).text;
+    return text.substr(0, text.find("<|im_start|>"));
+  };
+  EXPECT_EQ(shown(R"({"oneOf": [{"type": "object", "properties": {"k": {"const": "a"}, "x": {"type": "integer"}}},
+                {"type": "object", "properties": {"k": {"const": "b"}}}]})"),
+            R"({"k": {"enum": ["a", "b"], "type": "string"}, "x": {"type": "integer"}})");
+  EXPECT_EQ(
+      shown(
+          R"({"properties": {"a": {"$ref": "#/$defs/A"}}, "$defs": {"A": {"type": "array", "items": {"$ref": "#/$defs/A"}}}})"),
+      R"({"a": {"type": "array", "items": {"type": "array"}}})");
+  std::string doubling = R"({"properties": {"a": {"$ref": "#/d0"}})";
+  for (int level = 0; level < 30; ++level) {
+    doubling += fmt::format(R"(, "d{}": {{"properties": {{"l": {{"$ref": "#/d{}"}}, "r": {{"$ref": "#/d{}"}}}}}})",
+                            level, level + 1, level + 1);
+  }
+  EXPECT_LT(shown(doubling + "}").size(), 100'000);
+}
+
 TEST_F(Prompt, AddsAUserWhereATemplateMustHaveOne) {
   const std::string source =
       "{{ raise_exception('no user') if 'user' not in messages|map(attribute='role') }}" + kBrief;

@@ -52,7 +52,7 @@ const std::set<std::string> kStandIns = {"HuggingFaceTB-SmolLM3-3B",
                                          "LFM2-8B-A1B",
                                          "LFM2.5-Instruct",
                                          "Qwen3-ASR",
-                                         "ibm-granite-granite-3.3-2B-Instruct",
+
                                          "microsoft-Phi-3.5-mini-instruct",
                                          "MiniMax-M3"};
 // These fail on any conversation that transformers could give them.
@@ -181,6 +181,16 @@ TEST_F(PublishedFormats, ATurnReadsBackWhereItsTagsAreTokens) {
     for (const std::string& end : kEnds) tags.erase(end);
     tokenizer = make_vocabulary(TokenKind::Control, {tags.begin(), tags.end()}, kEnds);
     expect_round_trip(name);
+  }
+}
+
+TEST_F(PublishedFormats, Lfm2KeepsItsOwnCallsWhereItsTemplateShowsNone) {
+  tokenizer = make_vocabulary(TokenKind::Control, {"<|tool_call_start|>", "<|tool_call_end|>"});
+  for (const char* name : {"LFM2-8B-A1B", "LFM2.5-Instruct"}) {
+    expect_round_trip(name);
+    EXPECT_EQ(generate(ChatCodec(tokenizer, source(name)), hi_with_tools(),
+                       spell(R"(<|tool_call_start|>[f(s="a")]<|tool_call_end|>So.)")),
+              calls_f(R"({"s":"a"})", "", "So."));
   }
 }
 
