@@ -68,14 +68,16 @@ grammar::MemberForms member_forms(const CallFormat& format) {
   const std::string line_break = tags.line_breaks ? "\n" : "";
   const Form before_text = markup_form(tags.before_text);
   const Form after_value = exact_form(tags.after_value);
+  const std::string text_end = line_break + marked_text(tags.after_value);
   return {.before_name = exact_form(tags.before_name),
           .separator = gap_form(tags),
           .any_text = Form::sequence({before_text, raw_text_form(tags), after_value}),
           .before_text = Form::sequence({before_text, literal(line_break)}),
+          .after_text = literal(text_end),
           .before_value =
               Form::sequence({tags.before_value.empty() ? before_text : any_of(tags.before_value), Form::space()}),
           .after_value = Form::sequence({Form::space(), after_value}),
-          .text_end = line_break + marked_text(tags.after_value)};
+          .text_ends = {text_end}};
 }
 
 Form arguments_form(const Tool& tool, const CallFormat& format) {

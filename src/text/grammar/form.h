@@ -87,7 +87,7 @@ struct Form {
 
 // A member is `before_name`, its name, and then one of these:
 //   any_text                               for a string that the schema does not limit
-//   before_text TEXT text_end              for another string; TEXT is raw, and does not hold `text_end`
+//   before_text TEXT after_text            for another string; TEXT is raw, and holds none of `text_ends`
 //   before_value VALUE after_value         for any other value, which is written as in Form::python
 // Without `raw_strings`, strings are written in the third way too.
 struct MemberForms {
@@ -95,17 +95,19 @@ struct MemberForms {
   Form separator;  // between two members
   Form any_text;
   Form before_text;
+  Form after_text;
   Form before_value;
   Form after_value;
-  std::string text_end;
+  std::vector<std::string> text_ends;
   bool raw_strings = true;
 };
 
 inline Form Form::tagged_members(std::string schema, MemberForms forms, SchemaUse use) {
   return {forms.raw_strings ? Kind::TaggedMembers : Kind::KeywordMembers,
-          {std::move(forms.text_end)},
+          std::move(forms.text_ends),
           {std::move(forms.before_name), std::move(forms.separator), std::move(forms.any_text),
-           std::move(forms.before_text), std::move(forms.before_value), std::move(forms.after_value)},
+           std::move(forms.before_text), std::move(forms.after_text), std::move(forms.before_value),
+           std::move(forms.after_value)},
           std::move(schema),
           std::move(use)};
 }

@@ -39,7 +39,7 @@ class FormCompiler {
       case Form::Kind::TaggedMembers:
       case Form::Kind::KeywordMembers:
         return compile_tagged_members(target, form,
-                                      {parts[0], parts[1], parts[2], parts[3], parts[4], parts[5], texts[0],
+                                      {parts[0], parts[1], parts[2], parts[3], parts[4], parts[5], parts[6],
                                        without(texts), form.kind == Form::Kind::TaggedMembers});
       case Form::Kind::TextWithout: return rules.text({{without(texts)}, {}});
       case Form::Kind::Identifier:

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <map>
+#include <mutex>
 #include <utility>
 
 #include "text/grammar/expression.h"
@@ -232,17 +233,6 @@ std::string ipv6_pattern(const std::string& ipv4) {
   return "(" + pattern + ")";
 }
 
-}  // namespace
-
-std::optional<Language> compile_pattern(std::string_view pattern, size_t& work) try {
-  if (pattern.size() > kMaxPatternBytes) return std::nullopt;
-  return Parser(pattern).parse(work);
-} catch (const Unsupported&) {
-  return std::nullopt;
-} catch (const TooComplex&) {
-  return std::nullopt;
-}
-
 std::string format_pattern(std::string_view format) {
   const std::string fourth = "(0[48]|[2468][048]|[13579][26])";  // two digits that make a multiple of 4
   const std::string date =
@@ -271,6 +261,29 @@ std::string format_pattern(std::string_view format) {
     return "^[a-zA-Z][a-zA-Z0-9+.-]*:(" + bracketed_host + "|" + uri_text + ")(#" + uri_text + ")?$";
   }
   return {};
+}
+
+}  // namespace
+
+std::optional<Language> compile_pattern(std::string_view pattern, size_t& work) try {
+  if (pattern.size() > kMaxPatternBytes) return std::nullopt;
+  return Parser(pattern).parse(work);
+} catch (const Unsupported&) {
+  return std::nullopt;
+} catch (const TooComplex&) {
+  return std::nullopt;
+}
+
+// Each is compiled once, since a large set of tools names the same few many times.
+std::optional<Language> texts_of_format(const std::string& format) {
+  static std::mutex mutex;
+  static std::map<std::string, Language> known;
+  const std::lock_guard lock(mutex);
+  if (const auto found = known.find(format); found != known.end()) return found->second;
+  const std::string pattern = format_pattern(format);
+  if (pattern.empty()) return std::nullopt;
+  size_t work = 0;
+  return known[format] = compile_pattern(pattern, work).value();
 }
 
 }  // namespace sluice::grammar

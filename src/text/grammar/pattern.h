@@ -13,7 +13,7 @@ namespace sluice::grammar {
 // or uses back references, word boundaries, look-behind, or look-ahead anywhere but after a leading ^.
 std::optional<Language> compile_pattern(std::string_view pattern, size_t& work);
 
-// The pattern for a value of JSON Schema's `format`, or nothing.
-std::string format_pattern(std::string_view format);
+// The texts of one of JSON Schema's formats, if it is known.
+std::optional<Language> texts_of_format(const std::string& format);
 
 }  // namespace sluice::grammar

@@ -152,7 +152,7 @@ class SchemaCompiler {
   Rule raw_string(const Strings& strings) {
     if (strings.texts.unlimited() && strings.length == Count{}) return tags_->any_text;
     const Rule text = rules_.text({{strings.texts & tags_->texts, strings.length}, {}});
-    return rules_.sequence({tags_->before_text, text, rules_.literal(tags_->text_end)});
+    return rules_.sequence({tags_->before_text, text, tags_->after_text});
   }
 
   // The strings that any of the cases allows.

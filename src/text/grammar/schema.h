@@ -17,10 +17,10 @@ struct MemberTags {
   Rule separator;
   Rule any_text;
   Rule before_text;
+  Rule after_text;
   Rule before_value;
   Rule after_value;
-  std::string text_end;
-  Language texts;  // those without `text_end`
+  Language texts;  // those that hold none of `text_ends`
   bool raw_strings;
 };
 

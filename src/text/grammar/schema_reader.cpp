@@ -236,11 +236,10 @@ class Reader {
     with("pattern", [&](const Location& pattern) { strings.texts = language_of(text_of(*pattern.json)); });
     with("format", [&](const Location& format) {
       if ((shape_->types & kString) == 0) return;  // such as OpenAPI's int32
-      const std::string pattern = format_pattern(text_of(*format.json));
-      if (pattern.empty())
-        throw Fault{false, fmt::format("names the unknown format '{}'", printable(text_of(*format.json)))};
+      const std::optional<Language> texts = texts_of_format(text_of(*format.json));
+      if (!texts) throw Fault{false, fmt::format("names the unknown format '{}'", printable(text_of(*format.json)))};
       Shape* formatted = shapes_.add(shape_->place);
-      formatted->strings.texts = language_of(pattern);
+      formatted->strings.texts = *texts;
       shape_->all_of.push_back(formatted);
     });
   }

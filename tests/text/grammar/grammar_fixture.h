@@ -37,9 +37,10 @@ inline Form parameters(std::string schema, SchemaUse use = {}) {
                               {.before_name = Form::literal("<p="),
                                .any_text = Form::sequence({open, Form::text_without({"</p>"}), close}),
                                .before_text = open,
+                               .after_text = close,
                                .before_value = open,
                                .after_value = close,
-                               .text_end = "\n</p>\n"},
+                               .text_ends = {"\n</p>\n"}},
                               std::move(use));
 }
 

@@ -305,6 +305,16 @@ TEST_F(Faults, AKeywordThatCannotBeEnforcedIsNamed) {
   }
 }
 
+TEST_F(Schema, HundredsOfStrictToolsFitInOneForm) {
+  const std::string schema = R"({"properties":{"url":{"type":"string","format":"uri"},"to":{"format":"email"},
+      "id":{"type":"string","pattern":"^[a-z0-9_-]{1,64}$"},)" +
+                             listed("\"p{0}\":{{\"enum\":[\"a\",\"b\"]}}", 10) + "}}";
+  const Form tool = Form::json(schema, {Rigor::Strict});
+  std::vector<Form> calls(300);
+  for (size_t i = 0; i < calls.size(); ++i) calls[i] = Form::sequence({Form::literal(std::to_string(i)), tool});
+  expect_language(Form::choice(calls), {R"(299{"id":"a","p9":"b"})"}, {R"(299{"id":"A"})"});
+}
+
 TEST_F(Schema, AnyTextAsASchemaStillGivesJson) {
   const Texts schemas = {
       "",
