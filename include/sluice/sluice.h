@@ -101,6 +101,8 @@ typedef struct sluice_model_info {
   const char* device;
   int32_t vocabulary; /* the logits of one position */
   int32_t context;    /* tokens of a prompt and its reply together, at most */
+  int32_t dimensions; /* of an embedding model's vectors, and otherwise 0 */
+  int32_t reranks;    /* whether it is a reranker */
 } sluice_model_info;
 
 SLUICE_API int sluice_model_get_info(const sluice_model* model, sluice_model_info* info);
@@ -122,6 +124,17 @@ SLUICE_API int sluice_detokenize(const sluice_model* model, const int32_t* token
 /* Writes the logits of the positions from `first` on, as [count - first, vocabulary]. `capacity` counts floats. */
 SLUICE_API int sluice_logits(sluice_model* model, const int32_t* tokens, size_t count, size_t first, float* logits,
                              size_t capacity);
+
+/* Embeddings and reranking ----------------------------------------------------------------------------------------- */
+
+/* Writes the texts' vectors, as [count, dimensions]. With 0 for `dimensions` they are whole; fewer keeps the start of
+ * each, before it is normalized. `capacity` counts floats. If any text is too long, none is computed. */
+SLUICE_API int sluice_embed(sluice_model* model, const char* const* texts, size_t count, int32_t dimensions,
+                            float* vectors, size_t capacity);
+
+/* Writes a score for each document, in their order. The higher, the better it answers the query. */
+SLUICE_API int sluice_rerank(sluice_model* model, const char* query, const char* const* documents, size_t count,
+                             float* scores);
 
 /* Replies ---------------------------------------------------------------------------------------------------------- */
 

@@ -22,7 +22,7 @@ class LoadError(Error):
 
 
 class PromptTooLongError(Error):
-    """The prompt leaves no room for a reply in the context."""
+    """The prompt leaves no room for a reply in the context, or a text to embed is longer than that."""
 
 
 class OptionError(Error, TypeError, ValueError):
@@ -65,7 +65,7 @@ def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 
 class ModelInfo(Struct):
-    _fields_ = (*fields(c_char_p, "name family device"), *fields(c_int32, "vocabulary context"))
+    _fields_ = (*fields(c_char_p, "name family device"), *fields(c_int32, "vocabulary context dimensions reranks"))
 
 
 class ReplyOptions(Struct):
@@ -135,6 +135,8 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "tokenize": (c_int32, c_void_p, c_char_p, c_size_t, c_uint32, POINTER(c_int32), c_size_t, POINTER(c_size_t)),
     "detokenize": (c_int32, c_void_p, POINTER(c_int32), c_size_t, c_uint32, c_char_p, c_size_t, POINTER(c_size_t)),
     "logits": (c_int32, c_void_p, POINTER(c_int32), c_size_t, c_size_t, c_void_p, c_size_t),
+    "embed": (c_int32, c_void_p, POINTER(c_char_p), c_size_t, c_int32, c_void_p, c_size_t),
+    "rerank": (c_int32, c_void_p, c_char_p, POINTER(c_char_p), c_size_t, c_void_p),
     "reply_options_init": (c_int32, c_void_p, POINTER(ReplyOptions), c_size_t),
     "chat": (c_int32, c_void_p, POINTER(Conversation), POINTER(ReplyOptions), POINTER(c_void_p)),
     "generate": (c_int32, c_void_p, POINTER(c_int32), c_size_t, POINTER(ReplyOptions), POINTER(c_void_p)),

@@ -3,7 +3,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self, Unpack
 
 from sluice import _library as c
-from sluice._options import AnyPath, ModelOptions, Sampling, reply_options, setting_array
+from sluice._options import AnyPath, ModelOptions, Sampling, reply_options, setting_array, strings
 from sluice._reply import Reply
 from sluice._requests import Json, Message, Tool, json_text, message_struct, read_tool_choice, token_array, tool_struct
 
@@ -28,6 +28,8 @@ class Model:
         self.device: str = info.device.decode()
         self.vocabulary: int = info.vocabulary
         self.context: int = info.context
+        self.dimensions: int = info.dimensions  # of an embedding model's vectors, and otherwise 0
+        self.reranks: bool = info.reranks != 0
 
     def __enter__(self) -> Self:
         return self
@@ -88,6 +90,30 @@ class Model:
         c.check(
             c.library.sluice_logits(self._handle, token_array(tokens), len(tokens), first, out.ctypes.data, out.size)
         )
+        return out
+
+    def embed(self, texts: str | Sequence[str], *, dimensions: int | None = None) -> "NDArray[np.float32]":
+        """[texts, dimensions], or for one string its vector."""
+        import numpy as np
+
+        if isinstance(texts, str):
+            return self.embed([texts], dimensions=dimensions).reshape(-1)
+        if dimensions is not None and not 1 <= dimensions <= self.dimensions:
+            raise ValueError(f"dimensions is {dimensions}, and the model's vectors have {self.dimensions}")
+        array = strings("a text", texts)
+        out = np.empty((len(array), dimensions or self.dimensions), np.float32)
+        c.check(c.library.sluice_embed(self._handle, array, len(array), out.shape[1], out.ctypes.data, out.size))
+        return out
+
+    def rerank(self, query: str, documents: Sequence[str]) -> "NDArray[np.float32]":
+        """A score for each document, in their order. The higher, the better it answers the query."""
+        import numpy as np
+
+        if isinstance(documents, str):
+            raise TypeError("documents must be a list of strings, not one string")
+        asked, array = c.convert("query", query, ctypes.c_char_p), strings("a document", documents)
+        out = np.empty(len(array), np.float32)
+        c.check(c.library.sluice_rerank(self._handle, asked, array, len(array), out.ctypes.data))
         return out
 
     def tokenize(self, text: str | bytes, *, add_special: bool = True, parse_special: bool = True) -> list[int]:

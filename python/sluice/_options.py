@@ -17,6 +17,7 @@ class ModelOptions(TypedDict, total=False):
     settings: Mapping[str, Setting]
 
     chat_template_file: AnyPath | None
+    pooling: str | None
 
     device: str | None
     threads: int | None

@@ -127,11 +127,15 @@ void sluice_model_free(sluice_model* model) { delete model; }
 int sluice_model_get_info(const sluice_model* model, sluice_model_info* info) {
   return guarded(SLUICE_INVALID_ARGUMENT, [&] {
     const LoadedModel& loaded = *pointee(model, "model").loaded;
+    const std::optional<EmbeddingInfo>& embedding = loaded.model->info().embedding;
+    const bool reranks = embedding && embedding->reranks();
     write_struct({.name = loaded.model->info().name.c_str(),
                   .family = loaded.model->info().family.c_str(),
                   .device = loaded.device.c_str(),
                   .vocabulary = loaded.engine->vocabulary(),
-                  .context = loaded.engine->limits().positions},
+                  .context = loaded.engine->limits().positions,
+                  .dimensions = embedding && !reranks ? loaded.model->info().width : 0,
+                  .reranks = reranks ? 1 : 0},
                  info, "info");
   });
 }
@@ -161,7 +165,8 @@ int sluice_detokenize(const sluice_model* model, const int32_t* tokens, size_t c
 int sluice_logits(sluice_model* model, const int32_t* tokens, size_t count, size_t first, float* logits,
                   size_t capacity) {
   return guarded(SLUICE_INVALID_ARGUMENT, [&] {
-    Engine& engine = *pointee(model, "model").loaded->engine;
+    pointee(model, "model").loaded->model->require_generation();
+    Engine& engine = *model->loaded->engine;
     const std::span<const Token> prompt = span_of(tokens, count, "tokens");
     require(first < count, "first is {}, and there are {} tokens", first, count);
     require_room((count - first) * engine.vocabulary(), span_of(logits, capacity, "logits").size());

@@ -163,6 +163,7 @@ int sluice_chat(sluice_model* model, const sluice_conversation* conversation, co
   return guarded(SLUICE_INVALID_ARGUMENT, [&] {
     pointee(reply, "reply") = nullptr;
     const auto& loaded = pointee(model, "model").loaded;
+    loaded->model->require_generation();
     require(loaded->codec != nullptr, "{}", loaded->codec_error);
     auto [request, stop_strings] = read_options(*loaded->model, options);
     const ChatPrompt prompt = loaded->codec->encode(read_conversation(conversation));
@@ -178,6 +179,7 @@ int sluice_generate(sluice_model* model, const int32_t* tokens, size_t count, co
   return guarded(SLUICE_INVALID_ARGUMENT, [&] {
     pointee(reply, "reply") = nullptr;
     const auto& loaded = pointee(model, "model").loaded;
+    loaded->model->require_generation();
     auto [request, stop_strings] = read_options(*loaded->model, options);
     const std::span<const Token> prompt = span_of(tokens, count, "tokens");
     request.prompt.assign(prompt.begin(), prompt.end());

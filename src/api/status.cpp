@@ -6,6 +6,7 @@
 
 #include "base/log.h"
 #include "engine/request.h"
+#include "setup/embedder.h"
 #include "setup/option_value.h"
 
 namespace sluice::api {
@@ -29,6 +30,10 @@ int report_exception(int failure) noexcept {
     return report(SLUICE_BAD_SETTING, error.what());
   } catch (const PromptTooLong& error) {
     return report(SLUICE_PROMPT_TOO_LONG, error.what());
+  } catch (const TextTooLong& error) {
+    return report(SLUICE_PROMPT_TOO_LONG, error.what());
+  } catch (const EmbeddingFailed& error) {
+    return report(SLUICE_DEVICE_ERROR, error.what());
   } catch (const Unavailable& error) {
     return report(SLUICE_DEVICE_ERROR, error.what());
   } catch (const std::bad_alloc&) {

@@ -21,6 +21,7 @@ struct Test {
   int generate = 0;
   int depth = 0;
   int parallel = 1;
+  bool is_of_texts = false;  // `parallel` prompts, each for its vector
 
   // Generation starts from a prompt of at least one token, whose last step draws one more.
   int past() const { return prompt > 0 ? depth : std::max(depth, 1); }
@@ -58,6 +59,19 @@ std::vector<Test> list_tests(const BenchArguments& arguments) {
   return tests;
 }
 
+// For an embedding model or a reranker: batches of texts, none longer than it takes.
+std::vector<Test> text_tests(const BenchArguments& arguments, int longest) {
+  require(arguments.depths == std::vector{0}, "-d is for a model that generates text");
+  std::vector<Test> tests;
+  for (const int prompt : arguments.prompts) {
+    for (const int parallel : arguments.parallels) {
+      if (prompt > 0) tests.push_back({.prompt = std::min(prompt, longest), .parallel = parallel, .is_of_texts = true});
+    }
+  }
+  require(!tests.empty(), "there is nothing to time: -p is 0, and the model generates no text");
+  return tests;
+}
+
 void size_for(const std::vector<Test>& tests, Sizing& sizing) {
   sizing.parallel = std::ranges::max(tests, {}, &Test::parallel).parallel;
   int64_t needed = 0;
@@ -71,6 +85,7 @@ void size_for(const std::vector<Test>& tests, Sizing& sizing) {
 }
 
 Work work_of(const Test& test, const Plan& plan, int prompt_rows) {
+  if (test.is_of_texts) return step_work(plan, test.parallel, 0, test.prompt, 1);
   Work work;
   for (int done = 0; done < test.prompt; done += prompt_rows) {
     const int tokens = std::min(prompt_rows, test.prompt - done);
@@ -86,7 +101,10 @@ class Runner {
   Runner(Engine& engine, Request request)
       : engine_(engine), request_(std::move(request)), random_(request_.sampler.seed) {}
 
-  double seconds(const Test& test) { return test.prompt > 0 ? time_prompt(test) : time_generation(test); }
+  double seconds(const Test& test) {
+    if (test.is_of_texts) return time_texts(test);
+    return test.prompt > 0 ? time_prompt(test) : time_generation(test);
+  }
 
   // Of every token drawn so far.
   uint64_t digest() const { return digest_; }
@@ -106,6 +124,14 @@ class Runner {
     const Update update = wait_for(std::move(generation));
     for (const GeneratedToken& generated : update.tokens) digest_ = (digest_ ^ generated.token) * 0x100000001b3;  // FNV
     return update.usage;
+  }
+
+  double time_texts(const Test& test) {
+    std::vector<Request> requests(test.parallel);
+    for (Request& request : requests) request = random_request(test.prompt, 0);
+    const Clock::time_point begun = Clock::now();
+    for (Generation& generation : engine_.submit(std::move(requests))) finish(std::move(generation));
+    return seconds_between(begun, Clock::now());
   }
 
   double time_prompt(const Test& test) {
@@ -152,11 +178,11 @@ struct Result {
 
 Result measure(const Test& test, int repetitions, const Plan& plan, Engine& engine, const Request& request) {
   Runner runner(engine, request);
-  runner.seconds(
-      {test.prompt, std::min(test.generate, kWarmUpTokens), std::min(test.depth, kWarmUpTokens), test.parallel});
+  runner.seconds({test.prompt, std::min(test.generate, kWarmUpTokens), std::min(test.depth, kWarmUpTokens),
+                  test.parallel, test.is_of_texts});
 
   Result result{.test = test};
-  const double tokens = test.prompt + 1.0 * test.generate * test.parallel;
+  const double tokens = 1.0 * (test.prompt + test.generate) * test.parallel;
   for (int run = 0; run < repetitions; ++run) result.speeds.push_back(tokens / runner.seconds(test));
   result.mean = std::accumulate(result.speeds.begin(), result.speeds.end(), 0.0) / repetitions;
   double squares = 0;
@@ -197,15 +223,22 @@ void print_row(const Result& result, const Model& model, double bandwidth) {
 }  // namespace
 
 void execute(const BenchArguments& arguments) {
-  const std::vector<Test> tests = list_tests(arguments);
+  std::vector<Test> tests = list_tests(arguments);
   ModelOptions options = model_options(arguments.model);
   if (!arguments.model.draft.source.empty() || !arguments.model.draft.model.empty()) {
     log::info("bench never drafts: the gain depends on the text, which here is random");
   }
   options.with_tokenizer = false;
   options.engine = {.prompts_first = true};
-  size_for(tests, options.sizing);
-  const auto model = open_model(arguments.model.source, options);
+  options.path = locate(arguments.model.source);
+  if (const ModelInfo info = describe(Checkpoint::open(options.path), options.embedding); info.embedding) {
+    tests = text_tests(arguments, info.trained_context);
+    options.embedding.parallel = std::ranges::max(arguments.parallels);
+    if (options.sizing.context == 0) options.sizing.context = std::ranges::max(tests, {}, &Test::prompt).prompt;
+  } else {
+    size_for(tests, options.sizing);
+  }
+  const auto model = std::make_unique<Model>(std::move(options));
 
   SamplingArguments sampling = arguments.sampling;
   sampling.settings.insert(sampling.settings.begin(), {{"seed", "0"}, {"ignore-eos", "on"}});

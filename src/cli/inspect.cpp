@@ -28,6 +28,13 @@ OpSummary summarise_placed(const Model& model, int op) {
   return summary;
 }
 
+std::string describe_results(const ModelInfo& info) {
+  const EmbeddingInfo& embedding = info.embedding.value();
+  if (embedding.reranks()) return "a score for a query and a document";
+  return fmt::format("vectors of {} by {} pooling, {}normalized", info.width, pooling_name(embedding.pooling),
+                     embedding.normalize ? "" : "not ");
+}
+
 void print_text(const Model& model) {
   const ModelInfo& info = model.info();
   const DeviceInfo& device = model.backend().device();
@@ -36,8 +43,12 @@ void print_text(const Model& model) {
   print("model     {} ({}), {:.2f} M parameters\n", info.name, info.family, static_cast<double>(info.parameters) / 1e6);
   print("shape     {} layers of width {}, vocabulary {}, trained on {} tokens\n", info.layers, info.width,
         model.plan().vocabulary(), info.trained_context);
-  print("sampling  --temp {} --top-k {} --top-p {} --min-p {} --repeat-penalty {}\n", sampler.temperature,
-        sampler.top_k, sampler.top_p, sampler.min_p, sampler.repeat_penalty);
+  if (info.embedding) {
+    print("gives     {}\n", describe_results(info));
+  } else {
+    print("sampling  --temp {} --top-k {} --top-p {} --min-p {} --repeat-penalty {}\n", sampler.temperature,
+          sampler.top_k, sampler.top_p, sampler.min_p, sampler.repeat_penalty);
+  }
   print("device    {} ({})\n", device.name, device.description);
   print("limits    -c {} -np {} -ub {}, {} tokens a sequence\n", model.memory().context, limits.sequences,
         limits.prompt_rows, limits.positions);
@@ -75,6 +86,10 @@ void print_json(const Model& model) {
         R"("trained_context": {}}}, )",
         json_string(info.name), json_string(info.family), info.parameters, info.layers, info.width,
         model.plan().vocabulary(), info.trained_context);
+  if (info.embedding) {
+    print(R"("embedding": {{"pooling": "{}", "normalize": {}}}, )", pooling_name(info.embedding->pooling),
+          info.embedding->normalize);
+  }
   print(R"("sampling": {{"temperature": {}, "top_k": {}, "top_p": {}, "min_p": {}, "repeat_penalty": {}}}, )",
         sampler.temperature, sampler.top_k, sampler.top_p, sampler.min_p, sampler.repeat_penalty);
   print(R"("device": {}, "limits": {{"context": {}, "parallel": {}, "ubatch": {}, "sequence_tokens": {}}}, )", device,

@@ -91,6 +91,7 @@ void execute(const LogitsArguments& arguments) {
         static_cast<int>(request.prompt.size()) * (options.sizing.unified ? 1 : options.sizing.parallel);
   }
   const auto model = open_model(arguments.model.source, options);
+  model->require_generation();
   prepare(request, model->plan().vocabulary(), model->memory().model.limits.positions);
 
   NpyWriter output(arguments.output, request.prompt.size(), model->plan().vocabulary());

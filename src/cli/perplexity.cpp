@@ -49,6 +49,7 @@ void execute(const PerplexityArguments& arguments) {
   options.sizing.parallel = 1;
   options.sizing.scores_prompts = true;
   const auto model = open_model(arguments.model.source, options);
+  model->require_generation();
   const Tokenizer& tokenizer = model->tokenizer();
   const std::vector<Token> tokens = tokenizer.encode(text, {.parse_special = false});
   int64_t chunks = std::ssize(tokens) / length;

@@ -167,6 +167,7 @@ void execute(const RunArguments& arguments) {
   require(interactive || arguments.raw || !prompt.empty(),
           "the prompt is empty; give one with -p, -f or standard input");
   const auto model = open_model(arguments.model.source, model_options(arguments.model));
+  model->require_generation();
   Dialogue dialogue(arguments, *model);
   Turn turn = interactive ? Turn{} : dialogue.turn_for(prompt);  // fails before the weights are read
 

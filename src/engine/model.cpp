@@ -56,20 +56,43 @@ void require_same_vocabulary(const Tokenizer& target, const Tokenizer& draft) {
 Model::Model(ModelOptions options, std::unique_ptr<Backend> backend)
     : options_(std::move(options)),
       checkpoint_(Checkpoint::open(options_.path)),
-      info_(describe(checkpoint_)),
-      plan_(build_plan(checkpoint_, options_.key_format, options_.value_format)),
+      info_(describe(checkpoint_, options_.embedding)),
+      plan_(build_plan(checkpoint_, options_.key_format, options_.value_format, options_.embedding)),
       defaults_(generation_defaults(checkpoint_)),
       backend_(std::move(backend)) {
   check(options_.engine.draft);
   require(defaults_.suppressed_tokens.size() <= kMaxLogitBiases, "the model has {} suppress_tokens; the limit is {}",
           defaults_.suppressed_tokens.size(), kMaxLogitBiases);
+  if (info_.embedding) size_for_texts();
   if (options_.with_tokenizer) tokenizer_.emplace(checkpoint_);
   if (options_.engine.draft.source == DraftOptions::Source::Model) open_draft_model();
   if (!backend_) backend_ = open_backend(options_.device, options_.backend);
   if (backend_->device().name == "cpu") options_.engine.launch_ahead = false;
   check(options_.sizing.placement, backend_->device(), plan_, info_.layers);
-  memory_ = plan_memory(*backend_, plan_, info_.trained_context, options_.sizing, options_.engine.draft.most_tokens(),
+  memory_ = plan_memory(*backend_, plan_, default_context(), options_.sizing, options_.engine.draft.most_tokens(),
                         draft_plan_ ? &*draft_plan_ : nullptr);
+}
+
+void Model::size_for_texts() {
+  if (!options_.draft_path.empty()) log::info("-md has no effect: the model generates no text");
+  options_.engine.draft = {};
+  Sizing& sizing = options_.sizing;
+  sizing.parallel = options_.embedding.parallel;
+  if (sizing.context <= info_.trained_context) return;
+  log::info("context: {} tokens a text, which is all that the model has positions for", info_.trained_context);
+  sizing.context = info_.trained_context;
+}
+
+int Model::default_context() const {
+  const std::optional<int> intended = info_.embedding ? info_.embedding->max_tokens : std::nullopt;
+  return std::min(info_.trained_context, intended.value_or(info_.trained_context));
+}
+
+void Model::require_generation() const {
+  if (!info_.embedding) return;
+  const bool reranks = info_.embedding->reranks();
+  fail("{} is {}, and cannot generate text; `sluice serve` offers it at /v1/{}", info_.name,
+       reranks ? "a reranker" : "an embedding model", reranks ? "rerank" : "embeddings");
 }
 
 void Model::open_draft_model() {
@@ -88,9 +111,8 @@ std::unique_ptr<Engine> Model::start() const {
   memory_.require_runnable();
   const int positions = memory_.model.limits.positions;
   log::info("memory: {}", memory_.summary());
-  if (options_.sizing.context == 0 && positions < info_.trained_context) {
-    log::info("context: {} of the model's {} tokens, to save memory; -c sets another", positions,
-              info_.trained_context);
+  if (options_.sizing.context == 0 && positions < default_context()) {
+    log::info("context: {} of the model's {} tokens, to save memory; -c sets another", positions, default_context());
   } else if (positions > info_.trained_context) {
     log::warn("a sequence may reach {} tokens, but the model was trained on {}", positions, info_.trained_context);
   }

@@ -23,6 +23,7 @@ struct ModelOptions {
   Format value_format = Format::F16;
   Sizing sizing;
   EngineOptions engine;
+  EmbeddingOptions embedding;
   bool with_tokenizer = true;  // false for work on token ids alone
 };
 
@@ -37,6 +38,9 @@ class Model {
   // Fails if the model cannot run or does not fit. The model must outlive the engine.
   std::unique_ptr<Engine> start() const;
 
+  // Fails, saying what it is for, if the model gives vectors or scores.
+  void require_generation() const;
+
   // With the model's own sampling and stop tokens, and a random seed.
   Request new_request(std::vector<Token> prompt = {}) const;
 
@@ -50,6 +54,8 @@ class Model {
 
  private:
   void open_draft_model();
+  void size_for_texts();
+  int default_context() const;
 
   ModelOptions options_;
   Checkpoint checkpoint_;

@@ -54,9 +54,10 @@ struct Architecture {
 
 struct Family {
   std::vector<Architecture> architectures;
-  // Appends the forward pass to the plan, and returns the logits.
+  // Appends the forward pass to the plan, and returns the logits, or with Reader::embedding the vectors or scores.
   Value (*forward)(PlanBuilder& plan, Reader& model) = nullptr;
   bool may_have_experts = false;
+  bool may_embed = false;
   FolderLayout folder;
   GgufAliases gguf;
 };

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
+#include "models/embedding.h"
 #include "models/family.h"
 #include "models/names.h"
 #include "plan/ops.h"
@@ -93,6 +94,9 @@ class Reader {
   const Family& family() const { return family_; }
   const std::string& architecture() const { return architecture_; }
   bool is_folder() const { return checkpoint_.is_folder(); }
+  // None for a model that generates text.
+  const std::optional<EmbeddingInfo>& embedding() const { return embedding_; }
+  void set_embedding(std::optional<EmbeddingInfo> embedding) { embedding_ = std::move(embedding); }
   const Settings& settings() const { return contents_.settings; }
   const Tensors& tensors() const { return contents_.tensors; }
 
@@ -157,6 +161,7 @@ class Reader {
   const Family& family_;
   std::string architecture_;
   NamedContents contents_;
+  std::optional<EmbeddingInfo> embedding_;
   std::set<std::string> used_settings_;
   std::set<std::string> used_tensors_;
 };

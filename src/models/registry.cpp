@@ -114,7 +114,7 @@ int64_t count_parameters(const Tensors& tensors) {
 
 void require_known_family(std::string_view name) { find_family(name); }
 
-ModelInfo describe(const Checkpoint& checkpoint) {
+ModelInfo describe(const Checkpoint& checkpoint, const EmbeddingOptions& embedding) {
   return with_reader(checkpoint, [&](Reader& model) {
     return ModelInfo{
         .family = model.architecture(),
@@ -123,6 +123,7 @@ ModelInfo describe(const Checkpoint& checkpoint) {
         .width = model.width(),
         .trained_context = models::trained_context(model),
         .parameters = count_parameters(model.tensors()),
+        .embedding = read_embedding_info(checkpoint, embedding),
     };
   });
 }
@@ -144,17 +145,22 @@ GenerationDefaults generation_defaults(const Checkpoint& checkpoint) {
   return defaults;
 }
 
-Plan build_plan(const Checkpoint& checkpoint, Format key_format, Format value_format) {
+Plan build_plan(const Checkpoint& checkpoint, Format key_format, Format value_format,
+                const EmbeddingOptions& embedding) {
   return with_reader(checkpoint, [&](Reader& model) {
     require_plain_weights(model);
     require(model.family().may_have_experts || model.get<int>("expert_count", 0) == 0,
             "the model is a mixture of experts, which sluice's {} does not implement", model.architecture());
     model.ignore("tensor_data_layout");
+    model.ignore("pooling_type");  // read_embedding_info reads it
+    model.set_embedding(read_embedding_info(checkpoint, embedding));
+    require(!model.embedding() || model.family().may_embed,
+            "sluice's {} only generates text, and does not pool it into vectors or scores", model.architecture());
 
     PlanBuilder plan(key_format, value_format);
-    const Value logits = model.family().forward(plan, model);
+    const Value result = model.family().forward(plan, model);
     model.require_all_used();
-    return std::move(plan).finish(logits);
+    return model.embedding() ? std::move(plan).finish_with_vectors(result) : std::move(plan).finish(result);
   });
 }
 

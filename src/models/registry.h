@@ -8,6 +8,7 @@
 
 #include "base/token.h"
 #include "checkpoint/checkpoint.h"
+#include "models/embedding.h"
 #include "plan/plan.h"
 
 namespace sluice {
@@ -19,6 +20,7 @@ struct ModelInfo {
   int width = 0;
   int trained_context = 0;
   int64_t parameters = 0;
+  std::optional<EmbeddingInfo> embedding;  // none if it generates text
 };
 
 // How the model's publisher says to sample it. A field is empty where the model does not say.
@@ -38,13 +40,14 @@ struct GenerationDefaults {
 void require_known_family(std::string_view name);
 
 // Fails if the family is unknown.
-ModelInfo describe(const Checkpoint& checkpoint);
+ModelInfo describe(const Checkpoint& checkpoint, const EmbeddingOptions& embedding = {});
 
 GenerationDefaults generation_defaults(const Checkpoint& checkpoint);
 
 // The model's forward pass, with keys and values cached in the given formats. It reads only norms, biases and the few
 // matrices that it must transpose.
 // Fails, naming it, on anything in the checkpoint that would change the result and that the plan does not use.
-Plan build_plan(const Checkpoint& checkpoint, Format key_format = Format::F16, Format value_format = Format::F16);
+Plan build_plan(const Checkpoint& checkpoint, Format key_format = Format::F16, Format value_format = Format::F16,
+                const EmbeddingOptions& embedding = {});
 
 }  // namespace sluice

@@ -5,6 +5,7 @@
 
 #include "engine/request.h"
 #include "server/json.h"
+#include "setup/embedder.h"
 
 namespace sluice::server {
 namespace {
@@ -52,6 +53,8 @@ ApiError::ApiError(int status, std::string message, std::string code, std::strin
 ApiError ApiError::from(const std::exception& error, Dialect dialect) {
   if (const auto* known = dynamic_cast<const ApiError*>(&error)) return *known;
   if (const auto* prompt = dynamic_cast<const PromptTooLong*>(&error)) return too_long(*prompt, dialect);
+  if (dynamic_cast<const TextTooLong*>(&error) != nullptr) return {400, error.what(), "context_length_exceeded"};
+  if (dynamic_cast<const EmbeddingFailed*>(&error) != nullptr) return {500, error.what()};
   if (dynamic_cast<const QueueFull*>(&error) != nullptr) return {429, error.what(), "rate_limit_exceeded"};
   if (dynamic_cast<const Unavailable*>(&error) != nullptr) return {503, error.what()};
   return {dynamic_cast<const Error*>(&error) != nullptr ? 400 : 500, error.what()};

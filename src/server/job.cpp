@@ -47,6 +47,7 @@ Job::Job(const Call& call)
       ping_interval_(call.service.ping_interval),
       settings_(call.service.new_request()),
       stop_strings_(read_stop_strings(call.body)) {
+  call.service.model.require_generation();
   const Field& body = call.body;
   check_foreign_fields(body, warnings_);
   read_sampling(body, call.service.model.tokenizer(), settings_, warnings_);

@@ -69,6 +69,9 @@ void count_response_tokens(const Call& call);
 void messages(const Call& call);
 void count_message_tokens(const Call& call);
 
+void embeddings(const Call& call);
+void rerank(const Call& call);
+
 void tokenize(const Call& call);
 void detokenize(const Call& call);
 void list_models(const Call& call);

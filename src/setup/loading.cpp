@@ -9,6 +9,8 @@
 namespace sluice {
 namespace {
 
+constexpr const char* kBareTemplate = "{% for message in messages %}{{ message.content }}{% endfor %}";
+
 std::optional<int> to_integer(std::string_view text) {
   int value = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
@@ -44,6 +46,7 @@ DraftOptions draft_options(const DraftArguments& arguments) {
 ModelOptions model_options(const ModelArguments& arguments) {
   ModelOptions options = arguments.options;
   options.sizing.parallel = arguments.parallel.value_or(1);
+  options.embedding.parallel = arguments.parallel.value_or(options.embedding.parallel);
   Placement& placement = options.sizing.placement;
   if (arguments.all_experts_in_host) placement.host_expert_layers = INT_MAX;
   if (options.device == "auto" && placement.gpu_layers == 0) options.device = "cpu";
@@ -53,6 +56,9 @@ ModelOptions model_options(const ModelArguments& arguments) {
 }
 
 std::unique_ptr<ChatCodec> open_codec(const Model& model, const ChatArguments& arguments) {
+  // It holds no conversation, so the lack of a template is no cause for a warning.
+  if (model.info().embedding)
+    return std::make_unique<ChatCodec>(model.tokenizer(), ChatTemplates{kBareTemplate}, ChatDefaults{});
   return std::make_unique<ChatCodec>(model.tokenizer(),
                                      arguments.template_file.empty() ? find_chat_templates(model.checkpoint())
                                                                      : read_chat_template_file(arguments.template_file),

@@ -136,6 +136,25 @@ void declare_drafting(OptionTable& table, DraftArguments& draft) {
       .variable("LLAMA_ARG_SPEC_DRAFT_N_MAX");
 }
 
+void declare_embedding(OptionTable& table, EmbeddingOptions& embedding) {
+  table.heading("Embeddings and reranking (the model's files normally tell)");
+  table.add("--embeddings,--embedding", "", embedding.required, "The model must give vectors or scores")
+      .variable("LLAMA_ARG_EMBEDDINGS");
+  const auto reranking = [&](const OptionValue& value) {
+    if (value.as<bool>()) embedding.pooling = Pooling::Rank;
+  };
+  table.add("--reranking,--rerank", "", reranking, "The same as --pooling rank").variable("LLAMA_ARG_RERANKING");
+  table
+      .add("--pooling", "mean|cls|last|rank",
+           one_of<std::optional<Pooling>>(
+               embedding.pooling,
+               {{"mean", Pooling::Mean}, {"cls", Pooling::First}, {"last", Pooling::Last}, {"rank", Pooling::Rank}}),
+           "How a text's tokens become one result")
+      .variable("LLAMA_ARG_POOLING");
+  table.add("--embd-normalize", "2|-1", one_of<std::optional<bool>>(embedding.normalize, {{"2", true}, {"-1", false}}),
+            "Scale vectors to length 1, or do not");
+}
+
 }  // namespace
 
 void declare(OptionTable& table, hub::PullOptions& hub) {
@@ -164,6 +183,7 @@ void declare(OptionTable& table, ModelArguments& model) {
   declare_cache(table, model.options.engine);
   declare_placement(table, model);
   declare_drafting(table, model.draft);
+  declare_embedding(table, model.options.embedding);
 }
 
 }  // namespace sluice

@@ -18,6 +18,24 @@ std::vector<Retention> read_windows(Reader& model, bool is_mixture) {
   return windows;
 }
 
+// Qwen3-Embedding's vector is the last token's row. Qwen3-Reranker's GGUF files keep the rows of "yes" and "no" from
+// the output matrix.
+Value pooled_head(PlanBuilder& plan, Reader& model, Value x) {
+  const Weights top = model.top();
+  const EmbeddingInfo& embedding = model.embedding().value();
+  top.ignore("output");
+  const Value last = plan.select_rows(x);  // [outputs, width]
+  if (!embedding.reranks()) {
+    require(embedding.pooling == Pooling::Last, "a causal model pools by its last token, and not by {}",
+            pooling_name(embedding.pooling));
+    return plan.combine(last, {.norm = top.norm("output_norm")});
+  }
+  require(!embedding.pair_template.empty() && top.has("cls.output") && top.matrix("cls.output").rows == 2,
+          "to rerank, Qwen3 needs the GGUF file that llama.cpp's converter makes of Qwen3-Reranker");
+  model.ignore("classifier.output_labels");
+  return plan.linear(plan.norm(last, top.norm("output_norm")), {top.projection("cls.output")});  // [outputs, 2]
+}
+
 Value forward(PlanBuilder& plan, Reader& model) {
   // These are for images. Text has the same position on each of RoPE's axes.
   for (const char* key : {"rope.dimension_sections", "rope.scaling.mrope_section", "rope.scaling.mrope_interleaved",
@@ -36,6 +54,7 @@ Value forward(PlanBuilder& plan, Reader& model) {
     x = self_attention(plan, layer, x, {heads, rope, windows[layer.index], head_norms(layer)});
     x = is_mixture ? mixed_feed_forward(plan, layer, x, routing) : gated_feed_forward(plan, layer, x);
   }
+  if (model.embedding()) return pooled_head(plan, model, x);
   return output_head(plan, model, x);  // [outputs, vocabulary]
 }
 
@@ -49,6 +68,7 @@ Family qwen3() {
                         {"qwen3vlmoe", {}}},
       .forward = forward,
       .may_have_experts = true,
+      .may_embed = true,
   };
 }
 
