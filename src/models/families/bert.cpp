@@ -8,6 +8,7 @@ namespace sluice::models {
 namespace {
 
 void require_plain_encoder(Reader& model) {
+  model.ignore("rope.scaling.type");  // every folder gets one
   if (model.get("attention.causal", false)) model.refuse("attention.causal", "sluice runs bert only as an encoder");
   if (model.get<std::string>("position_embedding_type", "absolute") != "absolute") {
     model.refuse("position_embedding_type", "sluice's bert has only absolute positions");
