@@ -86,6 +86,8 @@ void declare(OptionTable& table, BenchArguments& bench) {
   table.add("-d,--n-depth", "LIST", bench.depths, "Tokens already in the context (default 0)");
   table.add("-np,--parallel", "LIST", bench.parallels, "Sequences that generate together (default 1)");
   table.add("-r,--repetitions", "N", bench.repetitions, "Timed runs of each test (default 5)");
+  table.add("--spec-synth-len", "L", bench.synthetic_length, "Draft, and accept so many that a round gives L tokens")
+      .variable("LLAMA_ARG_SPEC_SYNTH_LEN");
   const auto output = [&](const OptionValue& value) {
     if (value.text != "md" && value.text != "jsonl") {
       throw UsageError(fmt::format("{} takes md or jsonl, not '{}'", value.name, value.text));

@@ -61,6 +61,7 @@ struct BenchArguments {
   std::vector<int> depths{0};
   std::vector<int> parallels{1};
   int repetitions = 5;
+  std::optional<double> synthetic_length;
   std::string output = "md";
 };
 

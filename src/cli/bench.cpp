@@ -84,6 +84,21 @@ void size_for(const std::vector<Test>& tests, Sizing& sizing) {
   if (sizing.context == 0) sizing.context = static_cast<int>(needed);
 }
 
+// The text is random, so bench drafts only when asked to. With a synthetic acceptance every round has all its drafts.
+DraftOptions drafting_for(const BenchArguments& arguments, DraftOptions options) {
+  const DraftArguments& given = arguments.model.draft;
+  if (!arguments.synthetic_length) {
+    return given.source.empty() && given.types.empty() && given.model.empty() ? DraftOptions{} : options;
+  }
+  require(options.source != DraftOptions::Source::None && options.source != DraftOptions::Source::Lookup,
+          "--spec-synth-len needs a drafting head or a draft model");
+  if (options.source == DraftOptions::Source::Best && given.model.empty()) options.source = DraftOptions::Source::Head;
+  options.synthetic_length = arguments.synthetic_length;
+  options.with_lookup = false;
+  options.min_tokens = options.max_tokens;
+  return options;
+}
+
 Work work_of(const Test& test, const Plan& plan, int prompt_rows) {
   if (test.is_of_texts) return step_work(plan, test.parallel, 0, test.prompt, 1);
   Work work;
@@ -174,6 +189,8 @@ struct Result {
   double gb_per_s = 0;
   double tflops = 0;
   uint64_t digest = 0;
+  int64_t drafted = 0;
+  int64_t accepted = 0;
 };
 
 Result measure(const Test& test, int repetitions, const Plan& plan, Engine& engine, const Request& request) {
@@ -182,6 +199,7 @@ Result measure(const Test& test, int repetitions, const Plan& plan, Engine& engi
                   test.parallel, test.is_of_texts});
 
   Result result{.test = test};
+  const EngineMetrics before = engine.metrics();
   const double tokens = 1.0 * (test.prompt + test.generate) * test.parallel;
   for (int run = 0; run < repetitions; ++run) result.speeds.push_back(tokens / runner.seconds(test));
   result.mean = std::accumulate(result.speeds.begin(), result.speeds.end(), 0.0) / repetitions;
@@ -189,6 +207,10 @@ Result measure(const Test& test, int repetitions, const Plan& plan, Engine& engi
   for (const double speed : result.speeds) squares += (speed - result.mean) * (speed - result.mean);
   result.deviation = std::sqrt(squares / std::max(1, repetitions - 1));
 
+  result.drafted = engine.metrics().drafted_tokens - before.drafted_tokens;
+  result.accepted = engine.metrics().accepted_tokens - before.accepted_tokens;
+
+  // An accepted draft shares its step's weights, so these are the rates that undrafted tokens would need.
   const Work work = work_of(test, plan, engine.limits().prompt_rows);
   result.gb_per_s = work.bytes * result.mean / tokens / 1e9;
   result.tflops = work.flops * result.mean / tokens / 1e12;
@@ -200,12 +222,14 @@ void print_jsonl(const Result& result, const Model& model, double bandwidth) {
   const Test& test = result.test;
   print(R"({{"model": {}, "device": {}, "test": "{}", "n_prompt": {}, "n_gen": {}, "n_depth": {}, "n_parallel": {}, )"
         R"("n_ubatch": {}, "avg_ts": {:.6g}, "stddev_ts": {:.6g}, "samples_ts": [{}], "gb_per_s": {:.6g}, )"
-        R"("tflops": {:.6g}, "bandwidth_gb_per_s": {:.6g}, "bandwidth_share": {:.4g}, "token_digest": "{:016x}"}})"
+        R"("tflops": {:.6g}, "bandwidth_gb_per_s": {:.6g}, "bandwidth_share": {:.4g}, "token_digest": "{:016x}", )"
+        R"("drafted": {}, "accepted": {}}})"
         "\n",
         json_string(model.info().name), json_string(model.backend().device().name), test.name(), test.prompt,
         test.generate, test.depth, test.parallel, model.memory().model.limits.prompt_rows, result.mean,
         result.deviation, join(result.speeds, [](double speed) { return fmt::format("{:.6g}", speed); }),
-        result.gb_per_s, result.tflops, bandwidth, result.gb_per_s / bandwidth, result.digest);
+        result.gb_per_s, result.tflops, bandwidth, result.gb_per_s / bandwidth, result.digest, result.drafted,
+        result.accepted);
 }
 
 void print_heading() {
@@ -225,11 +249,8 @@ void print_row(const Result& result, const Model& model, double bandwidth) {
 void execute(const BenchArguments& arguments) {
   std::vector<Test> tests = list_tests(arguments);
   ModelOptions options = model_options(arguments.model);
-  if (!arguments.model.draft.source.empty() || !arguments.model.draft.model.empty()) {
-    log::info("bench never drafts: the gain depends on the text, which here is random");
-  }
   options.with_tokenizer = false;
-  options.engine = {.prompts_first = true};
+  options.engine = {.prompts_first = true, .draft = drafting_for(arguments, options.engine.draft)};
   options.path = locate(arguments.model.source);
   if (const ModelInfo info = describe(Checkpoint::open(options.path), options.embedding); info.embedding) {
     tests = text_tests(arguments, info.trained_context);

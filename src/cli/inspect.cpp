@@ -113,7 +113,7 @@ void print_json(const Model& model) {
 
 void execute(const InspectArguments& arguments) {
   ModelOptions options = model_options(arguments.model);
-  options.with_tokenizer = options.engine.draft.source == DraftOptions::Source::Model;
+  options.with_tokenizer = false;
   const auto model = open_model(arguments.model.source, options);
   if (has_tokenizer(model->checkpoint())) {
     const Tokenizer readable(model->checkpoint());

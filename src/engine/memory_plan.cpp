@@ -171,6 +171,17 @@ MemoryPlan plan_memory(const Backend& backend, const Plan& plan, int trained_con
   return plan_for(context, order.first(std::min(too_few + 1, order.size())));
 }
 
+bool MemoryPlan::fits() const {
+  const MemoryUse& use = assessment.memory;
+  return assessment.refusals.empty() && use.total() + driver_bytes <= available && use.offloaded <= host_budget;
+}
+
+bool MemoryPlan::offloads_products() const {
+  const Offload& offload = model.limits.offload;
+  const auto is_table = [&](int op) { return std::holds_alternative<Embed>(model.plan->ops[op]); };
+  return !offload.experts.empty() || !std::ranges::all_of(offload.ops, is_table);
+}
+
 void MemoryPlan::require_runnable() const {
   if (!assessment.refusals.empty()) {
     const size_t others = assessment.refusals.size() - 1;
@@ -194,9 +205,11 @@ std::string MemoryPlan::summary() const {
                   format_bytes(use.weights), format_bytes(use.cache), context, format_bytes(use.workspace),
                   driver_bytes > 0 ? " + driver " + format_bytes(driver_bytes) : "",
                   format_bytes(use.total() + driver_bytes), format_bytes(available));
-  if (model.limits.offload.empty()) return text;
-  return text + fmt::format("; {} in RAM: {}", format_bytes(use.offloaded),
-                            describe_offload(*model.plan, model.limits.offload));
+  if (!model.limits.offload.empty())
+    text += fmt::format("; {} in RAM: {}", format_bytes(use.offloaded),
+                        describe_offload(*model.plan, model.limits.offload));
+  if (model.plan->find(Pass::Kind::Draft) != nullptr) text += "; with the drafting head";
+  return note.empty() ? text : fmt::format("{}; {}", text, note);
 }
 
 std::string format_bytes(int64_t bytes) {

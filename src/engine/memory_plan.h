@@ -32,7 +32,11 @@ struct MemoryPlan {
   int64_t available = 0;     // for all of that
   int64_t host_budget = 0;   // for offloaded weights
   bool placed_by_flags = false;
+  std::string note;  // for the summary: what was left out, and why
 
+  bool fits() const;
+  // Whether any weights but embedding tables stay in the host's memory.
+  bool offloads_products() const;
   // Fails, with the numbers, if anything cannot run or does not fit.
   void require_runnable() const;
   // One line.

@@ -11,14 +11,6 @@ namespace {
 // For a model that says nothing of sampling. They are llama.cpp's defaults, which its users expect.
 constexpr SamplerSettings kUsualSampler{.temperature = 0.8F, .top_k = 40, .top_p = 0.95F, .min_p = 0.05F};
 
-constexpr int kMaxDraftTokens = 64;
-
-void check(const DraftOptions& draft) {
-  require(draft.min_tokens >= 0 && draft.min_tokens <= draft.max_tokens && draft.max_tokens <= kMaxDraftTokens,
-          "--draft-min {} and --draft-max {} must be in order, from 0 to {}", draft.min_tokens, draft.max_tokens,
-          kMaxDraftTokens);
-}
-
 // A flag that cannot be followed is an error, and one that changes nothing gets a notice.
 void check(const Placement& placement, const DeviceInfo& device, const Plan& plan, int layers) {
   const bool has_experts =
@@ -60,17 +52,47 @@ Model::Model(ModelOptions options, std::unique_ptr<Backend> backend)
       plan_(build_plan(checkpoint_, options_.key_format, options_.value_format, options_.embedding)),
       defaults_(generation_defaults(checkpoint_)),
       backend_(std::move(backend)) {
-  check(options_.engine.draft);
   require(defaults_.suppressed_tokens.size() <= kMaxLogitBiases, "the model has {} suppress_tokens; the limit is {}",
           defaults_.suppressed_tokens.size(), kMaxLogitBiases);
   if (info_.embedding) size_for_texts();
   if (options_.with_tokenizer) tokenizer_.emplace(checkpoint_);
-  if (options_.engine.draft.source == DraftOptions::Source::Model) open_draft_model();
+  draft_files_.emplace(checkpoint_, options_.engine.draft, options_.draft_path, options_.head_path);
+  if (draft_files_->source() == DraftOptions::Source::Model) plan_draft_model();
   if (!backend_) backend_ = open_backend(options_.device, options_.backend);
   if (backend_->device().name == "cpu") options_.engine.launch_ahead = false;
   check(options_.sizing.placement, backend_->device(), plan_, info_.layers);
-  memory_ = plan_memory(*backend_, plan_, default_context(), options_.sizing, options_.engine.draft.most_tokens(),
-                        draft_plan_ ? &*draft_plan_ : nullptr);
+  memory_ = memory_for(plan_);
+  if (draft_files_->source() == DraftOptions::Source::Head) add_head();
+  options_.engine.draft.source = draft_files_->source();
+}
+
+MemoryPlan Model::memory_for(const Plan& plan) const {
+  return plan_memory(*backend_, plan, default_context(), options_.sizing, options_.engine.draft.most_tokens(),
+                     draft_plan_ ? &*draft_plan_ : nullptr);
+}
+
+// A head that nobody asked for must not cost the model its place on the device, or keep it from loading.
+void Model::add_head() {
+  std::string obstacle;
+  try {
+    Plan with_head =
+        build_plan(checkpoint_, options_.key_format, options_.value_format, {}, draft_files_->checkpoint());
+    MemoryPlan memory = memory_for(with_head);
+    const bool displaces =
+        memory_.fits() && (!memory.fits() || (memory.offloads_products() && !memory_.offloads_products()));
+    if (!draft_files_->is_optional() || !displaces) {
+      plan_ = std::move(with_head);
+      memory_ = std::move(memory);
+      memory_.model.plan = &plan_;
+      return;
+    }
+    obstacle = "it does not fit beside the model";
+  } catch (const Error& error) {
+    if (!draft_files_->is_optional()) throw;
+    obstacle = error.what();
+  }
+  memory_.note = "the drafting head is left out: " + obstacle;
+  draft_files_->leave_out();
 }
 
 void Model::size_for_texts() {
@@ -95,11 +117,11 @@ void Model::require_generation() const {
        reranks ? "a reranker" : "an embedding model", reranks ? "rerank" : "embeddings");
 }
 
-void Model::open_draft_model() {
-  require(!options_.draft_path.empty(), "--draft model needs a draft model; name one with -md");
-  const Checkpoint& draft = draft_checkpoint_.emplace(Checkpoint::open(options_.draft_path));
+void Model::plan_draft_model() {
+  const Checkpoint& draft = *draft_files_->checkpoint();
   draft_plan_ = build_plan(draft, options_.key_format, options_.value_format);
-  require_same_vocabulary(tokenizer(), Tokenizer(draft));
+  require(draft_plan_->generates(), "the draft model {} does not generate text", draft.path().string());
+  require_same_vocabulary(tokenizer_ ? *tokenizer_ : Tokenizer(checkpoint_), Tokenizer(draft));
 }
 
 const Tokenizer& Model::tokenizer() const {
@@ -119,7 +141,7 @@ std::unique_ptr<Engine> Model::start() const {
   const Clock::time_point begun = Clock::now();
   EngineOptions options = options_.engine;
   options.check_files = [this] {
-    for (const MappedFile& file : checkpoint_.files()) file.require_unchanged();
+    for (const MappedFile* file : plan_.files) file->require_unchanged();
   };
   auto engine = std::make_unique<Engine>(*backend_, memory_.model, options, memory_.draft_model);
   options.check_files();

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
+#include "engine/drafting/draft_files.h"
 #include "engine/engine.h"
 #include "engine/memory_plan.h"
 #include "models/registry.h"
@@ -16,7 +17,8 @@ namespace sluice {
 
 struct ModelOptions {
   std::filesystem::path path;
-  std::filesystem::path draft_path;  // for DraftOptions::Source::Model
+  std::filesystem::path draft_path;  // a draft model, or a drafting head
+  std::filesystem::path head_path;   // a head that came with the model, for when none is named
   std::string device = "auto";
   BackendOptions backend;
   Format key_format = Format::F16;
@@ -53,7 +55,9 @@ class Model {
   const MemoryPlan& memory() const { return memory_; }
 
  private:
-  void open_draft_model();
+  void plan_draft_model();
+  void add_head();
+  MemoryPlan memory_for(const Plan& plan) const;
   void size_for_texts();
   int default_context() const;
 
@@ -63,7 +67,7 @@ class Model {
   Plan plan_;
   GenerationDefaults defaults_;
   std::optional<Tokenizer> tokenizer_;
-  std::optional<Checkpoint> draft_checkpoint_;
+  std::optional<DraftFiles> draft_files_;
   std::optional<Plan> draft_plan_;
   std::unique_ptr<Backend> backend_;
   MemoryPlan memory_;

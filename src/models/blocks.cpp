@@ -191,15 +191,19 @@ Value output_head(PlanBuilder& plan, Reader& model, Value x) {
   return output_head(plan, model, x, model.top().norm("output_norm"));
 }
 
-Value output_head(PlanBuilder& plan, Reader& model, Value x, RmsNorm norm) {
+Projection output_projection(Reader& model) {
   const Weights top = model.top();
   const bool tied = !top.has("output") && model.config("tie_word_embeddings", true);
   const Weight table = top.matrix("token_embd");
-  const Projection head = tied ? Projection{table} : top.projection("output");
+  Projection head = tied ? Projection{table} : top.projection("output");
   require(head.weight.rows == table.rows, "weight {} has {} rows, but {} has {}", head.weight.name, head.weight.rows,
           table.name, table.rows);
-  const Value wanted = plan.select_rows(x);                        // [outputs, width]
-  return plan.linear(plan.norm(wanted, std::move(norm)), {head});  // [outputs, vocabulary]
+  return head;
+}
+
+Value output_head(PlanBuilder& plan, Reader& model, Value x, Norm norm) {
+  const Value wanted = plan.select_rows(x);                                            // [outputs, width]
+  return plan.linear(plan.norm(wanted, std::move(norm)), {output_projection(model)});  // [outputs, vocabulary]
 }
 
 }  // namespace sluice::models

@@ -70,7 +70,10 @@ std::vector<std::vector<float>> read_taps(const Layer& layer, std::string_view n
 // x + down(silu(gate(norm(x))) * up(norm(x)))
 Value gated_feed_forward(PlanBuilder& plan, const Layer& layer, Value x, std::string_view norm = "ffn_norm");
 
-// [outputs, vocabulary]. A model with no output matrix uses its embeddings.
+// A model with no output matrix uses its embeddings.
+Projection output_projection(Reader& model);
+
+// [outputs, vocabulary]
 Value output_head(PlanBuilder& plan, Reader& model, Value x);
 Value output_head(PlanBuilder& plan, Reader& model, Value x, RmsNorm norm);
 

@@ -57,6 +57,7 @@ struct Family {
   // Appends the forward pass to the plan, and returns the logits, or with Reader::embedding the vectors or scores.
   Value (*forward)(PlanBuilder& plan, Reader& model) = nullptr;
   bool may_have_experts = false;
+  bool runs_drafting_head = false;  // given Reader::head, `forward` adds a Draft pass and returns its logits
   bool may_embed = false;
   FolderLayout folder;
   GgufAliases gguf;

@@ -97,6 +97,9 @@ class Reader {
   // None for a model that generates text.
   const std::optional<EmbeddingInfo>& embedding() const { return embedding_; }
   void set_embedding(std::optional<EmbeddingInfo> embedding) { embedding_ = std::move(embedding); }
+  // The reader of the checkpoint that has the drafting head, which may be this one. Null if there is to be none.
+  Reader* head() const { return head_; }
+  void set_head(Reader* head) { head_ = head; }
   const Settings& settings() const { return contents_.settings; }
   const Tensors& tensors() const { return contents_.tensors; }
 
@@ -162,6 +165,7 @@ class Reader {
   std::string architecture_;
   NamedContents contents_;
   std::optional<EmbeddingInfo> embedding_;
+  Reader* head_ = nullptr;
   std::set<std::string> used_settings_;
   std::set<std::string> used_tensors_;
 };

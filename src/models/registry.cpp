@@ -5,6 +5,7 @@
 
 #include "checkpoint/conversion.h"
 #include "checkpoint/printable.h"
+#include "models/drafting_head.h"
 #include "models/family.h"
 #include "models/reader.h"
 #include "models/rope.h"
@@ -145,8 +146,17 @@ GenerationDefaults generation_defaults(const Checkpoint& checkpoint) {
   return defaults;
 }
 
-Plan build_plan(const Checkpoint& checkpoint, Format key_format, Format value_format,
-                const EmbeddingOptions& embedding) {
+HeadPresence drafting_head_in(const Checkpoint& checkpoint) {
+  return with_reader(checkpoint, [&](Reader& model) {
+    if (!model.family().runs_drafting_head || !models::has_prediction_layer(model)) return HeadPresence::None;
+    const auto first = model.tensors().lower_bound("blk.0.");
+    return first != model.tensors().end() && first->first.starts_with("blk.0.") ? HeadPresence::WithModel
+                                                                                : HeadPresence::Alone;
+  });
+}
+
+Plan build_plan(const Checkpoint& checkpoint, Format key_format, Format value_format, const EmbeddingOptions& embedding,
+                const Checkpoint* head) {
   return with_reader(checkpoint, [&](Reader& model) {
     require_plain_weights(model);
     require(model.family().may_have_experts || model.get<int>("expert_count", 0) == 0,
@@ -157,10 +167,21 @@ Plan build_plan(const Checkpoint& checkpoint, Format key_format, Format value_fo
     require(!model.embedding() || model.family().may_embed,
             "sluice's {} only generates text, and does not pool it into vectors or scores", model.architecture());
 
+    std::optional<Reader> apart;
+    if (head != nullptr) {
+      require(model.family().runs_drafting_head, "sluice runs no drafting head for {} models", model.architecture());
+      if (head != &checkpoint) apart.emplace(open_reader(*head));
+      model.set_head(apart ? &*apart : &model);
+    }
+
     PlanBuilder plan(key_format, value_format);
     const Value result = model.family().forward(plan, model);
     model.require_all_used();
-    return model.embedding() ? std::move(plan).finish_with_vectors(result) : std::move(plan).finish(result);
+    Plan done = model.embedding() ? std::move(plan).finish_with_vectors(result) : std::move(plan).finish(result);
+    for (const MappedFile& file : checkpoint.files()) done.files.push_back(&file);
+    if (!apart) return done;
+    for (const MappedFile& file : head->files()) done.files.push_back(&file);
+    return done;
   });
 }
 

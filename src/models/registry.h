@@ -44,10 +44,15 @@ ModelInfo describe(const Checkpoint& checkpoint, const EmbeddingOptions& embeddi
 
 GenerationDefaults generation_defaults(const Checkpoint& checkpoint);
 
+// Whether a checkpoint has a drafting head that sluice runs.
+enum class HeadPresence { None, WithModel, Alone };
+HeadPresence drafting_head_in(const Checkpoint& checkpoint);
+
 // The model's forward pass, with keys and values cached in the given formats. It reads only norms, biases and the few
 // matrices that it must transpose.
 // Fails, naming it, on anything in the checkpoint that would change the result and that the plan does not use.
+// With a `head`, which may be the checkpoint itself, the plan has a Draft pass.
 Plan build_plan(const Checkpoint& checkpoint, Format key_format = Format::F16, Format value_format = Format::F16,
-                const EmbeddingOptions& embedding = {});
+                const EmbeddingOptions& embedding = {}, const Checkpoint* head = nullptr);
 
 }  // namespace sluice

@@ -41,7 +41,7 @@ void check_rows(const Plan& plan) {
     const ValueInfo::Rows rows = plan[*op.result.value].rows;
     require(std::ranges::all_of(op.reads, [&](Value read) { return plan[read].rows == rows; }),
             "a plan mixes the rows of tokens with those of outputs");
-    require(rows == ValueInfo::Rows::Tokens || op.cache != OpProperties::Cache::Filled,
+    require(rows == ValueInfo::Rows::Tokens || op.reach != OpProperties::Reach::FillsCache,
             "a plan fills its cache from its outputs alone");
   }
 }
@@ -119,6 +119,8 @@ Value PlanBuilder::linear(Input in, std::vector<Projection> parts, LinearOptions
 
 // Where the cut would go through a block, the columns become F32.
 Weight PlanBuilder::columns_of(const Weight& weight, int64_t first, int64_t count) {
+  // Two passes share one copy.
+  if (const auto found = cut_weights_.find({weight.data, first}); found != cut_weights_.end()) return found->second;
   const int block = traits(weight.format).block_weights;
   const bool whole_blocks = first % block == 0 && count % block == 0;
   Weight part = weight;
@@ -132,7 +134,7 @@ Weight PlanBuilder::columns_of(const Weight& weight, int64_t first, int64_t coun
     from += stored_bytes(part.format, first);
     bytes.insert(bytes.end(), from, from + part.row_bytes());
   }
-  return own(part, std::move(bytes));
+  return cut_weights_[{weight.data, first}] = own(part, std::move(bytes));
 }
 
 // As two products, each of which applies its own norm.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -83,8 +84,10 @@ class PlanBuilder {
   Queries rope_and_store_latent(Value queries, Value latent, Norm norm, Rope rope);
   // The window is that of the cache's retention.
   Value attention(const Queries& queries, AttentionOptions options = {});
-  // These three declare their slots.
+  // These four declare their slots.
   Value short_convolution(Value in, std::vector<std::vector<float>> taps, ConvolutionOptions options = {});
+  // Each token gets the row of the token before it, and the first gets zeros.
+  Value previous_row(Value in);
   Value gated_delta(Value qkv, Value gates, const DeltaHeads& heads, std::vector<float> decay_rates);
   Value selective_scan(Value in, Value steps, const ScanHeads& heads, std::vector<float> decay_rates,
                        std::vector<float> skips);
@@ -123,6 +126,7 @@ class PlanBuilder {
 
   Format key_format_;
   Format value_format_;
+  std::map<std::pair<const std::byte*, int64_t>, Weight> cut_weights_;  // by the whole and the first column
   Pass pass_;
   Plan plan_;
 };

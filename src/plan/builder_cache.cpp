@@ -140,6 +140,11 @@ Value PlanBuilder::short_convolution(Value in, std::vector<std::vector<float>> t
   return out;
 }
 
+Value PlanBuilder::previous_row(Value in) {
+  return short_convolution(in, {std::vector<float>(width(in), 1), std::vector<float>(width(in), 0)},
+                           {.activation = Activation::Identity});
+}
+
 Value PlanBuilder::gated_delta(Value qkv, Value gates, const DeltaHeads& heads, std::vector<float> decay_rates) {
   const int64_t values = int64_t{heads.values} * heads.value_size;
   require(heads.keys > 0 && heads.values % heads.keys == 0 &&

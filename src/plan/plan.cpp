@@ -18,7 +18,10 @@ int Plan::layer_of(int op) const {
 
 bool Plan::has_state() const { return std::ranges::count(pools, Retention::Rule::State, &Retention::rule) > 0; }
 
-bool Plan::needs_whole_runs() const { return !generates(); }
+bool Plan::needs_whole_runs() const {
+  return std::ranges::any_of((*this)[text().ops],
+                             [](const Op& op) { return properties(op).reach == OpProperties::Reach::WholeRun; });
+}
 
 int Plan::output_width() const { return (*this)[properties(ops[text().ops.end - 1]).reads.front()].width; }
 

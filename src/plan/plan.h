@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "base/mapped_file.h"
 #include "plan/ops.h"
 #include "plan/retention.h"
 
@@ -61,6 +62,8 @@ struct Plan {
   std::vector<CacheSlot> slots;
   // Slots with the same retention share page ids, and so one page table a sequence.
   std::vector<Retention> pools;
+  // Where the weights lie. A back end that has copied some may release their pages.
+  std::vector<const MappedFile*> files;
   // The bytes of weights that the checkpoint has in another arrangement.
   std::vector<std::shared_ptr<const std::vector<std::byte>>> rearranged;
 

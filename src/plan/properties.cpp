@@ -4,7 +4,7 @@ namespace sluice {
 namespace {
 
 using Result = OpProperties::Result;
-using Cache = OpProperties::Cache;
+using Reach = OpProperties::Reach;
 using Matrices = OpProperties::Matrices;
 using Use = Matrices::Use;
 
@@ -13,73 +13,78 @@ void append(OpProperties::Weights& list, const std::vector<Weight>& weights) {
 }
 
 OpProperties of(const Embed& op) {
-  return {{}, Result::over(op.residual, op.out), Cache::Untouched, {Use::LookedUp, {&op.table}}};
+  return {{}, Result::over(op.residual, op.out), Reach::Rows, {Use::LookedUp, {&op.table}}};
 }
 
-OpProperties of(const Feed& op) { return {{}, Result::fresh(op.out), Cache::Untouched, Matrices::none()}; }
+OpProperties of(const Feed& op) { return {{}, Result::fresh(op.out), Reach::Rows, Matrices::none()}; }
 
 OpProperties of(const Linear& op) {
   OpProperties::Weights weights;
   for (const Projection& part : op.parts) weights.push_back(&part.weight);
-  return {{op.in.value}, Result::over(op.residual, op.out), Cache::Untouched, {Use::Multiplied, weights}};
+  return {{op.in.value}, Result::over(op.residual, op.out), Reach::Rows, {Use::Multiplied, weights}};
 }
 
 OpProperties of(const GatedLinear& op) {
-  return {{op.in.value}, Result::fresh(op.out), Cache::Untouched, {Use::Multiplied, {&op.gate, &op.up}}};
+  return {{op.in.value}, Result::fresh(op.out), Reach::Rows, {Use::Multiplied, {&op.gate, &op.up}}};
 }
 
 OpProperties of(const HeadLinear& op) {
   OpProperties::Weights weights;
   append(weights, op.matrices);
-  return {{op.in}, Result::fresh(op.out), Cache::Untouched, {Use::Multiplied, weights}};
+  return {{op.in}, Result::fresh(op.out), Reach::Rows, {Use::Multiplied, weights}};
 }
 
 OpProperties of(const Combine& op) {
   OpProperties::Values reads{op.in};
   if (op.gate) reads.push_back(*op.gate);
-  return {reads, Result::over(op.residual, op.out), Cache::Untouched, Matrices::none()};
+  return {reads, Result::over(op.residual, op.out), Reach::Rows, Matrices::none()};
 }
 
-OpProperties of(const Route& op) { return {{op.logits}, Result::fresh(op.out), Cache::Untouched, Matrices::none()}; }
+OpProperties of(const Route& op) { return {{op.logits}, Result::fresh(op.out), Reach::Rows, Matrices::none()}; }
 
 OpProperties of(const Experts& op) {
   OpProperties::Weights weights;
   for (const ExpertWeights* each : {&op.gate, &op.up, &op.down}) append(weights, each->matrices);
-  return {
-      {op.in.value, op.routes}, Result::after_reading(op.residual, op.out), Cache::Untouched, {Use::Routed, weights}};
+  return {{op.in.value, op.routes}, Result::after_reading(op.residual, op.out), Reach::Rows, {Use::Routed, weights}};
 }
 
 OpProperties of(const RopeAndStore& op) {
-  return {{op.qkv}, Result::fresh(op.out), op.stores ? Cache::Filled : Cache::Untouched, Matrices::none()};
+  return {{op.qkv}, Result::fresh(op.out), op.stores ? Reach::FillsCache : Reach::Rows, Matrices::none()};
 }
 
 OpProperties of(const RopeAndStoreLatent& op) {
-  return {{op.queries, op.latent}, Result::fresh(op.out), Cache::Filled, Matrices::none()};
+  return {{op.queries, op.latent}, Result::fresh(op.out), Reach::FillsCache, Matrices::none()};
 }
 
-OpProperties of(const Attention& op) { return {{op.queries}, Result::fresh(op.out), Cache::Read, Matrices::none()}; }
+OpProperties of(const Attention& op) {
+  const Reach reach = op.visibility == Visibility::Run ? Reach::WholeRun : Reach::ReadsCache;
+  return {{op.queries}, Result::fresh(op.out), reach, Matrices::none()};
+}
 
-OpProperties of(const Hadamard& op) { return {{op.in}, Result::fresh(op.out), Cache::Untouched, Matrices::none()}; }
+OpProperties of(const Hadamard& op) { return {{op.in}, Result::fresh(op.out), Reach::Rows, Matrices::none()}; }
 
 OpProperties of(const ShortConvolution& op) {
-  return {{op.in}, Result::fresh(op.out), Cache::Filled, Matrices::none()};
+  return {{op.in}, Result::fresh(op.out), Reach::FillsCache, Matrices::none()};
 }
 
 OpProperties of(const GatedDelta& op) {
-  return {{op.qkv, op.gates}, Result::fresh(op.out), Cache::Filled, Matrices::none()};
+  return {{op.qkv, op.gates}, Result::fresh(op.out), Reach::FillsCache, Matrices::none()};
 }
 
 OpProperties of(const SelectiveScan& op) {
-  return {{op.in, op.steps}, Result::fresh(op.out), Cache::Filled, Matrices::none()};
+  return {{op.in, op.steps}, Result::fresh(op.out), Reach::FillsCache, Matrices::none()};
 }
 
-OpProperties of(const Pool& op) { return {{op.in}, Result::fresh(op.out), Cache::Untouched, Matrices::none()}; }
+OpProperties of(const Pool& op) {
+  return {
+      {op.in}, Result::fresh(op.out), op.kind == Pool::Kind::Last ? Reach::Rows : Reach::WholeRun, Matrices::none()};
+}
 
-OpProperties of(const SelectRows& op) { return {{op.in}, Result::fresh(op.out), Cache::Untouched, Matrices::none()}; }
+OpProperties of(const SelectRows& op) { return {{op.in}, Result::fresh(op.out), Reach::Rows, Matrices::none()}; }
 
-OpProperties of(const Emit& op) { return {{op.in}, Result::none(), Cache::Untouched, Matrices::none()}; }
+OpProperties of(const Emit& op) { return {{op.in}, Result::none(), Reach::Rows, Matrices::none()}; }
 
-OpProperties of(const Sample& op) { return {{op.logits}, Result::none(), Cache::Untouched, Matrices::none()}; }
+OpProperties of(const Sample& op) { return {{op.logits}, Result::none(), Reach::Rows, Matrices::none()}; }
 
 }  // namespace
 

@@ -29,7 +29,13 @@ struct OpProperties {
     bool may_overwrite_input;
   };
 
-  enum class Cache { Untouched, Read, Filled };
+  // What a row of the result depends on, or leaves behind.
+  enum class Reach {
+    Rows,  // one row of each input
+    ReadsCache,
+    FillsCache,
+    WholeRun,  // also the rows after it, or all before it, so a text cannot be cut into runs
+  };
 
   // What the op does with weights that are large enough to place, repack or count.
   struct Matrices {
@@ -42,14 +48,14 @@ struct OpProperties {
     Weights weights;
   };
 
-  OpProperties(Values inputs, Result where, Cache cache_use, Matrices used)
-      : reads(std::move(inputs)), result(where), cache(cache_use), matrices(std::move(used)) {
+  OpProperties(Values inputs, Result where, Reach how_far, Matrices used)
+      : reads(std::move(inputs)), result(where), reach(how_far), matrices(std::move(used)) {
     if (result.residual) reads.push_back(*result.residual);
   }
 
   Values reads;  // the residual last
   Result result;
-  Cache cache;
+  Reach reach;
   Matrices matrices;
 };
 

@@ -8,6 +8,7 @@
 
 #include "checkpoint/hub/hub.h"
 #include "engine/model.h"
+#include "setup/drafting.h"
 #include "setup/option_table.h"
 #include "text/chat/codec.h"
 
@@ -19,13 +20,6 @@ struct ModelSource {
   hub::PullOptions hub;
 
   bool empty() const { return path.empty() && repository.empty(); }
-};
-
-struct DraftArguments {
-  std::string source;  // empty: the draft model if there is one, or else lookup
-  std::string model;
-  int min_tokens = 0;
-  std::optional<int> max_tokens;
 };
 
 // Most rows set `options` itself. The rest is what depends on other options, which model_options settles.

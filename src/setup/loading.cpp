@@ -1,7 +1,6 @@
 #include "setup/loading.h"
 
 #include <algorithm>
-#include <charconv>
 #include <climits>
 
 #include "base/log.h"
@@ -10,36 +9,6 @@ namespace sluice {
 namespace {
 
 constexpr const char* kBareTemplate = "{% for message in messages %}{{ message.content }}{% endfor %}";
-
-std::optional<int> to_integer(std::string_view text) {
-  int value = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  return error == std::errc{} && end == text.data() + text.size() ? std::optional(value) : std::nullopt;
-}
-
-DraftOptions draft_options(const DraftArguments& arguments) {
-  DraftOptions options{.source = arguments.model.empty() ? DraftOptions::Source::Lookup : DraftOptions::Source::Model,
-                       .min_tokens = arguments.min_tokens};
-  // In llama.cpp, --draft N is --draft-max N.
-  const std::optional<int> length = to_integer(arguments.source);
-  options.max_tokens = arguments.max_tokens.value_or(length.value_or(std::max(options.max_tokens, options.min_tokens)));
-  if (length || arguments.source.empty()) return options;
-
-  require(arguments.source != "mtp",
-          "--draft mtp is not supported: sluice does not run a model's multi-token-prediction head; use lookup or -md");
-  if (arguments.source == "none") {
-    options.source = DraftOptions::Source::None;
-  } else if (arguments.source == "lookup") {
-    options.source = DraftOptions::Source::Lookup;
-  } else {
-    require(arguments.source == "model", "--draft takes none, lookup or model, not '{}'", arguments.source);
-    options.source = DraftOptions::Source::Model;
-  }
-  if (!arguments.model.empty() && options.source != DraftOptions::Source::Model) {
-    log::info("-md has no effect with --draft {}", arguments.source);
-  }
-  return options;
-}
 
 }  // namespace
 

@@ -122,20 +122,6 @@ void declare_placement(OptionTable& table, ModelArguments& model) {
             "Who computes those in RAM");
 }
 
-void declare_drafting(OptionTable& table, DraftArguments& draft) {
-  table.heading("Drafting");
-  table.add("--draft", "SOURCE", draft.source, "none, lookup (default) or model").offers("none|lookup|model");
-  table.add("-md,--model-draft,--spec-draft-model", "PATH", draft.model, "A smaller model with the same vocabulary")
-      .key("draft_path")
-      .variable("LLAMA_ARG_SPEC_DRAFT_MODEL");
-  table
-      .add("--draft-min,--draft-n-min,--spec-draft-n-min", "N", draft.min_tokens,
-           "Draft this many even where it does not pay")
-      .variable("LLAMA_ARG_SPEC_DRAFT_N_MIN");
-  table.add("--draft-max,--draft-n,--spec-draft-n-max", "N", draft.max_tokens, "Draft at most this many (default 15)")
-      .variable("LLAMA_ARG_SPEC_DRAFT_N_MAX");
-}
-
 void declare_embedding(OptionTable& table, EmbeddingOptions& embedding) {
   table.heading("Embeddings and reranking (the model's files normally tell)");
   table.add("--embeddings,--embedding", "", embedding.required, "The model must give vectors or scores")

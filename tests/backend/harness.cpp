@@ -88,7 +88,8 @@ Driver::Driver(Backend& backend, reference::Rounding rounding, const Plan& plan,
                 .prompt_rows = room.prompt_rows,
                 .generated_rows = room.generated_rows,
                 .outputs = std::max(room.prompt_rows, room.generated_rows),
-                .offload = room.offload};
+                .offload = room.offload,
+                .draft_rows = room.generated_rows};
   int used = 0;
   for (const auto& text : texts) {
     const int pages = ceil_div(static_cast<int>(text.size()), kPageTokens);

@@ -80,7 +80,3 @@ def test_a_quantized_recurrent_model_keeps_its_bits_at_each_draft_length(sluice,
         replies = ask_all(serve("--draft-min", length, "--draft-max", length, model=model), bodies)
         assert choices(replies) == expected
         assert_some_accepted_and_some_rejected(replies)
-
-
-def test_a_prediction_head_is_refused_by_name(sluice, tiny):
-    assert "multi-token-prediction head" in sluice.fails("run", "-m", tiny, "-p", "hi", "--draft", "mtp")

@@ -189,7 +189,7 @@ TEST(Builder, KeepsTokensAndOutputsApart) {
 
 // Each property must be given.
 static_assert(!std::is_default_constructible_v<OpProperties::Matrices>);
-static_assert(!std::is_constructible_v<OpProperties, OpProperties::Values, OpProperties::Result, OpProperties::Cache>);
+static_assert(!std::is_constructible_v<OpProperties, OpProperties::Values, OpProperties::Result, OpProperties::Reach>);
 
 TEST(Builder, RecordsLayersAndPasses) {
   PlanBuilder plan;

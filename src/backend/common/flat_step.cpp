@@ -15,7 +15,7 @@ Flattener::Flattener(const Plan& plan, const Limits& limits)
       drafts_(limits.sequences) {
   for (const Pass& pass : plan.passes) {
     OpRange ops = pass.ops;
-    while (ops.end > ops.begin && properties(plan.ops[ops.end - 1]).cache != OpProperties::Cache::Filled) --ops.end;
+    while (ops.end > ops.begin && properties(plan.ops[ops.end - 1]).reach != OpProperties::Reach::FillsCache) --ops.end;
     ops_that_fill_cache_.push_back(ops);
   }
   flat_.runs.reserve(limits.sequences);

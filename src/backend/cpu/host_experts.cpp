@@ -23,7 +23,7 @@ ExpertWeights subset(const ExpertWeights& all, const std::vector<int>& experts) 
 }
 
 Plan plan_of(const Plan& whole, const std::map<int, std::vector<int>>& experts) {
-  Plan plan{.buffers = kBuffers};
+  Plan plan{.buffers = kBuffers, .files = whole.files};
   const auto value = [&](Buffer buffer, int width) {
     plan.values.push_back({.width = width, .buffer = buffer});
     return Value{static_cast<int>(plan.values.size()) - 1};

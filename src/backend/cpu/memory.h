@@ -47,19 +47,4 @@ class Carver {
   int64_t used_ = 0;
 };
 
-// The files that this process has mapped read-only. Their pages can be let go at any time: a later read finds them in
-// the file again.
-class FileMappings {
- public:
-  FileMappings();
-
-  // Takes the bytes, and their neighbours in the file, out of resident memory. Leaves other kinds of memory alone.
-  void release(const std::byte* data, int64_t bytes) const;
-  // The same for the whole file in which `data` lies.
-  void release_file(const std::byte* data) const;
-
- private:
-  std::vector<std::pair<uintptr_t, uintptr_t>> ranges_;
-};
-
 }  // namespace sluice::cpu

@@ -1,6 +1,7 @@
 #include "backend/cpu/weights.h"
 
 #include <algorithm>
+#include <functional>
 #include <set>
 
 #include "backend/cpu/layout.h"
@@ -35,7 +36,15 @@ void pack_panel(const Weight& weight, int64_t first_row, std::byte* panel) {
   }
 }
 
-void repack(const Weight& weight, std::byte* panels, const FileMappings& files, ThreadPool& pool) {
+void release(const Plan& plan, std::span<const std::byte> bytes) {
+  for (const MappedFile* file : plan.files) {
+    const std::span<const std::byte> all = file->bytes();
+    if (!std::less{}(bytes.data(), all.data()) && std::less{}(bytes.data(), all.data() + all.size()))
+      file->release(bytes);
+  }
+}
+
+void repack(const Weight& weight, std::byte* panels, const Plan& plan, ThreadPool& pool) {
   const auto pack = visit_tile(weight.format, []<class Tile>(std::type_identity<Tile>) { return &pack_panel<Tile>; });
   const int64_t count = ceil_div(weight.rows, kPanelRows);
   const int64_t bytes = panel_bytes(weight);
@@ -47,7 +56,8 @@ void repack(const Weight& weight, std::byte* panels, const FileMappings& files, 
         pack(weight, panel * kPanelRows, panels + panel * bytes);
       }
     });
-    files.release(weight.row(first * kPanelRows), length * kPanelRows * weight.row_bytes());
+    const int64_t rows = std::min(length * kPanelRows, weight.rows - first * kPanelRows);
+    release(plan, std::span(weight.row(first * kPanelRows), rows * weight.row_bytes()));
   }
 }
 
@@ -85,12 +95,11 @@ int64_t Weights::bytes(const Plan& plan) {
 
 Weights::Weights(const Plan& plan, ThreadPool& pool)
     : placement_(place(plan)), region_(placement_.bytes, Region::Pages::Huge) {
-  const FileMappings files;
   for (const Weight* weight : placement_.weights) {
-    repack(*weight, region_.data() + placement_.offsets.at(key(*weight)), files, pool);
+    repack(*weight, region_.data() + placement_.offsets.at(key(*weight)), plan, pool);
   }
   // The header too, which is mostly a vocabulary that the tokenizer has copied.
-  if (!placement_.weights.empty()) files.release_file(placement_.weights.front()->data);
+  for (const MappedFile* file : plan.files) file->release(file->bytes());
 }
 
 Panels Weights::operator[](const Weight& weight) const {

@@ -16,7 +16,9 @@ class Offloaded;
 
 // Generated steps are padded to these sizes, and each size has one graph.
 constexpr int bucket_for(int rows) {
+  constexpr int kLargestExact = 8;  // a short draft has no padding, whose rows would be routed to experts too
   constexpr int kLargestPower = 64;
+  if (rows <= kLargestExact) return rows;
   return rows <= kLargestPower ? static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows)))
                                : round_up(rows, kLargestPower);
 }

@@ -110,16 +110,15 @@ class ExpertLayer {
   void launch(const Batch& batch) const {
     const int tokens = out_.rows(batch);
     const bool prefill = out_.is_prefill(batch);
-    const int block_rows =
-        prefill ? kGemmBlockRows : std::min(gemv_block_rows(batch.queue.gpu, tokens), kGemvBlockRows);
+    const bool direct = is_direct(batch);
+    int block_rows = prefill ? kGemmBlockRows : std::min(gemv_block_rows(batch.queue.gpu, tokens), kGemvBlockRows);
+    if (direct) block_rows = 1;
     const int blocks = GroupArgs::blocks_for(tokens * used_, experts_, block_rows);
     const auto in_lines = [&](std::byte* data, int width) {
       return Operand{data, std::countr_zero(static_cast<unsigned>(block_rows)), round_up(width, kSlabColumns)};
     };
     const Operand hidden = in_lines(hidden_, hidden_width_);
 
-    // A single token's routes already say whose each block is, and every block normalises the same row.
-    const bool direct = in_.normalizes_in_product(batch);
     const Assignments assignments{routes_.floats(), tokens, used_, direct ? nullptr : lines_};
     const bool generated = batch.shape.role == Role::Generated;
     if (generated && counts_ != nullptr) count_assignments(batch.queue, {assignments, batch.of(out_.extent), counts_});
@@ -133,7 +132,7 @@ class ExpertLayer {
     ProductArgs product{.matrix = cpu ? resident_gated_ : gated_,
                         .in = in_lines(inputs_, in_.operand().width),
                         .tokens = blocks * block_rows,
-                        .blocks = direct ? ExpertBlocks{routes_.floats()}
+                        .blocks = direct ? ExpertBlocks{.experts = routes_.floats(), .routes_per_token = used_}
                                          : ExpertBlocks{block_experts_, block_tokens_, filled_blocks_}};
     if (!direct) {
       group_by_expert(batch.queue,
@@ -141,6 +140,8 @@ class ExpertLayer {
       in_.prepare(batch);
       scatter_to_lines(batch.queue, {assignments, in_.operand().operand(batch), product.in, in_.operand().token_scales,
                                      line_scales_});
+    } else if (tokens > 1) {
+      in_.prepare(batch);  // for later products of the same input, unless an earlier one has
     }
 
     product.epilogue =
@@ -172,6 +173,14 @@ class ExpertLayer {
   }
 
  private:
+  // Few tokens seldom share an expert, so they are not grouped: each route is a block, which normalises its own row.
+  bool is_direct(const Batch& batch) const {
+    const int tokens = out_.rows(batch);
+    if (tokens == 1) return in_.normalizes_in_product(batch);
+    return fuses_gate_ && !out_.is_prefill(batch) && gemv_can_normalize(1, in_.operand().width) &&
+           tokens <= kGemvBlockRows && 2 * tokens * used_ <= batch.queue.gpu.multiprocessors;
+  }
+
   int gate_and_up_width() const { return has_gate_ ? 2 * hidden_width_ : hidden_width_; }
 
   void reserve(Activations& activations, int64_t lines) {

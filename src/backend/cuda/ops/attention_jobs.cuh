@@ -75,19 +75,27 @@ SLUICE_DEVICE Job job_of_team(const Heads& heads, int team, int team_heads) {
   return job;
 }
 
-// Numbers the jobs of all sequences, so that blocks share them evenly however ragged the batch is.
+// Numbers the jobs of all sequences, so that blocks share them evenly however ragged the batch is. The tokens of a
+// draft read the same keys, so their jobs take turns: those for one segment then run together, and find it in the L2
+// cache.
 template <class Shape>
 class JobList {
  public:
   SLUICE_DEVICE explicit JobList(const DecodeArgs& args) : args_(args) {
+    const Sequences& sequences = args.attention.sequences;
     const int lane = lane_index();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int sequence = half * 32 + lane;
-      const NewTokens span =
-          sequence < args.sequences ? args.attention.sequences[args.first_sequence + sequence] : NewTokens{};
+      const bool present = half * 32 + lane < args.sequences;
+      const int sequence = args.first_sequence + half * 32 + lane;
+      const NewTokens span = present ? sequences[sequence] : NewTokens{};
+      const int table = present && sequences.tables != nullptr ? sequences.tables[sequence] : -1 - lane;
       totals_[half] = span.total();
-      int end = span.count > 0 ? Segments<Shape>(args, span.total()).count() * args.teams : 0;
+      const int jobs = span.count > 0 ? Segments<Shape>(args, span.total()).count() * args.teams : 0;
+      const bool same_table = __shfl_up_sync(kAllLanes, table, 1) == table;
+      const bool same_jobs = __shfl_up_sync(kAllLanes, jobs, 1) == jobs;
+      leaders_[half] = __ballot_sync(kAllLanes, lane == 0 || !same_table || !same_jobs);
+      int end = jobs;
 #pragma unroll
       for (int distance = 1; distance < 32; distance *= 2) {
         const int before = __shfl_up_sync(kAllLanes, end, distance);
@@ -101,15 +109,23 @@ class JobList {
   SLUICE_DEVICE int size() const { return size_; }
 
   SLUICE_DEVICE Job operator[](int index) const {
-    const int own =
+    const int found =
         __popc(__ballot_sync(kAllLanes, ends_[0] <= index)) + __popc(__ballot_sync(kAllLanes, ends_[1] <= index));
-    const auto of_sequence = [&](const int(&values)[2]) {
-      return __shfl_sync(kAllLanes, own < 32 ? values[0] : values[1], own % 32);
+    const auto of_lane = [&](const int(&values)[2], int lane) {
+      return __shfl_sync(kAllLanes, found < 32 ? values[0] : values[1], lane);
     };
-    const Segments<Shape> segments(args_, of_sequence(totals_));
-    const int from_last = of_sequence(ends_) - 1 - index;
+    // Lanes [first, end) of its half take turns.
+    const unsigned leaders = found < 32 ? leaders_[0] : leaders_[1];
+    const unsigned up_to_found = kAllLanes >> (31 - found % 32);
+    const int first = 31 - __clz(leaders & up_to_found);
+    const int end = (leaders & ~up_to_found) != 0 ? __ffs(leaders & ~up_to_found) - 1 : 32;
+    const unsigned from_end = of_lane(ends_, end - 1) - 1 - index;
+    const int from_last = from_end / (end - first);
+    const int lane = end - 1 - (from_end - from_last * (end - first));
+
+    const Segments<Shape> segments(args_, of_lane(totals_, lane));
     Job job = job_of_team(args_.attention.heads, from_last % args_.teams, Shape::kTeamHeads);
-    job.sequence = args_.first_sequence + own;
+    job.sequence = args_.first_sequence + found / 32 * 32 + lane;
     job.row = job.sequence;
     job.segments = segments.count();
     job.segment = job.segments - 1 - from_last / args_.teams;
@@ -123,6 +139,7 @@ class JobList {
   const DecodeArgs& args_;
   int totals_[2];
   int ends_[2];
+  unsigned leaders_[2];  // the lanes whose jobs do not take turns with those of the lane before
   int size_ = 0;
 };
 

@@ -15,8 +15,10 @@ struct TokenBlock {
   SLUICE_DEVICE TokenBlock(const ProductArgs& args, int index, bool dense = false)
       : begin(index << args.in.block_shift), end(min(begin + args.in.block_rows(), args.tokens)) {
     if (dense || args.blocks.experts == nullptr) return;
+    const float* listed =
+        args.blocks.experts + index + args.blocks.token_of_block(index) * args.blocks.routes_per_token;
     if (!args.blocks.settled) wait_for_previous_kernel();
-    expert = static_cast<int>(__ldcg(args.blocks.experts + index));
+    expert = static_cast<int>(__ldcg(listed));
     if (args.blocks.tokens != nullptr) end = begin + __ldcg(args.blocks.tokens + index);
     std::byte* const* tiles = args.matrix.parts[0].expert_tiles;
     if (tiles != nullptr && !empty() && tiles[expert] == nullptr) end = begin;

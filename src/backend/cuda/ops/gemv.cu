@@ -246,9 +246,10 @@ __global__ void __maxnreg__(register_limit(kGroups)) gemv_kernel(const __grid_co
   stage_codebook<kWarps * 32, Known>(part);
   if (normalizes && threadIdx.x < RowNormalizer::kThreads) {
     const RowNormalizer normalizer(args.source);
+    const int token = kDense ? 0 : kept_uniform(product.blocks.token_of_block(blockIdx.y));
     wait_for_previous_kernel();
     const float scale =
-        normalizer.run(0, product.matrix.slabs * kSlabColumns, [&](int column) { return normalized + 2 * column; });
+        normalizer.run(token, product.matrix.slabs * kSlabColumns, [&](int column) { return normalized + 2 * column; });
     if (threadIdx.x == 0) row_scale = scale;
     row_ready.arrive();
   }

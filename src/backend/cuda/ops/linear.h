@@ -50,6 +50,10 @@ struct ExpertBlocks {
   const int32_t* tokens = nullptr;  // null: every block is full
   const int32_t* filled = nullptr;  // how many blocks have rows, which then come first; null: not known
   bool settled = false;             // written before the previous kernel began, so they need no wait
+  // Unless 0, `experts` is a Route's output with this many a token, and each route is a block of one row.
+  int routes_per_token = 0;
+
+  constexpr int token_of_block(int block) const { return routes_per_token > 0 ? block / routes_per_token : 0; }
 };
 
 struct ProductArgs {
@@ -65,8 +69,8 @@ struct ProductArgs {
 int gemv_block_rows(const Gpu& gpu, int tokens);
 void gemv(const Queue& queue, const ProductArgs& args);
 
-// For one token, the same bits as norm() and then gemv(), in one kernel. It reads neither args.in nor
-// token scales.
+// For one token, or for one route a block, the same bits as norm() and then gemv(), in one kernel. It reads neither
+// args.in nor token scales.
 bool gemv_can_normalize(int tokens, int width);
 void gemv(const Queue& queue, const ProductArgs& args, const NormSource& source);
 

@@ -1,0 +1,57 @@
+#include "engine/drafting/draft_files.h"
+
+#include "base/error.h"
+#include "models/registry.h"
+
+namespace sluice {
+namespace {
+
+using Source = DraftOptions::Source;
+
+constexpr int kMaxDraftTokens = 64;
+
+void check(const DraftOptions& draft) {
+  require(draft.min_tokens >= 0 && draft.min_tokens <= draft.max_tokens && draft.max_tokens <= kMaxDraftTokens,
+          "--draft-min {} and --draft-max {} must be in order, from 0 to {}", draft.min_tokens, draft.max_tokens,
+          kMaxDraftTokens);
+  const double length = draft.synthetic_length.value_or(1);
+  require(length >= 1 && length <= draft.max_tokens + 1,
+          "with {} drafts a round, --spec-synth-len must be from 1 to {}, not {}", draft.max_tokens,
+          draft.max_tokens + 1, length);
+}
+
+}  // namespace
+
+DraftFiles::DraftFiles(const Checkpoint& model, const DraftOptions& options, const std::filesystem::path& named,
+                       const std::filesystem::path& beside)
+    : source_(options.source) {
+  check(options);
+  if (source_ == Source::None || source_ == Source::Lookup) return;
+  if (!named.empty()) {
+    chosen_ = &opened_.emplace(Checkpoint::open(named));
+    const bool is_head = drafting_head_in(*chosen_) == HeadPresence::Alone;
+    require(source_ != Source::Model || !is_head, "{} is a drafting head, and not a whole model; use --draft mtp",
+            named.string());
+    if (source_ == Source::Best) source_ = is_head ? Source::Head : Source::Model;
+    return;
+  }
+  require(source_ != Source::Model, "--draft model needs a draft model; name one with -md");
+  if (drafting_head_in(model) == HeadPresence::WithModel) {
+    chosen_ = &model;
+  } else if (!beside.empty()) {
+    chosen_ = &opened_.emplace(Checkpoint::open(beside));
+  }
+  require(chosen_ != nullptr || source_ == Source::Best,
+          "{} has no multi-token-prediction head that sluice runs; name a head's file with -md, or use --draft lookup",
+          model.path().string());
+  is_optional_ = chosen_ != nullptr && source_ == Source::Best;
+  source_ = chosen_ != nullptr ? Source::Head : Source::Lookup;
+}
+
+void DraftFiles::leave_out() {
+  source_ = Source::Lookup;
+  chosen_ = nullptr;
+  is_optional_ = false;
+}
+
+}  // namespace sluice
