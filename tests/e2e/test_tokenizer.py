@@ -13,54 +13,10 @@ import numpy as np
 import pytest
 import tiktoken
 from driver import ROOT
+from published_patterns import PATTERNS
 from safetensors.numpy import save_file
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
-# The patterns as each family's tokenizer.json has them.
-CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-UPPER, LOWER, LEAD = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", r"[^\r\n\p{L}\p{N}]?"
-NO_HAN_UPPER, NO_HAN_LOWER = (letters[:-1] + r"&&[^\p{Han}]]" for letters in (UPPER, LOWER))
-PATTERNS = {
-    "llama-bpe": [CONTRACTION + r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + SPACES],
-    "qwen2": [CONTRACTION + r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + SPACES],
-    "qwen35": [CONTRACTION + r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + SPACES],
-    "tekken": [f"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*" + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + SPACES],
-    "gpt-4o": [
-        f"{LEAD}{UPPER}*{LOWER}+{CONTRACTION}?|{LEAD}{UPPER}+{LOWER}*{CONTRACTION}?"
-        r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + SPACES
-    ],
-    "deepseek-v3": [
-        r"\p{N}{1,3}",
-        "[一-龥\u3040-ゟ゠-ヿ]+",
-        r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
-        r"| ?[\p{P}\p{S}]+[\r\n]*|" + SPACES,
-    ],
-    "kimi-k2": [
-        r"[\p{Han}]+|" + f"{LEAD}{NO_HAN_UPPER}*{NO_HAN_LOWER}+{CONTRACTION}?|"
-        f"{LEAD}{NO_HAN_UPPER}+{NO_HAN_LOWER}*{CONTRACTION}?" + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + SPACES
-    ],
-    "tekken-num3": [
-        f"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*"
-        r"|\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + SPACES
-    ],
-    "bailingmoe": [
-        r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
-    ],
-    "exaone-moe": [
-        CONTRACTION + r"|[^\r\n\p{L}\p{N}]?(?:\p{L}\p{M}*(?: \p{L}\p{M}*)*)+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]?"
-        r"|\s*[\r\n]|\s+(?!\S)|\s+"
-    ],
-    "seed-coder": [CONTRACTION + r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1}| ?[^\s\p{L}\p{N}\r\n]+|" + SPACES],
-    "jais-2": [
-        CONTRACTION
-        + r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|"
-        + "".join(rf"\s{{{2**power}}}(?!\S)|" for power in range(9, 1, -1))
-        + r"\s{1,2}(?!\S)|\s{1}"
-    ],
-    "bloom": [r" ?[^(\s|[.,!?…。，、।۔،])]+"],
-}
-PATTERNS["tiny_aya"] = [r"\d{1,3}(?=(?:\d{3})*\b)", *PATTERNS["gpt-4o"]]
 FRAGMENTS = [
     *"aAeEtTsſK019²٣Ⅷ.,!?'\"/_-<>|$€©▁世界。、あア가😀\0\x1c\x7f",
     *" \t\n\r\x0b\x85\xa0\u180e\u2003\u2028\u3000\u200b\u200d\ufeff",
@@ -227,16 +183,46 @@ def test_tokenizer_json(tokenize, folder, style):
     assert_same(tokenize, folder, Tokenizer.from_file(str(folder / "tokenizer.json")))
 
 
-@pytest.mark.parametrize("pre", PATTERNS)
-def test_gguf_pre_tokenizer(tokenize, make_gguf, pre):
-    reference = byte_level(pre)
-    tokens = [reference.id_to_token(index) for index in range(reference.get_vocab_size())]
-    settings = {
-        "tokenizer.ggml.tokens": tokens,
-        "tokenizer.ggml.token_type": [3] * 3 + [1] * (len(tokens) - 4) + [4],
+def gguf_settings(reference, types):
+    return {
+        "tokenizer.ggml.tokens": [reference.id_to_token(index) for index in range(reference.get_vocab_size())],
+        "tokenizer.ggml.token_type": types,
         "tokenizer.ggml.merges": [" ".join(pair) for pair in json.loads(reference.to_str())["model"]["merges"]],
     }
-    assert_same(tokenize, make_gguf(pre=pre, settings=settings), reference)
+
+
+@pytest.mark.parametrize(
+    ("pre", "further"),
+    [
+        *((pre, {}) for pre in PATTERNS),
+        ("qwen2", {"tokenizer.ggml.pre": "kormo", "tokenizer.ggml.normalizer.nfc": True}),
+    ],
+)
+def test_gguf_pre_tokenizer(tokenize, make_gguf, pre, further):
+    reference = byte_level(pre)
+    settings = gguf_settings(reference, [3] * 3 + [1] * (reference.get_vocab_size() - 4) + [4])
+    assert_same(tokenize, make_gguf(pre=pre, settings=settings | further), reference)
+
+
+@pytest.mark.parametrize(
+    ("style", "further"),
+    [
+        ("gemma", {"general.architecture": "gemma4", "tokenizer.ggml.model": "llama", "tokenizer.ggml.pre": "gemma4"}),
+        (
+            "mistral",
+            {
+                "tokenizer.ggml.pre": "domyn-small",
+                "tokenizer.ggml.add_bos_token": True,
+                "tokenizer.ggml.metaspace.prepend_scheme": "first",
+            },
+        ),
+    ],
+)
+def test_gguf_of_gemmas_kind_under_another_name(tokenize, make_gguf, style, further):
+    """The first also says that it takes no BOS, as Gemma 4's first files do."""
+    reference = STYLES[style]()
+    settings = gguf_settings(reference, [2, 3, 3] + [6] * 256 + [1] * (reference.get_vocab_size() - 259))
+    assert_same(tokenize, make_gguf(settings=settings | {"tokenizer.ggml.bos_token_id": 1} | further), reference)
 
 
 def test_tokenizer_json_with_intersections(tokenize, folder):

@@ -129,7 +129,8 @@ TokenizerSpec read_gguf_tokenizer(const Checkpoint& checkpoint) {
   TokenizerSpec spec;
   bool adds_bos = true;
   if (model == "gpt2") {
-    const PreTokenizer pre = pre_tokenizer_of(settings);
+    PreTokenizer pre = pre_tokenizer_of(settings);
+    pre.nfc = settings.get("tokenizer.ggml.normalizer.nfc", pre.nfc);
     use_pre_tokenizer(pre, spec);
     adds_bos = pre.adds_bos;
     read_merges(settings, spec);
@@ -140,6 +141,9 @@ TokenizerSpec read_gguf_tokenizer(const Checkpoint& checkpoint) {
     spec.eos = 2;
   } else if (model == "gemma4") {
     use_sentencepiece_alphabet(settings, /*prefixes_by_default=*/false, spec);
+    if (settings.get<std::string>("tokenizer.ggml.metaspace.prepend_scheme", "never") == "first") {
+      spec.pre_tokenizer.emplace_back(Prepend{std::string(kSpaceMark), Prepend::When::IfAbsentAtStartOfText});
+    }
     read_merges(settings, spec);
   } else {
     fail("the model has a tokenizer of the kind '{}', which sluice does not support", printable(model));
@@ -149,7 +153,9 @@ TokenizerSpec read_gguf_tokenizer(const Checkpoint& checkpoint) {
 
   spec.bos = special_token(settings, "bos", spec.bos);
   spec.eos = special_token(settings, "eos", spec.eos);
-  if (spec.bos && settings.get("tokenizer.ggml.add_bos_token", adds_bos)) spec.prefix = {*spec.bos};
+  // Gemma 4's first files say that it takes no BOS, without which it babbles.
+  const bool is_gemma4 = settings.get<std::string>("general.architecture", "") == "gemma4";
+  if (spec.bos && (is_gemma4 || settings.get("tokenizer.ggml.add_bos_token", adds_bos))) spec.prefix = {*spec.bos};
   if (spec.eos && settings.get("tokenizer.ggml.add_eos_token", false)) spec.suffix = {*spec.eos};
   spec.end_tokens = settings.get<std::vector<int>>("tokenizer.ggml.eos_token_ids", {});  // Ollama's
   for (const char* role : {"eot", "eom"}) {
