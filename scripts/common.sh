@@ -70,7 +70,38 @@ install_python() {
   cp "$1" "$stamp"
 }
 
-find_nvcc() { command -v "${CUDACXX:-nvcc}" || command -v /usr/local/cuda/bin/nvcc; }
+# Prints why this nvcc cannot build for this machine's driver and for GPUs of the generations given, if it cannot.
+nvcc_problem() {
+  local nvcc=$1 version driver gpu
+  shift
+  version=$("$nvcc" --version | sed -n 's/.*release \([0-9]*\.[0-9]*\).*/\1/p')
+  driver=$({ nvidia-smi 2>/dev/null || true; } | sed -n 's/.*CUDA [A-Z ]*Version: *\([0-9]*\).*/\1/p')
+  if [[ $version ]] && ((${version%.*} * 100 + ${version#*.} < 1204)); then
+    echo "$nvcc is CUDA $version, which is too old; install a CUDA toolkit from 12.4 on"
+  elif [[ $version && $driver ]] && ((${version%.*} > driver)); then
+    echo "$nvcc is CUDA $version, and the driver supports $driver; update the driver, or install a CUDA $driver toolkit"
+  else
+    for gpu; do
+      grep -qx "sm_$gpu" <("$nvcc" --list-gpu-code) && continue
+      echo "$nvcc is too old for it; install a newer CUDA toolkit"
+      break
+    done
+  fi
+}
+
+# Prints $CUDACXX, or else the first nvcc that has no problem with the GPU generations given, or else the first of all.
+find_nvcc() {
+  local nvcc first='' toolkits=${toolkits_folder:-/usr/local} candidates
+  mapfile -t candidates < <(printf '%s\n' "$toolkits"/cuda-*/bin/nvcc | sort -rV)
+  candidates=(nvcc "$toolkits/cuda/bin/nvcc" "${candidates[@]}")
+  [[ -z ${CUDACXX:-} ]] || candidates=("$CUDACXX")
+  for nvcc in "${candidates[@]}"; do
+    nvcc=$(command -v "$nvcc") || continue
+    [[ $(nvcc_problem "$nvcc" "$@") ]] || { echo "$nvcc" && return; }
+    first=${first:-$nvcc}
+  done
+  [[ $first ]] && echo "$first"
+}
 
 # This machine's NVIDIA GPUs, as 86 for compute capability 8.6.
 gpu_generations() {
@@ -80,14 +111,15 @@ gpu_generations() {
 
 # Sets `backend_options` to the CMake options for the back ends that this machine can use.
 choose_backends() {
-  local gpu nvcc architectures=''
-  for gpu in $(gpu_generations); do
+  local gpu gpus nvcc problem architectures=''
+  gpus=$(gpu_generations)
+  for gpu in $gpus; do
     if ((gpu < 80)); then
       say "warning: building without the sm_$gpu GPU: the CUDA back end needs sm_80 or later"
-    elif ! nvcc=$(find_nvcc); then
+    elif ! nvcc=$(find_nvcc "${gpus##*[!0-9]}"); then # one for them all, chosen for the newest
       say "warning: building without the sm_$gpu GPU: there is no nvcc; install the CUDA toolkit"
-    elif ! grep -qx "sm_$gpu" <("$nvcc" --list-gpu-code); then
-      say "warning: building without the sm_$gpu GPU: $nvcc is too old for it; install a newer CUDA toolkit"
+    elif problem=$(nvcc_problem "$nvcc" "$gpu") && [[ $problem ]]; then
+      say "warning: building without the sm_$gpu GPU: $problem"
     else
       ((gpu != 90)) || gpu=90a # for Hopper's own instructions
       architectures+=${architectures:+;}$gpu

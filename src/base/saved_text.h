@@ -5,8 +5,11 @@
 
 namespace sluice {
 
-// A text file as UTF-8 with \n for line ends, however an editor saved it: with a byte order mark, as UTF-16 after one,
-// or with \r\n. Fails, naming `source`, on broken UTF-16 and on UTF-32. Other bytes pass as they are.
+// A text file as UTF-8 without a byte order mark, which may say that it is UTF-16. Fails, naming `source`, if it is
+// not what its mark says, or holds a NUL, as UTF-32 and unmarked UTF-16 do.
+std::string to_utf8(std::string_view bytes, std::string_view source);
+
+// The same, with \n for each \r\n.
 std::string decode_saved_text(std::string_view bytes, std::string_view source);
 
 }  // namespace sluice

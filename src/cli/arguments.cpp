@@ -1,6 +1,7 @@
 // Each command's own rows of the table of options.
 
 #include "cli/arguments.h"
+#include "cli/input.h"
 
 namespace sluice::cli {
 namespace {
@@ -59,6 +60,9 @@ void declare(OptionTable& table, RunArguments& run) {
   table.add("-r,--stop,--reverse-prompt", "TEXT", stop, "End the reply before this text; may be repeated");
   table.add("--raw,-no-cnv,--no-conversation", "", run.raw, "Continue the text, without the chat template")
       .excludes("--system-prompt");
+  table.add("-j,--json-schema", "SCHEMA", run.json_schema, "A JSON schema that the reply will fit").excludes("--raw");
+  const auto schema_file = [&](const OptionValue& value) { run.json_schema = read_file(value.text); };
+  table.add("-jf,--json-schema-file", "FILE", schema_file, "The same from a file").excludes("--raw");
   declare(table, run.model);
   declare(table, run.sampling);
   declare(table, run.chat);

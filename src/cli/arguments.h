@@ -24,6 +24,7 @@ struct RunArguments {
   int max_tokens = -1;
   std::vector<std::string> stop_strings;
   bool raw = false;
+  std::optional<std::string> json_schema;
 };
 
 struct ServeArguments {

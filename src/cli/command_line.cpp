@@ -7,6 +7,7 @@
 #include "cli/console.h"
 #include "cli/foreign_flags.h"
 #include "cli/help.h"
+#include "setup/outputs.h"
 
 namespace sluice::cli {
 namespace {
@@ -94,6 +95,7 @@ class CommandOptions {
   }
 
   void start_log() const {
+    require_not_a_model("--log-file", style_.file);
     log::set_style(style_);
     for (const std::string& notice : notices_) log::info("{}", notice);
   }

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include <nlohmann/json.hpp>
 #include "base/error.h"
 #include "base/os/process.h"
 #include "text/stream/utf8_repairer.h"
@@ -34,13 +35,10 @@ void print_error(std::string_view message) {
   write_all(stderr, "error: " + line + "\n");
 }
 
-std::string json_string(std::string_view text) {
-  std::string quoted = "\"";
-  for (const char byte : repair_utf8(text)) {
-    if (byte == '"' || byte == '\\') quoted += '\\';
-    quoted += static_cast<unsigned char>(byte) < ' ' ? fmt::format("\\u{:04x}", int{byte}) : std::string(1, byte);
-  }
-  return quoted + '"';
+void print_json(const nlohmann::ordered_json& value) {
+  print("{}\n", value.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
 }
+
+std::string json_string(std::string_view text) { return nlohmann::json(repair_utf8(text)).dump(); }
 
 }  // namespace sluice::cli

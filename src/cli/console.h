@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <cstdio>
+#include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -22,6 +23,9 @@ void write_aside(std::string_view text);
 
 // As one line, whatever the message holds.
 void print_error(std::string_view message);
+
+// To standard output, as one line.
+void print_json(const nlohmann::ordered_json& value);
 
 // Quoted and escaped.
 std::string json_string(std::string_view text);

@@ -16,6 +16,8 @@ std::string read_all(std::FILE* stream, std::string_view name) {
   std::string text;
   std::array<char, 1 << 16> buffer{};
   while (const size_t count = std::fread(buffer.data(), 1, buffer.size(), stream)) text.append(buffer.data(), count);
+  if (stream == stdin && std::ferror(stream) != 0 && errno == EBADF)
+    return text;  // it is closed, as nohup and some daemons leave it
   if (std::ferror(stream) != 0) fail("cannot read {}: {}", name, std::strerror(errno));
   return text;
 }

@@ -1,5 +1,7 @@
 #include <algorithm>
 
+#include <nlohmann/json.hpp>
+#include <string>
 #include "base/log.h"
 #include "cli/commands.h"
 #include "cli/console.h"
@@ -75,38 +77,56 @@ void print_text(const Model& model) {
   }
 }
 
-void print_json(const Model& model) {
+// So that 0.8 is not written as 0.800000011920929.
+double shortest(float value) { return std::stod(fmt::format("{}", value)); }
+
+nlohmann::ordered_json report_of(const Model& model) {
   const ModelInfo& info = model.info();
   const MemoryPlan& memory = model.memory();
   const MemoryUse& use = memory.assessment.memory;
   const Limits& limits = memory.model.limits;
-  const std::string device = json_string(model.backend().device().name);
+  const std::string& device = model.backend().device().name;
   const SamplerSettings sampler = model.new_request().sampler;
-  print(R"({{"model": {{"name": {}, "family": {}, "parameters": {}, "layers": {}, "width": {}, "vocabulary": {}, )"
-        R"("trained_context": {}}}, )",
-        json_string(info.name), json_string(info.family), info.parameters, info.layers, info.width,
-        model.plan().vocabulary(), info.trained_context);
+  nlohmann::ordered_json report;
+  report["model"] = {{"name", info.name},
+                     {"family", info.family},
+                     {"parameters", info.parameters},
+                     {"layers", info.layers},
+                     {"width", info.width},
+                     {"vocabulary", model.plan().vocabulary()},
+                     {"trained_context", info.trained_context}};
   if (info.embedding) {
-    print(R"("embedding": {{"pooling": "{}", "normalize": {}}}, )", pooling_name(info.embedding->pooling),
-          info.embedding->normalize);
+    report["embedding"] = {{"pooling", pooling_name(info.embedding->pooling)},
+                           {"normalize", info.embedding->normalize}};
   }
-  print(R"("sampling": {{"temperature": {}, "top_k": {}, "top_p": {}, "min_p": {}, "repeat_penalty": {}}}, )",
-        sampler.temperature, sampler.top_k, sampler.top_p, sampler.min_p, sampler.repeat_penalty);
-  print(R"("device": {}, "limits": {{"context": {}, "parallel": {}, "ubatch": {}, "sequence_tokens": {}}}, )", device,
-        memory.context, limits.sequences, limits.prompt_rows, limits.positions);
-  print(R"("memory": {{"weights": {}, "cache": {}, "workspace": {}, "total": {}, "available": {}, )"
-        R"("driver": {}, "offloaded": {}}}, "refusals": [{}], )",
-        use.weights, use.cache, use.workspace, use.total(), memory.available - memory.driver_bytes, memory.driver_bytes,
-        use.offloaded, join(memory.assessment.refusals, json_string));
-  const auto show_op = [&](const Op& op) {
-    const auto index = static_cast<int>(&op - model.plan().ops.data());
-    const OpSummary summary = summarise_placed(model, index);
-    const KernelChoice kernels = kernels_of(model, index);
-    return fmt::format(R"({{"op": "{}", "detail": {}, "device": {}, "prompt_kernel": {}, "generated_kernel": {}}})",
-                       summary.name, json_string(summary.detail), device, json_string(kernels.prompt),
-                       json_string(kernels.generated));
-  };
-  print("\"ops\": [{}]}}\n", join(model.plan().ops, show_op));
+  report["sampling"] = {{"temperature", shortest(sampler.temperature)},
+                        {"top_k", sampler.top_k},
+                        {"top_p", shortest(sampler.top_p)},
+                        {"min_p", shortest(sampler.min_p)},
+                        {"repeat_penalty", shortest(sampler.repeat_penalty)}};
+  report["device"] = device;
+  report["limits"] = {{"context", memory.context},
+                      {"parallel", limits.sequences},
+                      {"ubatch", limits.prompt_rows},
+                      {"sequence_tokens", limits.positions}};
+  report["memory"] = {{"weights", use.weights},
+                      {"cache", use.cache},
+                      {"workspace", use.workspace},
+                      {"total", use.total()},
+                      {"available", memory.available - memory.driver_bytes},
+                      {"driver", memory.driver_bytes},
+                      {"offloaded", use.offloaded}};
+  report["refusals"] = memory.assessment.refusals;
+  for (int op = 0; op < std::ssize(model.plan().ops); ++op) {
+    const OpSummary summary = summarise_placed(model, op);
+    const KernelChoice kernels = kernels_of(model, op);
+    report["ops"].push_back({{"op", summary.name},
+                             {"detail", summary.detail},
+                             {"device", device},
+                             {"prompt_kernel", kernels.prompt},
+                             {"generated_kernel", kernels.generated}});
+  }
+  return report;
 }
 
 }  // namespace
@@ -120,7 +140,11 @@ void execute(const InspectArguments& arguments) {
   } else {
     log::warn("the model has no tokenizer, so only logits and bench can run it");
   }
-  (arguments.json ? print_json : print_text)(*model);
+  if (arguments.json) {
+    print_json(report_of(*model));
+  } else {
+    print_text(*model);
+  }
   model->memory().require_runnable();
 }
 

@@ -8,7 +8,11 @@
 #include <cstring>
 #include <string_view>
 
+#include <filesystem>
+#include <system_error>
+#include <utility>
 #include "base/error.h"
+#include "base/os/file.h"
 #include "base/os/process.h"
 #include "cli/console.h"
 
@@ -18,6 +22,17 @@ namespace {
 constexpr int kHistoryLines = 1000;
 
 std::FILE* screen() { return os::is_terminal(stdout) ? stdout : stderr; }
+
+// Empty if the user wants none, or has no place for one.
+std::string history_file() {
+  if (const char* named = std::getenv("SLUICE_HISTORY")) return named;
+  const char* state = std::getenv("XDG_STATE_HOME");
+  const char* home = std::getenv("HOME");
+  if ((state == nullptr || *state == '\0') && home == nullptr) return "";
+  const std::string folder =
+      (state != nullptr && *state != '\0' ? state : std::string(home) + "/.local/state") + "/sluice";
+  return os::make_private_folders(folder) ? folder + "/history" : "";
+}
 
 // While this is on, the terminal marks where pasted text begins and ends.
 void mark_pastes(bool on) {
@@ -41,13 +56,15 @@ unsigned char insert_paste(EditLine* editor, int /*key*/) {
 
 }  // namespace
 
-LineEditor::LineEditor() {
+LineEditor::LineEditor() : history_file_(history_file()) {
   os::use_utf8_characters();  // in the plain C locale, which containers have, libedit drops all but ASCII
   editor_ = el_init("sluice", stdin, screen(), stderr);
   history_ = history_init();
   require(editor_ != nullptr && history_ != nullptr, "cannot set up the terminal for editing");
   HistEvent event;
   history(history_, &event, H_SETSIZE, kHistoryLines);
+  history(history_, &event, H_SETUNIQUE, 1);
+  history(history_, &event, H_LOAD, history_file_.c_str());
   el_set(editor_, EL_HIST, history, history_);
   el_set(editor_, EL_EDITOR, "emacs");
   el_set(editor_, EL_SIGNAL, 1);  // restores the terminal before a signal takes effect
@@ -57,6 +74,20 @@ LineEditor::LineEditor() {
   el_set(editor_, EL_BIND, "\\e[200~", "insert-paste", nullptr);
   // A Ctrl-D typed during a reply arrives as a NUL, which would cut the next message short.
   el_set(editor_, EL_BIND, "^@", "ed-ignore", nullptr);
+  // Ctrl or Alt with an arrow, as terminals send them; and Home, End and Delete.
+  for (const auto& [keys, action] : {std::pair{"\\e[1;5D", "ed-prev-word"},
+                                     {"\\e[1;3D", "ed-prev-word"},
+                                     {"\\eOd", "ed-prev-word"},
+                                     {"\\e[1;5C", "em-next-word"},
+                                     {"\\e[1;3C", "em-next-word"},
+                                     {"\\eOc", "em-next-word"},
+                                     {"\\e[1~", "ed-move-to-beg"},
+                                     {"\\e[4~", "ed-move-to-end"},
+                                     {"\\e[3~", "ed-delete-next-char"},
+                                     {"^W", "ed-delete-prev-word"},
+                                     {"^R", "em-inc-search-prev"}}) {
+    el_set(editor_, EL_BIND, keys, action, nullptr);
+  }
   el_source(editor_, nullptr);  // the user's .editrc
 }
 
@@ -69,6 +100,23 @@ const char* LineEditor::prompt_of(editline* editor) {
   void* self = nullptr;
   el_get(editor, EL_CLIENTDATA, &self);
   return static_cast<LineEditor*>(self)->continuing_ ? ". " : "> ";
+}
+
+// The file is read again first, since another chat may have added to it. libedit writes it for its owner alone.
+void LineEditor::remember(const std::string& line) {
+  HistEvent event;
+  history(history_, &event, H_ENTER, line.c_str());
+  if (history_file_.empty()) return;
+  History* kept = history_init();
+  history(kept, &event, H_SETSIZE, kHistoryLines);
+  history(kept, &event, H_SETUNIQUE, 1);
+  std::error_code absent;
+  // A file that is there and is no history is not overwritten.
+  const bool is_ours =
+      history(kept, &event, H_LOAD, history_file_.c_str()) >= 0 || !std::filesystem::exists(history_file_, absent);
+  history(kept, &event, H_ENTER, line.c_str());
+  if (is_ours) history(kept, &event, H_SAVE, history_file_.c_str());
+  history_end(kept);
 }
 
 std::optional<std::string> LineEditor::read_message() {
@@ -86,8 +134,7 @@ std::optional<std::string> LineEditor::read_message() {
     }
     std::string line = typed;
     if (line.ends_with('\n')) line.pop_back();
-    HistEvent event;
-    if (!line.empty()) history(history_, &event, H_ENTER, line.c_str());
+    if (!line.empty()) remember(line);
     message += line;
     if (!line.ends_with('\\')) return message;
     message.back() = '\n';

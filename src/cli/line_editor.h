@@ -8,7 +8,7 @@ struct history;
 
 namespace sluice::cli {
 
-// Reads messages at a terminal, with editing and a history that lasts for the chat.
+// Reads messages at a terminal, with editing and a history that is kept between chats.
 class LineEditor {
  public:
   LineEditor();
@@ -21,10 +21,12 @@ class LineEditor {
   std::optional<std::string> read_message();
 
  private:
+  void remember(const std::string& line);
   static const char* prompt_of(editline* editor);
 
   editline* editor_;
   struct history* history_;
+  std::string history_file_;  // empty: none is kept
   bool continuing_ = false;
 };
 

@@ -3,10 +3,12 @@
 #include <charconv>
 #include <cstring>
 
+#include "base/os/process.h"
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/input.h"
 #include "cli/loading.h"
+#include "setup/outputs.h"
 
 namespace sluice::cli {
 namespace {
@@ -32,7 +34,7 @@ class NpyWriter {
  public:
   NpyWriter(const std::string& path, size_t rows, int columns)
       : path_(path),
-        draft_path_(replaceable(path) ? path + ".partial" : path),
+        draft_path_(replaceable(path) ? fmt::format("{}.{}.partial", path, os::thread_id()) : path),
         file_(std::fopen(draft_path_.c_str(), "wb")) {
     check(file_ != nullptr);
     constexpr size_t kHeaderBytes = 118;  // with the 10 before it, a multiple of 64
@@ -79,6 +81,8 @@ class NpyWriter {
 
 void execute(const LogitsArguments& arguments) {
   require(arguments.decode_from.value_or(0) >= 0, "--decode-from must be 0 or more");
+  require_not_a_model("-o", arguments.output);
+  require_not_input("-o", arguments.output, arguments.tokens_file);
   Request request{.prompt = read_tokens(arguments.tokens_file),
                   .max_tokens = 0,
                   .generated_from = arguments.decode_from.value_or(kUnlimited)};

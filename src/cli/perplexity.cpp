@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "base/log.h"
+#include "base/saved_text.h"
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/input.h"
@@ -41,7 +42,7 @@ void execute(const PerplexityArguments& arguments) {
   const int length = options.sizing.context == 0 ? kDefaultChunk : options.sizing.context;
   require(length >= 4, "-c must be 4 or more, not {}", length);
   require(arguments.chunks == -1 || arguments.chunks > 0, "--chunks must be 1 or more, not {}", arguments.chunks);
-  std::string text = read_file(arguments.file);
+  std::string text = to_utf8(read_bytes({.file = arguments.file}), arguments.file);  // line ends are scored as they are
   if (text.ends_with('\n')) text.pop_back();
 
   options.engine = {};

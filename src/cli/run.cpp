@@ -1,169 +1,34 @@
 #include <atomic>
+#include <chrono>
 
 #include "base/log.h"
 #include "base/os/process.h"
 #include "base/os/signals.h"
 #include "cli/commands.h"
-#include "cli/console.h"
 #include "cli/input.h"
-#include "cli/line_editor.h"
 #include "cli/loading.h"
+#include "cli/terminal_chat.h"
 
 namespace sluice::cli {
 namespace {
 
-using namespace std::chrono_literals;
-
-// A request, with what turns its tokens into text.
-struct Turn {
-  Request request;
-  std::unique_ptr<ReplyReader> reader;
-};
-
-// Writes the answer to standard output and reasoning to standard error, each in whole lines.
-class ReplyPrinter {
- public:
-  void show(const std::vector<ReplyEvent>& events) {
-    for (const ReplyEvent& event : events) {
-      const bool reasoning = event.kind == ReplyEvent::Kind::Reasoning;
-      if (reasoning != reasoning_) end_line();
-      reasoning_ = reasoning;
-      write(event.text);
-    }
+// What is piped in follows a prompt from -p or -f.
+std::string read_prompt(const RunArguments& arguments) {
+  std::string prompt = read_text(arguments.prompt);
+  if ((!arguments.prompt.text && !arguments.prompt.file) || os::is_terminal(stdin)) return prompt;
+  if (!os::await_standard_input(std::chrono::seconds(1))) {
+    log::info("waiting for standard input, which will follow the prompt; < /dev/null sends none");
   }
-
-  void end_line() {
-    if (line_open_) write("\n");
-  }
-
- private:
-  void write(std::string_view text) {
-    (reasoning_ ? write_aside : write_result)(text);
-    line_open_ = !text.ends_with('\n');
-  }
-
-  bool reasoning_ = false;
-  bool line_open_ = false;
-};
-
-std::string closing_line(const Usage& usage, uint64_t seed) {
-  const auto speed = [](int tokens, double seconds) {
-    return tokens > 0 && seconds > 0 ? fmt::format(" at {:.1f} tokens/s", tokens / seconds) : "";
-  };
-  const std::string cached = usage.cached_tokens > 0 ? fmt::format(" ({} cached)", usage.cached_tokens) : "";
-  const std::string drafts = usage.drafted_tokens > 0
-                                 ? fmt::format("; drafted {}, accepted {}", usage.drafted_tokens, usage.accepted_tokens)
-                                 : "";
-  return fmt::format("prompt {}{}{}; generated {}{}{}; seed {}\n", usage.prompt_tokens, cached,
-                     speed(usage.prompt_tokens - usage.cached_tokens, usage.prompt_seconds()), usage.generated_tokens,
-                     speed(usage.generated_tokens - 1, usage.generation_seconds()), drafts, static_cast<int64_t>(seed));
-}
-
-Reply stream_reply(Engine& engine, Turn turn) {
-  const uint64_t seed = turn.request.sampler.seed;
-  const int max_tokens = turn.request.max_tokens;
-  std::atomic<bool>& interrupted = os::catch_interrupts();
-  interrupted = false;
-  Generation generation = engine.submit(std::move(turn.request));
-  ReplyPrinter printer;
-  Update update;
-  while (!update.finish && !interrupted && !turn.reader->stopped()) {
-    update = generation.take(50ms);
-    for (const GeneratedToken& generated : update.tokens) {
-      const bool ends = update.finish == FinishReason::Stop && &generated == &update.tokens.back();
-      if (!ends) printer.show(turn.reader->read(generated.token));
-    }
-  }
-  generation.cancel();
-  printer.show(turn.reader->finish());
-  printer.end_line();
-  require(update.finish != FinishReason::Failed, "{}", update.error);
-
-  const Usage& usage = update.usage;
-  if (update.finish == FinishReason::Length && usage.generated_tokens < max_tokens && !turn.reader->stopped()) {
-    log::warn("the reply was cut short: the context of {} tokens is full; raise -c", engine.limits().positions);
-  }
-  write_aside(closing_line(usage, seed));
-  return turn.reader->reply();
-}
-
-// One conversation with a model, or with --raw one text that grows.
-class Dialogue {
- public:
-  Dialogue(const RunArguments& arguments, const Model& model)
-      : arguments_(arguments), model_(model), defaults_(new_request(model, arguments.sampling)) {
-    require(arguments.max_tokens >= -2, "-n must be 0 or more, or -1 for no limit");
-    if (arguments.max_tokens >= 0) defaults_.max_tokens = arguments.max_tokens;
-    if (!arguments.raw) codec_ = open_codec(model, arguments.chat);
-    clear();
-  }
-
-  void clear() {
-    messages_.clear();
-    if (arguments_.system) messages_.push_back({.role = MessageRole::System, .content = *arguments_.system});
-  }
-
-  // Fails if the message cannot be answered, as when it makes the conversation too long.
-  Turn turn_for(const std::string& message) const {
-    Conversation conversation{.messages = messages_};
-    conversation.messages.push_back({.role = MessageRole::User, .content = message});
-    Turn turn{.request = defaults_};
-    if (codec_) {
-      const ChatPrompt prompt = codec_->encode(conversation);
-      turn.request.prompt = prompt.tokens;
-      turn.request.boundaries = prompt.boundaries;
-      turn.request.guide = codec_->make_guide(prompt);
-      turn.reader = codec_->make_reader(prompt, arguments_.stop_strings);
-    } else {
-      std::string text;
-      for (const ChatMessage& each : conversation.messages) text += each.content;
-      turn.request.prompt = model_.tokenizer().encode(text);
-      turn.reader = make_raw_reader(model_.tokenizer(), arguments_.stop_strings);
-    }
-    Request trial = turn.request;
-    prepare(trial, model_.plan().vocabulary(), model_.memory().model.limits.positions);
-    return turn;
-  }
-
-  void record(const std::string& message, const Reply& reply) {
-    messages_.push_back({.role = MessageRole::User, .content = message});
-    messages_.push_back({.role = MessageRole::Assistant, .content = reply.content, .reasoning = reply.reasoning});
-    ++defaults_.sampler.seed;  // or the same question after /clear would get the same answer
-  }
-
- private:
-  const RunArguments& arguments_;
-  const Model& model_;
-  Request defaults_;
-  std::unique_ptr<ChatCodec> codec_;
-  std::vector<ChatMessage> messages_;
-};
-
-void chat(Engine& engine, Dialogue& dialogue) {
-  write_aside("Ctrl-C stops a reply and Ctrl-D leaves. /clear starts again; \\ at a line's end continues it.\n");
-  LineEditor editor;
-  while (const std::optional<std::string> message = editor.read_message()) {
-    if (*message == "/exit" || *message == "/quit") return;
-    if (*message == "/clear") {
-      dialogue.clear();
-    } else if (!message->empty()) {
-      try {
-        dialogue.record(*message, stream_reply(engine, dialogue.turn_for(*message)));
-      } catch (const PromptTooLong& error) {
-        print_error(fmt::format("{}, or start again with /clear", error.what()));
-      } catch (const Error& error) {
-        if (engine.failure()) throw;
-        print_error(error.what());
-      }
-    }
-  }
+  const std::string piped = read_text({});
+  const bool apart = !prompt.empty() && !piped.empty() && !arguments.raw;
+  return prompt + (apart ? "\n\n" : "") + piped;
 }
 
 }  // namespace
 
 void execute(const RunArguments& arguments) {
   const bool interactive = !arguments.prompt.text && !arguments.prompt.file && os::is_terminal(stdin);
-  const std::string prompt = interactive ? "" : read_text(arguments.prompt);
+  const std::string prompt = interactive ? "" : read_prompt(arguments);
   require(interactive || arguments.raw || !prompt.empty(),
           "the prompt is empty; give one with -p, -f or standard input");
   const auto model = open_model(arguments.model.source, model_options(arguments.model));
@@ -173,7 +38,7 @@ void execute(const RunArguments& arguments) {
 
   const auto engine = model->start();
   const std::atomic<bool>& interrupted = os::catch_interrupts();
-  if (interactive) return chat(*engine, dialogue);
+  if (interactive) return chat_at_terminal(*engine, dialogue);
   stream_reply(*engine, std::move(turn));
   if (interrupted) os::exit_interrupted();
 }

@@ -147,6 +147,26 @@ def test_logits_refuses_bad_ids_and_keeps_the_old_output(sluice, tiny, tmp_path,
     assert (tmp_path / "out").read_text() == "old"
 
 
+def test_no_output_overwrites_an_input(sluice, make_gguf, tmp_path):
+    model = make_gguf()
+    before = model.read_bytes()
+    (ids := tmp_path / "ids").write_text("1 2")
+    (tmp_path / "link").symlink_to(model)
+    (tmp_path / "config.json").write_text("{}")
+    for output in (model, tmp_path / "link", tmp_path / "config.json", ids):
+        assert "would overwrite" in sluice.fails("logits", "-m", model, "--tokens-file", ids, "-o", output)
+    for flag in ("--save-expert-profile", "--log-file"):
+        assert "would overwrite" in sluice.fails("inspect", "-m", model, flag, model)
+    assert (model.read_bytes(), ids.read_text()) == (before, "1 2")
+
+
+def test_perplexity_scores_carriage_returns(sluice, tiny, tmp_path):
+    text = "a\r\n" * 40 + "a"
+    (tmp_path / "text").write_bytes(text.encode("utf-16"))
+    tokens = json.loads(sluice("tokenize", "-m", tiny, "-p", text).stdout)
+    assert f"has {len(tokens)} tokens" in sluice.fails("perplexity", "-m", tiny, "-f", tmp_path / "text")
+
+
 def test_logits_do_not_depend_on_the_chunk_or_the_cache_layout(sluice, tiny):
     tokens = np.random.default_rng(0).integers(0, 512, 200)
     whole = sluice.logits(tiny, tokens, "--decode-from", 150)

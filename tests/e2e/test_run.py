@@ -38,6 +38,15 @@ def test_a_seed_fixes_the_reply_wherever_the_prompt_comes_from(run, tmp_path):
     assert result.stdout != run("-p", "hello", "--seed", 2).stdout
 
 
+def test_what_is_piped_in_follows_the_prompt(run):
+    assert run("-p", "Summarise", stdin="the sea").stdout == run("-p", "Summarise\n\nthe sea").stdout
+    assert run("--raw", "-p", "the ", stdin="sea").stdout == run("--raw", "-p", "the sea").stdout
+
+
+def test_a_reply_fits_a_schema(sluice, tiny):
+    assert json.loads(sluice("run", "-m", tiny, "-p", "hi", "-n", 200, "-j", '{"enum": ["north"]}').stdout) == "north"
+
+
 def test_the_template_wraps_the_messages(run, tmp_path):
     wrapped = "<|im_start|>system\nbe brief<|im_end|>\n<|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\n"
     assert run("-p", "hi", "-sys", "be brief").stdout.strip() == run("--raw", "-p", wrapped).stdout.strip()
@@ -134,7 +143,8 @@ class Terminal:
 
 
 @pytest.fixture
-def chat(binary, device, tiny):
+def chat(binary, device, tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     terminals = []
 
     def start(*flags):
@@ -169,6 +179,39 @@ def test_a_chat_keeps_its_history_in_the_cache(chat):
     assert terminal.process.wait(60) == 0
 
 
+def test_commands_never_reach_the_model(chat, tmp_path):
+    terminal = chat("-n", "5", "-c", "300")
+    (tmp_path / "a note").write_text("7" * 50)
+    (tmp_path / "long").write_text("7" * 500)
+    for typed, answer in [
+        ("/regen", "no reply to replace"),
+        ("/help", "/read FILE"),
+        ("/claer", "did you mean /clear"),
+        ("/clear all", "takes nothing"),
+        ("/read absent", "cannot open absent"),
+        (f"/read {tmp_path}/long", "too long"),
+    ]:
+        terminal.type(typed + "\n")
+        assert b"generated" not in terminal.expect(f".*{answer}.*> $")[0]
+    first, _ = terminal.say("123")
+    assert terminal.say("/regen")[0] == first
+    terminal.type("/clear\n")
+    terminal.expect("/clear.*> $")
+    terminal.type(f"/read '{tmp_path}/a note'\n")
+    terminal.expect("next message.*> $")
+    assert terminal.say("123")[0] > first + 50
+    terminal.type("/clear\n")
+    terminal.expect("/clear.*> $")
+    assert terminal.say("//12")[0] == first
+
+
+def test_the_history_is_kept_and_words_can_be_passed(chat, tmp_path):
+    first, _ = chat("-n", "2").say("11 22")
+    assert (tmp_path / "sluice/history").stat().st_mode & 0o777 == 0o600
+    # Ctrl-P recalls the line, Ctrl-Left goes before its last word, and Ctrl-K deletes that.
+    assert chat("-n", "2").say("\x10\x1b[1;5D\x0b")[0] == first - 2
+
+
 def test_ctrl_c_stops_the_reply_and_not_the_program(chat):
     terminal = chat("-c", "200000")
     terminal.type("hello\n")
@@ -182,7 +225,9 @@ def test_ctrl_c_stops_the_reply_and_not_the_program(chat):
 
 def test_ctrl_c_ends_a_single_answer_by_the_signal(sluice, tiny):
     flags = ["--device", sluice.device, "-t", "1", "-c", "200000", "-p", "Hi", "--raw", "--ignore-eos"]
-    with subprocess.Popen([sluice.binary, "run", "-m", tiny, *flags], stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        [sluice.binary, "run", "-m", tiny, *flags], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE
+    ) as process:
         process.stdout.read(1)
         process.send_signal(signal.SIGINT)
         process.communicate(timeout=60)

@@ -127,16 +127,17 @@ def test_keys_and_a_request(serve, place, encoding):
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"),
+    "content",
     [
-        ("hello".encode("utf-16-le"), "without a byte order mark"),
-        ("hello".encode("utf-32"), "is UTF-32"),
-        ("hello".encode("utf-16")[:-1], "cut short"),
-        ("a\udc00b".encode("utf-16", "surrogatepass"), "broken UTF-16 at byte 4"),
+        "hello".encode("utf-16-le"),
+        "hello".encode("utf-32"),
+        "hello".encode("utf-16")[:-1],
+        "a\udc00b".encode("utf-16", "surrogatepass"),
     ],
+    ids=["no mark", "UTF-32", "cut short", "half a pair"],
 )
-def test_what_cannot_be_read_is_named(sluice, tiny, place, content, cause):
+def test_what_cannot_be_read_is_named(sluice, tiny, place, content):
     (place / "prompt").write_bytes(content)
     line = sluice.fails("run", "-m", tiny, "-f", place / "prompt")
     assert str(place / "prompt") in line
-    assert cause in line
+    assert "save it as UTF-8" in line

@@ -30,11 +30,37 @@ def test_choice_of_backends(tmp_path, gpus, has_nvcc, last_option, warning):
     script = (
         f'set -euo pipefail; source scripts/common.sh; {hide_nvcc} choose_backends; echo "${{backend_options[-1]}}"'
     )
-    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "toolkits_folder": str(tmp_path)}
     result = subprocess.run(
         ["bash", "-c", script], cwd=ROOT, env=environment, capture_output=True, text=True, check=True
     )
     assert result.stdout.strip() == last_option
+    assert warning in result.stderr if warning else not result.stderr
+
+
+@pytest.mark.parametrize(
+    ("on_path", "others", "driver", "chosen", "warning"),
+    [
+        ("12.0", ["12.6", "12.10"], "12.8", "cuda-12.10/bin/nvcc", ""),
+        ("12.0", [], "12.8", None, "is CUDA 12.0, which is too old"),
+        ("13.0", ["12.8"], "12.4", "cuda-12.8/bin/nvcc", ""),
+        ("13.0", [], "12.4", None, "the driver supports 12"),
+        ("12.4", ["13.0"], "13.0", "nvcc", ""),
+    ],
+)
+def test_choice_of_toolkit(tmp_path, on_path, others, driver, chosen, warning):
+    write_program(tmp_path / "nvidia-smi", f"8.6\n| Driver Version: 550.54  CUDA Version: {driver} |\n")
+    for path, version in [(tmp_path / "nvcc", on_path), *((tmp_path / f"cuda-{v}/bin/nvcc", v) for v in others)]:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_program(path, f"Cuda compilation tools, release {version}, V{version}.1\nsm_86\n")
+    script = 'source scripts/common.sh; choose_backends; wants_vulkan && echo vulkan; echo "${backend_options[@]}"'
+    environment = {"PATH": f"{tmp_path}:/usr/bin:/bin", "toolkits_folder": str(tmp_path), "drm_folder": str(tmp_path)}
+    result = subprocess.run(
+        ["bash", "-euc", script], cwd=ROOT, env=environment, capture_output=True, text=True, check=True
+    )
+    assert (
+        f"COMPILER={tmp_path / chosen} " in result.stdout if chosen else result.stdout == "vulkan\n-DSLUICE_CUDA=OFF\n"
+    )
     assert warning in result.stderr if warning else not result.stderr
 
 

@@ -17,6 +17,11 @@ int64_t thread_id() { return gettid(); }
 
 bool is_terminal(std::FILE* stream) { return isatty(fileno(stream)) != 0; }
 
+bool await_standard_input(std::chrono::milliseconds patience) {
+  pollfd watched{STDIN_FILENO, POLLIN};
+  return poll(&watched, 1, static_cast<int>(patience.count())) != 0;
+}
+
 bool write_standard_error(std::string_view text, std::chrono::milliseconds patience) {
   while (!text.empty()) {
     pollfd watched{STDERR_FILENO, POLLOUT};

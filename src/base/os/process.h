@@ -15,6 +15,9 @@ int64_t thread_id();
 
 bool is_terminal(std::FILE* stream);
 
+// Whether standard input has something to read, or has ended, within that time.
+bool await_standard_input(std::chrono::milliseconds patience);
+
 // Gives up, and returns false, if standard error has no room for as long as `patience`.
 bool write_standard_error(std::string_view text, std::chrono::milliseconds patience);
 
