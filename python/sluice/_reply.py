@@ -1,5 +1,6 @@
 import asyncio
 import ctypes
+import json
 import uuid
 from collections.abc import AsyncIterator, Generator, Iterator
 from dataclasses import dataclass
@@ -40,6 +41,14 @@ class Logprob:
     token: int
     logprob: float
     top: dict[int, float]  # likeliest first
+
+
+def is_json(text: str) -> bool:
+    try:
+        json.loads(text, parse_int=str)
+    except ValueError:
+        return False
+    return True
 
 
 class Reply:
@@ -105,8 +114,9 @@ class Reply:
 
     @property
     def tool_calls(self) -> list[ToolCall]:
+        """Whole ones only. One that broke off is left out, and `finish` is then not "stop"."""
         self._wait()
-        return list(self._calls)
+        return [call for call in self._calls if is_json(call.arguments)]
 
     @property
     def message(self) -> Message:
@@ -114,10 +124,10 @@ class Reply:
         message: Message = {"role": "assistant", "content": self.text}
         if self.reasoning:
             message["reasoning_content"] = self.reasoning
-        if self._calls:
+        if calls := self.tool_calls:
             message["tool_calls"] = [
                 {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-                for call in self._calls
+                for call in calls
             ]
         return message
 

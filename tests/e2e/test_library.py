@@ -208,6 +208,18 @@ def test_tool_call_and_its_answer(package, speaker, device, serve):
     assert second.text == expected["choices"][0]["message"]["content"]
 
 
+def test_a_call_that_breaks_off_is_no_call(package, speaker, device):
+    tool = speaking.function("look", {"type": "object", "properties": {"at": {"const": "sky"}}, "required": ["at"]})
+    options = {"tools": [tool], "tool_choice": "look", "reasoning_effort": "none", "temperature": 0}
+    with package.Model(speaker(), device=device, threads=1) as model:
+        whole = model.chat("Hi", **options).tokens
+        cut = next(count for count in range(len(whole)) if '"at"' in model.detokenize(whole[:count]))
+        reply = model.chat("Hi", max_tokens=cut, **options)
+        assert "tool_call" in [event.kind for event in reply]
+        assert (reply.tool_calls, reply.finish) == ([], "length")
+        assert "tool_calls" not in reply.message
+
+
 def test_cancelling_from_another_thread(model):
     running = [model.generate(text, ignore_eos=True) for text in "ab"]
     waiting = model.generate("c", ignore_eos=True)
