@@ -213,7 +213,7 @@ enum {
   SLUICE_EVENT_TEXT = 2,
   SLUICE_EVENT_REASONING = 3,
   SLUICE_EVENT_TOOL_CALL = 4,     /* a call begins, and the text is its whole name */
-  SLUICE_EVENT_TOOL_ARGUMENTS = 5 /* the pieces after a call join into one JSON object */
+  SLUICE_EVENT_TOOL_ARGUMENTS = 5 /* the pieces after a call join into one JSON object, unless the call breaks off */
 };
 
 typedef struct sluice_event {
@@ -230,9 +230,9 @@ SLUICE_API int sluice_reply_next(sluice_reply* reply, int32_t timeout_ms, sluice
 SLUICE_API void sluice_reply_cancel(sluice_reply* reply);
 
 enum {
-  SLUICE_FINISH_NONE = 0, /* not yet */
-  SLUICE_FINISH_STOP = 1, /* the model ended it, or a stop text did */
-  SLUICE_FINISH_LENGTH = 2,
+  SLUICE_FINISH_NONE = 0,   /* not yet */
+  SLUICE_FINISH_STOP = 1,   /* the model ended it, or a stop text did */
+  SLUICE_FINISH_LENGTH = 2, /* a limit ended it, or its last tool call broke off and must not be run */
   SLUICE_FINISH_CANCELLED = 3
 };
 

@@ -5,6 +5,7 @@
 #include "api/settings.h"
 #include "api/status.h"
 #include "api/structs.h"
+#include "base/log.h"
 
 using namespace sluice;
 using namespace sluice::api;
@@ -80,7 +81,7 @@ struct sluice_reply {
     generation_.cancel();
     keep(reader_->finish());
     if (reader_->stopped() || update.finish == FinishReason::Stop) {
-      finish_ = SLUICE_FINISH_STOP;
+      finish_ = reader_->reply().unfinished_call ? SLUICE_FINISH_LENGTH : SLUICE_FINISH_STOP;
     } else {
       finish_ = update.finish == FinishReason::Length ? SLUICE_FINISH_LENGTH : SLUICE_FINISH_CANCELLED;
     }
@@ -167,6 +168,7 @@ int sluice_chat(sluice_model* model, const sluice_conversation* conversation, co
     require(loaded->codec != nullptr, "{}", loaded->codec_error);
     auto [request, stop_strings] = read_options(*loaded->model, options);
     const ChatPrompt prompt = loaded->codec->encode(read_conversation(conversation));
+    for (const std::string& notice : prompt.notices) log::warn("{}", notice);
     request.prompt = prompt.tokens;
     request.boundaries = prompt.boundaries;
     request.guide = loaded->codec->make_guide(prompt);
