@@ -1,9 +1,12 @@
 #include "engine/model.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "backend/devices.h"
 #include "base/log.h"
+#include "cache/page_folder.h"
+#include "engine/tiers/identity.h"
 
 namespace sluice {
 namespace {
@@ -52,6 +55,9 @@ Model::Model(ModelOptions options, std::unique_ptr<Backend> backend)
       plan_(build_plan(checkpoint_, options_.key_format, options_.value_format, options_.embedding)),
       defaults_(generation_defaults(checkpoint_)),
       backend_(std::move(backend)) {
+  if (options_.engine.cache_dir.empty() && options_.engine.cache_disk != EngineOptions().cache_disk) {
+    log::info("--cache-disk has no effect without --cache-dir");
+  }
   require(defaults_.suppressed_tokens.size() <= kMaxLogitBiases, "the model has {} suppress_tokens; the limit is {}",
           defaults_.suppressed_tokens.size(), kMaxLogitBiases);
   if (info_.embedding) size_for_texts();
@@ -98,6 +104,8 @@ void Model::add_head() {
 void Model::size_for_texts() {
   if (!options_.draft_path.empty()) log::info("-md has no effect: the model generates no text");
   options_.engine.draft = {};
+  if (!std::exchange(options_.engine.cache_dir, {}).empty())
+    log::info("--cache-dir has no effect: the model generates no text");
   Sizing& sizing = options_.sizing;
   sizing.parallel = options_.embedding.parallel;
   if (sizing.context <= info_.trained_context) return;
@@ -129,7 +137,7 @@ const Tokenizer& Model::tokenizer() const {
   return *tokenizer_;
 }
 
-std::unique_ptr<Engine> Model::start() const {
+std::unique_ptr<Engine> Model::start(KeptConversations&& kept) const {
   memory_.require_runnable();
   const int positions = memory_.model.limits.positions;
   log::info("memory: {}", memory_.summary());
@@ -143,10 +151,16 @@ std::unique_ptr<Engine> Model::start() const {
   options.check_files = [this] {
     for (const MappedFile* file : plan_.files) file->require_unchanged();
   };
-  auto engine = std::make_unique<Engine>(*backend_, memory_.model, options, memory_.draft_model);
+  if (options.caches_on_disk() && !kept) {
+    // Here, so that a folder which cannot be used fails before the weights are read.
+    const PageFolder folder(options.cache_dir, options.cache_disk);
+    log::info("conversations: kept on disk in {}", folder.path().string());
+    options.cache_identity = cache_identity(checkpoint_, memory_.model, *backend_, options_.backend);
+  }
+  auto engine = std::make_unique<Engine>(*backend_, memory_.model, options, memory_.draft_model, std::move(kept));
   options.check_files();
   if (const int64_t limit = engine->metrics().cache_ram_limit; limit > 0) {
-    log::info("resume points: up to {} of host memory; --cache-ram sets another", format_bytes(limit));
+    log::info("conversations: up to {} of RAM; --cache-ram sets another", format_bytes(limit));
   }
   log::info("loaded {} in {:.2f} s", info_.name, seconds_between(begun, Clock::now()));
   return engine;

@@ -37,8 +37,9 @@ class Model {
   Model(const Model&) = delete;
   Model& operator=(const Model&) = delete;
 
-  // Fails if the model cannot run or does not fit. The model must outlive the engine.
-  std::unique_ptr<Engine> start() const;
+  // Fails if the model cannot run or does not fit. The model must outlive the engine. `kept` is from the
+  // Engine::stop of an earlier one.
+  std::unique_ptr<Engine> start(KeptConversations&& kept = {}) const;
 
   // Fails, saying what it is for, if the model gives vectors or scores.
   void require_generation() const;

@@ -23,7 +23,7 @@ std::shared_ptr<Engine> Sleeper::wake() {
   const std::lock_guard changing(changing_);
   std::unique_ptr<Engine> started;
   try {
-    if (is_asleep()) started = model_.start();
+    if (is_asleep()) started = model_.start(std::move(kept_));
   } catch (const std::exception& error) {
     throw Unavailable(fmt::format("the model cannot wake: {}", error.what()));
   }
@@ -48,6 +48,11 @@ void Sleeper::sleep_if_unused_since(Clock::time_point time) {
   std::unique_ptr<Engine> engine = std::move(engine_);
   lock.unlock();
 
+  try {
+    kept_ = engine->stop();
+  } catch (const std::exception& error) {
+    log::warn("the conversations could not be kept: {}", error.what());
+  }
   engine.reset();
   os::trim_heap();
   log::info("asleep until the next request");

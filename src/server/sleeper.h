@@ -39,7 +39,8 @@ class Sleeper {
   void watch(Clock::duration idle);
 
   const Model& model_;
-  std::mutex changing_;  // held while the engine starts or stops
+  std::mutex changing_;     // held while the engine starts or stops
+  KeptConversations kept_;  // while it is asleep; under `changing_`
 
   mutable std::mutex mutex_;  // guards the six below
   std::condition_variable changed_;

@@ -41,6 +41,7 @@ Request new_request(const Model& model, const SamplingArguments& sampling) {
   table.take_settings(sampling.settings);
   table.apply();
   check_sampler(request.sampler, request.penalty_window);
+  request.dry.check();
   return request;
 }
 

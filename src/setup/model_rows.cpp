@@ -93,9 +93,13 @@ void declare_memory(OptionTable& table, ModelArguments& model) {
 
 void declare_cache(OptionTable& table, EngineOptions& engine) {
   const auto ram = [&](const OptionValue& value) { engine.cache_ram = mebibytes(value, -1); };
-  table.add("--cache-ram,-cram", "MIB", ram, "Host memory for resume points: 0 none, -1 no limit")
+  table.add("--cache-ram,-cram", "MIB", ram, "RAM for conversations that leave the device: 0 none, -1 no limit")
       .key("cache_ram_mib")
       .variable("LLAMA_ARG_CACHE_RAM");
+  table.add("--cache-dir,--slot-save-path", "DIR", engine.cache_dir, "Keep conversations on disk, across restarts")
+      .variable("LLAMA_ARG_SLOT_SAVE_PATH");
+  const auto disk = [&](const OptionValue& value) { engine.cache_disk = mebibytes(value, -1); };
+  table.add("--cache-disk", "MIB", disk, "The most that they take there: -1 no limit (default 32768)");
 }
 
 void declare_placement(OptionTable& table, ModelArguments& model) {

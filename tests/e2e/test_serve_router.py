@@ -231,11 +231,13 @@ def test_an_idle_model_sleeps_and_wakes_with_the_same_bits(route, serve, folder,
     assert server.json("/props?model=a")["is_sleeping"]
     second = server.json(CHAT, body)
     assert second["choices"] == first["choices"]
+    assert second["usage"]["prompt_tokens_details"]["cached_tokens"] == second["usage"]["prompt_tokens"] - 1
 
 
 def test_soak(route, sluice, folder, device, tmp_path):
-    """Three models with room for two, conversations too many for the device, and a kill in the middle."""
+    """Three models with room for two, too many conversations for the device, both tiers, and a kill in the middle."""
     flags = room_for(2.5, sluice, folder, device, "-c", 1024, "-np", 4)
+    flags = [*flags, "--cache-ram", 1, "--cache-dir", tmp_path / "cache", "--cache-disk", 2]
     rng = random.Random(0)
     requests = []
     for seed in range(12):
@@ -281,3 +283,4 @@ def test_soak(route, sluice, folder, device, tmp_path):
     print(f"{dict(counts)}, {server.log().count('to make room')} unloads after the restart")
     assert len(loaded(server)) == 2
     assert server.metrics()["sluice_http_responses_total/5xx"] == 0
+    assert any(tmp_path.rglob("*.page"))

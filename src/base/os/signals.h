@@ -16,5 +16,7 @@ void exit_interrupted();
 
 // A write to a pipe whose reader has gone then fails, and does not end the process.
 void ignore_broken_pipes();
+// Likewise a write past the limit on a file's size, but only by the calling thread.
+void survive_file_size_limit();
 
 }  // namespace sluice::os

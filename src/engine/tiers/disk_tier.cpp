@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/log.h"
+#include "base/os/signals.h"
 
 namespace sluice {
 namespace {
@@ -72,6 +73,7 @@ void DiskTier::write(const PageName& name, std::span<const std::span<std::byte>>
                      const Program::Fence& copied) {
   bool is_there = false;
   std::optional<std::string> failure;
+  os::survive_file_size_limit();
   try {
     copied();
     check_files_();  // or the page may be of other weights than its name says

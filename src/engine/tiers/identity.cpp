@@ -59,7 +59,7 @@ void add_plan(Fingerprint& fingerprint, const Plan& plan) {
 }  // namespace
 
 // The context, the count of sequences, the chunk size and the thread count change no bit, so they are left out.
-Digest cache_identity(std::span<const Checkpoint* const> checkpoints, const Workload& model, const Backend& backend,
+Digest cache_identity(const Checkpoint& checkpoint, const Workload& model, const Backend& backend,
                       const BackendOptions& options) {
   Fingerprint fingerprint;
   fingerprint.add(checksum(os::own_code()));
@@ -70,11 +70,9 @@ Digest cache_identity(std::span<const Checkpoint* const> checkpoints, const Work
   add_plan(fingerprint, *model.plan);
 
   ThreadPool threads(usable_processors());
-  for (const Checkpoint* checkpoint : checkpoints) {
-    for (const MappedFile& file : checkpoint->files()) add_file(fingerprint, file, threads);
-    add_settings(fingerprint, checkpoint->settings());
-    fingerprint.add_text(checkpoint->side_file("config.json").value_or(""));
-  }
+  for (const MappedFile* file : model.plan->files) add_file(fingerprint, *file, threads);
+  add_settings(fingerprint, checkpoint.settings());
+  fingerprint.add_text(checkpoint.side_file("config.json").value_or(""));
   return fingerprint.digest();
 }
 
