@@ -11,6 +11,9 @@
 namespace sluice {
 namespace {
 
+// A score sums over a whole key, which gains from the widest transform. llama.cpp found a narrow one better for values.
+constexpr int kMostValueOrder = 64;
+
 void check_rope(const Rope& rope) {
   require(rope.query_period > 0 || (rope.query_period == 0 && rope.query_gain == 0),
           "the queries' scale cannot grow every {} positions", rope.query_period);
@@ -39,7 +42,9 @@ CacheView PlanBuilder::add_slot(const Heads& heads, Format format, Retention ret
 KvViews PlanBuilder::kv_cache(const Heads& heads, Retention retention) {
   require(heads.size > 0 && heads.kv > 0 && heads.queries > 0 && heads.queries % heads.kv == 0,
           "{} query heads of size {} cannot share {} KV heads", heads.queries, heads.size, heads.kv);
-  return {.keys = add_slot(heads, key_format_, retention), .values = add_slot(heads, value_format_, retention)};
+  KvViews views{.keys = add_slot(heads, key_format_, retention), .values = add_slot(heads, value_format_, retention)};
+  views.values.hadamard = std::min(views.values.hadamard, kMostValueOrder);
+  return views;
 }
 
 Queries PlanBuilder::add_rope(RopeAndStore op) {

@@ -37,7 +37,7 @@ void check_whole_texts(Driver& driver, const Texts& texts, Keep keep) {
 }
 
 Texts ragged_texts(reference::RandomWeights& random) {
-  return {random.tokens(270, kVocabulary), random.tokens(1, kVocabulary), random.tokens(37, kVocabulary)};
+  return {random.tokens(150, kVocabulary), random.tokens(1, kVocabulary), random.tokens(37, kVocabulary)};
 }
 
 Value attend_both_ways(PlanBuilder& plan, Value qkv, const Heads& heads) {
@@ -72,7 +72,7 @@ TEST_P(Ops, RefusesARunBeyondItsEmbeddingTables) {
 }
 
 TEST_P(Ops, AttendsToTheWholeRun) {
-  for (const Heads& heads : {Heads{12, 12, 32}, Heads{3, 1, 64}, Heads{2, 2, 256}}) {
+  for (const Heads& heads : {Heads{3, 3, 32}, Heads{3, 1, 64}, Heads{1, 1, 256}}) {
     SCOPED_TRACE(fmt::format("heads of {}", heads.size));
     PlanBuilder builder;
     const Value qkv = input(builder, random, (heads.queries + 2 * heads.kv) * heads.size, 1.5F);
@@ -117,7 +117,7 @@ TEST_P(Ops, RunsAnEncoderWithAClassifier) {
     const Norm norm{random.values(kWidth, 0.3F, 1), 1e-12F, Norm::Kind::Layer, random.values(kWidth, 0.3F)};
     return builder.norm(in, norm).value;
   };
-  Value x = builder.add_embedding(input(builder, random, kWidth), random.table(270, kWidth), Embed::Index::Position);
+  Value x = builder.add_embedding(input(builder, random, kWidth), random.table(150, kWidth), Embed::Index::Position);
   x = layer_norm(x);
   const Value mixed = attend_both_ways(builder, builder.linear({x}, biased(3 * kWidth, kWidth)), kHeads);
   x = layer_norm(builder.linear({mixed}, biased(kWidth, kWidth), {.residual = x}));

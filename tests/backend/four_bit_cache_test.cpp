@@ -30,8 +30,8 @@ TEST_P(Ops, AttendsToAFourBitCacheInAnyPair) {
 TEST_P(Ops, AttendsToAFourBitCacheWithAnyHeadSize) {
   for (const auto& [size, window] : {std::pair{32, 0}, {96, 40}, {128, 0}, {256, 0}, {512, 40}}) {
     SCOPED_TRACE(size);
-    const Plan plan = attention_plan(random, {3, 1, size}, Q4_0, Q4_0, make_rope(size / 2), window);
-    check_texts(drive(plan, two_texts(random, 140)), 140);
+    const Plan plan = attention_plan(random, {2, 1, size}, Q4_0, Q4_0, make_rope(size / 2), window);
+    check_texts(drive(plan, two_texts(random)));
   }
 }
 

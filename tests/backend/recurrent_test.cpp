@@ -70,5 +70,38 @@ TEST_P(Ops, ScansAcrossSteps) {
   }
 }
 
+// A generated run of `tokens`, whose last `drafted` are drafts, after `accepted` of the drafts before it.
+std::vector<Logits> run_with_drafts(Driver& driver, int position, const std::vector<Token>& tokens, int drafted,
+                                    int accepted) {
+  driver.seek(0, position);
+  Step step{.role = Role::Generated, .runs = {driver.next_run(0, tokens)}};
+  step.runs[0].drafted = drafted;
+  step.runs[0].accepted = accepted;
+  for (int row = 0; row < std::ssize(tokens); ++row) step.outputs.push_back({.row = row, .keep_logits = true});
+  driver.program().submit(step);
+  std::vector<Logits> rows;
+  for (const OutputResult& result : driver.program().collect())
+    rows.push_back({0, position++, {result.logits.begin(), result.logits.end()}});
+  return rows;
+}
+
+TEST_P(Ops, ScansOnlyTheDraftsThatWereAccepted) {
+  const Plan plan = scan_plan(random, {4, 16, 2, 24});
+  const Texts texts = two_texts(random);
+  const std::vector<Token>& text = texts[0];
+  Driver driver = drive(plan, texts);
+  const std::vector<Logits> plain = driver.run(Role::Generated, {{0, 8}});
+  const auto wrong = [&](int position) { return (text[position] + 1) % kVocabulary; };
+
+  std::vector<Logits> rows = run_with_drafts(driver, 0, {text[0], text[1], text[2], wrong(3), wrong(4)}, 4, 0);
+  rows.resize(3);
+  EXPECT_TRUE(same_bits(rows, plain));
+  rows = run_with_drafts(driver, 3, {text[3], wrong(4)}, 1, 2);
+  rows.resize(1);
+  EXPECT_TRUE(same_bits(rows, plain));
+  EXPECT_TRUE(same_bits(run_with_drafts(driver, 4, {text[4], text[5], text[6]}, 2, 0), plain));
+  EXPECT_TRUE(same_bits(run_with_drafts(driver, 7, {text[7]}, 0, 2), plain));
+}
+
 }  // namespace
 }  // namespace sluice::test

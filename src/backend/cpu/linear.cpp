@@ -34,7 +34,8 @@ struct Products::Reads {
   bool bytes = false;
 
   Reads& add(const Weight& weight) {
-    (is_quantized(weight) ? bytes : floats) = true;
+    bytes = bytes || is_quantized(weight);
+    floats = floats || !is_quantized(weight);
     return *this;
   }
 };

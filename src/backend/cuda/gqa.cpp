@@ -96,7 +96,11 @@ void gqa(const sluice_gqa_args& args, const BackendOptions& options) {
                       .queries = queries,
                       .padded_output = out};
   // Fenced, because the kernels read the lengths before they wait, and the caller's last kernel may have written those.
-  options.enabled(Feature::Fusion) ? rope_and_store(queue.fenced(), rope) : rope_and_store_unfused(queue, rope);
+  if (options.enabled(Feature::Fusion)) {
+    rope_and_store(queue.fenced(), rope);
+  } else {
+    rope_and_store_unfused(queue, rope);
+  }
 
   const AttentionArgs attention{
       .sequences = sequences,
@@ -109,7 +113,8 @@ void gqa(const sluice_gqa_args& args, const BackendOptions& options) {
       .softcap = args.softcap,
       .window = args.window,
       .value_size = args.head_size};
-  splits ? decode_attention(queue, attention, workspace.decode) : prompt_attention(queue, attention);
+  if (splits) return decode_attention(queue, attention, workspace.decode);
+  prompt_attention(queue, attention);
 }
 
 }  // namespace sluice::cuda

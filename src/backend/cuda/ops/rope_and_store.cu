@@ -93,11 +93,11 @@ SLUICE_DEVICE void transform(const RopeArgs& args, int kind, int position, Octet
 #pragma unroll
     for (int i = 0; i < 8; ++i) x[i] *= scale;
   }
-  // Where both have an order, it is the same.
-  const int order = max(args.key_hadamard, args.value_hadamard);
-  if (order == 0) return;
-  const Octet transformed = x.hadamard(order);
-  if ((kind == kValue ? args.value_hadamard : args.key_hadamard) != 0) x = transformed;
+  const int order = kind == kValue ? args.value_hadamard : args.key_hadamard;
+  const int largest_order = max(args.key_hadamard, args.value_hadamard);
+  if (largest_order == 0) return;
+  const Octet transformed = x.hadamard(order, largest_order);
+  if (order != 0) x = transformed;
 }
 
 // A block takes one token and some of its heads. A head is a group of `lanes` lanes, each with eight elements.

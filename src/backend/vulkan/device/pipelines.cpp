@@ -38,7 +38,8 @@ const Pipeline* Pipelines::request(const Kernel& kernel) {
         .sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO, .codeSize = code.size_bytes(), .pCode = code.data()};
     VkShaderModule module = VK_NULL_HANDLE;
     check(vk().CreateShaderModule(device_.handle(), &info, nullptr, &module), "loading a shader");
-    *modules_.try_emplace(kernel.shader, device_.handle()).first->second.place() = module;
+    auto& owner = modules_.try_emplace(kernel.shader, device_.handle()).first->second;
+    *owner.place() = module;
   }
   return &pipelines_.try_emplace(kernel, device_.handle()).first->second;
 }

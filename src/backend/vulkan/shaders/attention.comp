@@ -81,7 +81,8 @@ void main() {
   precise vec4 highs[kLines];
   precise float totals[kLines];
   [[unroll]] for (uint line = 0; line < kLines; ++line) {
-    lows[line] = highs[line] = vec4(0);
+    lows[line] = vec4(0);
+    highs[line] = vec4(0);
     totals[line] = 0;
   }
   for (uint index = first_page; index < end_page; ++index) {

@@ -113,7 +113,8 @@ void put_scales(const Block& block, int low, int high, Unit& unit) {
                                                     : nibbles(low) | nibbles(high) << 8;
     unit.group = block.d | uint32_t{block.dmin} << 16;
   } else {
-    unit.own_short = unit.group = block.d;
+    unit.own_short = block.d;
+    unit.group = block.d;
     if constexpr (HasOffset<Block>) unit.group |= uint32_t{block.m} << 16;
   }
 }
