@@ -5,6 +5,7 @@
 #include <cmath>
 #include <tuple>
 
+#include "plan/nibble_rounding.h"
 #include "reference/interpreter.h"
 
 namespace sluice::reference {
@@ -23,22 +24,52 @@ void transform_hadamard(std::span<Estimate> row, unsigned order) {
   }
 }
 
-// Four bits are too coarse to count as a spread, which would hide any fault. So the block is really rounded, and only a
-// number that a device may round the other way gets a spread of about a step.
+struct NibbleTrial {
+  std::vector<double> codes;
+  Estimate scale;
+  Estimate fit;          // the length of the block's projection on the codes
+  bool is_open = false;  // whether a device may come to other codes
+};
+
+NibbleTrial try_nibbles(std::span<const Estimate> block, Estimate extreme, double reach) {
+  const auto code_of = [](double steps) { return std::clamp(std::floor(steps + 0.5), -8.0, 7.0); };
+  const double factor = -reach / extreme.value;
+  NibbleTrial trial;
+  Sum products;
+  double squares = 0;
+  for (const Estimate& x : block) {
+    const double doubt = (x.tolerance() + extreme.tolerance()) * std::abs(factor) + 16 * kF32;
+    const double code = code_of(x.value * factor);
+    trial.is_open |= code_of(x.value * factor - doubt) != code_of(x.value * factor + doubt);
+    trial.codes.push_back(code);
+    products.add({code}, x);
+    squares += code * code;
+  }
+  trial.scale = products.total() * Estimate{1 / squares};
+  trial.fit = trial.scale * Estimate{std::copysign(std::sqrt(squares), trial.scale.value)};
+  return trial;
+}
+
+// Four bits are too coarse to count as a spread, which would hide any fault. So the block is really rounded, and gets a
+// spread of about a step only if a device may decide otherwise.
 void round_to_nibbles(std::span<Estimate> block) {
   const Estimate extreme = std::ranges::max(block, {}, [](Estimate x) { return std::abs(x.value); });
-  const double step = extreme.value / -8;
-  if (step == 0) return;
-  const bool sign_is_open = std::ranges::any_of(
-      block, [&](Estimate x) { return std::abs(x.value + extreme.value) <= x.tolerance() + extreme.tolerance(); });
-  for (Estimate& x : block) {
-    const double steps = x.value / step;
-    const double code = std::min(std::floor(steps + 0.5), 7.0);
-    const double doubt = (x.tolerance() + extreme.tolerance()) / std::abs(step) + 16 * kF32;
-    const bool is_open = sign_is_open || std::abs(steps - std::round(steps)) >= 0.5 - doubt;
-    // The block's numbers share the rounding of its scale, so those errors add up in step.
-    const double of_scale = square(code / 8) * extreme.spread + kInt8Block * square(kF16 * code * step);
-    x = {code * step, of_scale + (is_open ? square(step / 2) + x.spread : 0)};
+  if (extreme.value == 0) return;
+  const auto are_close = [](Estimate a, Estimate b) {
+    return std::abs(a.value - b.value) <= a.tolerance() + b.tolerance();
+  };
+  std::vector<NibbleTrial> trials(kNibbleTrials);
+  for (int index = 0; index < kNibbleTrials; ++index) trials[index] = try_nibbles(block, extreme, nibble_reach(index));
+  const NibbleTrial best = std::ranges::max(trials, {}, [](const NibbleTrial& trial) { return trial.fit.value; });
+
+  bool is_open = std::ranges::any_of(block, [&](Estimate x) { return are_close({-x.value, x.spread}, extreme); });
+  for (const NibbleTrial& trial : trials)
+    is_open |= trial.is_open || (trial.codes != best.codes && are_close(trial.fit, best.fit));
+  // The block's numbers share the error of its scale, so those errors add up in step.
+  const double scale_spread = kInt8Block * rounded(best.scale, kF16).spread;
+  for (size_t i = 0; i < block.size(); ++i) {
+    const double if_open = is_open ? square(best.scale.value / 2) + block[i].spread : 0;
+    block[i] = {best.codes[i] * best.scale.value, square(best.codes[i]) * scale_spread + if_open};
   }
 }
 

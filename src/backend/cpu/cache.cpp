@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "plan/nibble_rounding.h"
+
 namespace sluice::cpu {
 namespace {
 
@@ -28,18 +30,36 @@ void transpose_tiles(const T* keys, int key_width, int width, int end, T* __rest
   }
 }
 
-// Rounds a block to codes from 0 to 15, and returns its scale. The element of the largest magnitude gets code 0, which
-// stands for -8, so that no code is wasted.
+// As plan/nibble_rounding.h, with 8 added to each code. Returns the scale.
 float round_to_nibbles(const float* block, uint8_t* codes) {
   float extreme = 0;
-  float poison = 0;  // so that what is not finite stays so
+  float poison = 0;
   for (const float x : std::span(block, kQ8Block)) {
     if (std::abs(x) > std::abs(extreme)) extreme = x;
     poison += 0 * x;
   }
-  const float scale = extreme / -8 + poison;
-  for (int i = 0; i < kQ8Block; ++i)
-    codes[i] = std::isnormal(scale) ? static_cast<uint8_t>(std::min(std::floor(block[i] / scale + 8.5F), 15.0F)) : 8;
+  std::fill_n(codes, kQ8Block, 8);
+  if (std::isnan(poison) || std::abs(extreme) < kLeastNibbleExtreme) return poison;  // what is not finite stays so
+
+  float best_fit = 0;
+  float scale = 0;
+  for (int trial = 0; trial < kNibbleTrials; ++trial) {
+    const float factor = -nibble_reach(trial) / extreme;
+    std::array<uint8_t, kQ8Block> tried;
+    float products = 0;
+    float squares = 0;
+    for (int i = 0; i < kQ8Block; ++i) {
+      tried[i] = static_cast<uint8_t>(std::clamp(block[i] * factor + 8.5F, 0.0F, 15.0F));
+      const auto code = static_cast<float>(tried[i] - 8);
+      products += code * block[i];
+      squares += code * code;
+    }
+    const float fit = products * products / squares;
+    if (fit <= best_fit) continue;
+    best_fit = fit;
+    scale = products / squares;
+    std::ranges::copy(tried, codes);
+  }
   return scale;
 }
 

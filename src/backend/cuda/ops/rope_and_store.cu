@@ -4,6 +4,7 @@
 #include "backend/cuda/device/octet.cuh"
 #include "backend/cuda/ops/rope_and_store.h"
 #include "base/arithmetic.h"
+#include "plan/nibble_rounding.h"
 
 namespace sluice::cuda {
 namespace {
@@ -56,8 +57,17 @@ struct Pairing {
 
 SLUICE_DEVICE int quantize(float value, float scale) { return scale > 0 ? __float2int_rn(value / scale) : 0; }
 
-// By the whole warp, in which four lanes hold a group. The element of the largest magnitude gets the code for -8.
-SLUICE_DEVICE float nibble_scale(const Octet& x) {
+// Eight codes as a page holds them, and their group's scale.
+struct Nibbles {
+  uint32_t codes = 0x88888888;
+  float scale = 0;
+};
+
+// As plan/nibble_rounding.h. By the whole warp, in which four lanes hold a group and come to the same sums.
+SLUICE_DEVICE Nibbles round_to_nibbles(const Octet& x) {
+  const auto across_group = [](float value, auto combine) {
+    return across_lanes(value, combine, 1, PageRows::kGroup / 8);
+  };
   float highest = 0;
   float lowest = 0;  // negated
   float poison = 0;  // so that what is not finite stays so
@@ -67,23 +77,35 @@ SLUICE_DEVICE float nibble_scale(const Octet& x) {
     lowest = fmaxf(lowest, -x[i]);
     poison += 0 * x[i];
   }
-  const auto across_group = [](float value, auto combine) {
-    return across_lanes(value, combine, 1, PageRows::kGroup / 8);
-  };
   highest = across_group(highest, Max{});
   lowest = across_group(lowest, Max{});
-  return (highest > lowest ? -highest : lowest) / 8 + across_group(poison, Plus{});
-}
+  const float extreme = highest > lowest ? highest : -lowest;
+  const float inverse = fabsf(extreme) >= kLeastNibbleExtreme ? 1 / extreme : 0;
 
-SLUICE_DEVICE void store_nibbles(const PageRows& page, int position, int column, const Octet& x, float scale) {
-  uint32_t codes = 0;
+  Nibbles best;
+  float best_fit = 0;
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const int code = scale != 0 ? min(max(__float2int_rd(x[i] / scale + 8.5F), 0), 15) : 8;
-    codes |= static_cast<uint32_t>(code) << (i % 4 * 8 + i / 4 * 4);
+  for (int trial = 0; trial < kNibbleTrials; ++trial) {
+    const float factor = -nibble_reach(trial) * inverse;
+    uint32_t codes = 0;
+    float products = 0;
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float code = fminf(fmaxf(floorf(fmaf(x[i], factor, 0.5F)), -8.0F), 7.0F);
+      codes |= static_cast<uint32_t>(code + 8) << (i % 4 * 8 + i / 4 * 4);
+      products = fmaf(code, x[i], products);
+      squares = fmaf(code, code, squares);
+    }
+    products = across_group(products, Plus{});
+    const float scale = products / fmaxf(across_group(squares, Plus{}), 1);
+    if (products * scale > best_fit) {
+      best_fit = products * scale;
+      best = {codes, scale};
+    }
   }
-  store(page.nibbles(position, column), codes);
-  if (column % PageRows::kGroup == 0) store(page.nibble_scale(position, column), __float2half(scale));
+  best.scale += across_group(poison, Plus{});
+  return best;
 }
 
 // By the whole warp, whose heads may be of different kinds: the queries' scale, and the Hadamard transforms.
@@ -186,7 +208,7 @@ __global__ void __launch_bounds__(kThreads) fused_kernel(const __grid_constant__
     }
     if constexpr (kTransforms) transform(args, kind, token.position + token.rope_shift, x);
     const float scale = across_lanes(x.largest_magnitude(), Max{}, 1, PageRows::kGroup / 8) / 127;
-    const float scale_of_nibbles = kTransforms ? nibble_scale(x) : 0;
+    const Nibbles nibbles = kTransforms ? round_to_nibbles(x) : Nibbles{};
     if (!active) continue;
 
     if (kind == kQuery) {
@@ -200,7 +222,8 @@ __global__ void __launch_bounds__(kThreads) fused_kernel(const __grid_constant__
       continue;
     }
     if (kTransforms && cache.nibbles) {
-      store_nibbles(page, token.position, column, x, scale_of_nibbles);
+      store(page.nibbles(token.position, column), nibbles.codes);
+      if (column % PageRows::kGroup == 0) store(page.nibble_scale(token.position, column), __float2half(nibbles.scale));
       continue;
     }
     uint64_t codes = 0;

@@ -61,24 +61,39 @@ void rotate(uint position) {
   }
 }
 
-// The element of the largest magnitude in a group gets the code for -8.
+float nibble_of(float x, float factor) { return clamp(floor(fma(x, factor, 0.5)), -8, 7); }
+
+// As plan/nibble_rounding.h. A thread takes a group.
 void store_nibbles(Address to, uint row) {
-  for (uint octet = THREAD; octet < kSize / 8; octet += kThreads) {
+  for (uint first = 32 * THREAD; first < kSize; first += 32 * kThreads) {
     float extreme = 0;
-    [[dont_unroll]] for (uint i = 0; i < 32; ++i) {
-      const float x = head[octet / 4 * 32 + i];
+    [[dont_unroll]] for (uint i = first; i < first + 32; ++i) {
       // As bits, among which a NaN is the largest.
-      if ((floatBitsToUint(x) & 0x7fffffffu) > (floatBitsToUint(extreme) & 0x7fffffffu)) extreme = x;
+      if ((floatBitsToUint(head[i]) & 0x7fffffffu) > (floatBitsToUint(extreme) & 0x7fffffffu)) extreme = head[i];
     }
-    const float scale = extreme / -8;
-    uint codes = 0;
-    for (uint i = 0; i < 8; ++i) {
-      const float code = scale != 0 ? clamp(floor(head[8 * octet + i] / scale + 8.5), 0, 15) : 8;
-      codes |= (uint(code) & 15) << i % 4 * 8 + i / 4 * 4;
+    float best_fit = 0;
+    float best_factor = 0;
+    float scale = is_finite(extreme) ? 0 : extreme;
+    [[dont_unroll]] for (uint trial = 0; trial < 3 && is_finite(extreme) && abs(extreme) >= 1.1920929e-7; ++trial) {
+      const float factor = -(7.6 + 0.5 * float(trial)) / extreme;
+      vec2 sums = vec2(0);  // of products, and of squares
+      [[dont_unroll]] for (uint i = first; i < first + 32; ++i) {
+        const float code = nibble_of(head[i], factor);
+        sums += code * vec2(head[i], code);
+      }
+      if (sums.x * sums.x / sums.y <= best_fit) continue;
+      best_fit = sums.x * sums.x / sums.y;
+      best_factor = factor;
+      scale = sums.x / sums.y;
     }
-    const uint index = row * (kSize / 8) + octet;
-    Words(to).at[index] = codes;
-    if (octet % 4 == 0) Floats(to).at[kPageTokens * kSize / 8 + index / 4] = scale;
+    const uint start = row * kSize + first;
+    [[dont_unroll]] for (uint octet = 0; octet < 4; ++octet) {
+      uint codes = 0;
+      [[dont_unroll]] for (uint i = 0; i < 8; ++i)
+        codes |= (uint(nibble_of(head[first + 8 * octet + i], best_factor) + 8) & 15) << i % 4 * 8 + i / 4 * 4;
+      Words(to).at[start / 8 + octet] = codes;
+    }
+    Floats(to).at[kPageTokens * kSize / 8 + start / 32] = scale;
   }
 }
 
