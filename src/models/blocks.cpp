@@ -161,7 +161,7 @@ HeadNorms head_norms(const Layer& layer) {
   return {.query = layer.norm("attn_q_norm"), .key = layer.norm("attn_k_norm")};
 }
 
-RmsNorm unweighted_norm(Reader& model, int size) { return {std::vector<float>(size, 1), model.epsilon()}; }
+Norm unweighted_norm(Reader& model, int size) { return {std::vector<float>(size, 1), model.epsilon()}; }
 
 Rope::Pairing reordered_pairing(const Reader& model) {
   return model.is_folder() ? Rope::Pairing::HalfSplit : Rope::Pairing::Adjacent;

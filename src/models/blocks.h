@@ -59,7 +59,7 @@ Value self_attention(PlanBuilder& plan, const Layer& layer, Value x, AttentionLa
 // The layer's norms of each query head and each key head.
 HeadNorms head_norms(const Layer& layer);
 
-RmsNorm unweighted_norm(Reader& model, int size);
+Norm unweighted_norm(Reader& model, int size);
 
 // Llama's converter to GGUF reorders the rows of Q and K, which brings each of RoPE's pairs together.
 Rope::Pairing reordered_pairing(const Reader& model);
@@ -75,6 +75,6 @@ Projection output_projection(Reader& model);
 
 // [outputs, vocabulary]
 Value output_head(PlanBuilder& plan, Reader& model, Value x);
-Value output_head(PlanBuilder& plan, Reader& model, Value x, RmsNorm norm);
+Value output_head(PlanBuilder& plan, Reader& model, Value x, Norm norm);
 
 }  // namespace sluice::models

@@ -25,7 +25,7 @@ Value shared_hidden_layer(PlanBuilder& plan, const Layer& layer, const Input& in
   layer.model().expect("expert_shared_feed_forward_length", gate.rows, gate.name);
   layer.model().ignore("expert_shared_count");                                     // they are stored as one
   const Value hidden = plan.gated_linear(in, gate, layer.matrix("ffn_up_shexp"));  // [tokens, shared length]
-  return share ? plan.combine(hidden, {.gate = share, .gating = {Gating::Kind::Sigmoid}}) : hidden;
+  return share ? plan.combine(hidden, {.gate = share, .gating = {Activation::Sigmoid}}) : hidden;
 }
 
 }  // namespace

@@ -8,7 +8,7 @@
 
 namespace sluice::models::gemma {
 
-constexpr Gating kGelu{Gating::Kind::Gelu};
+constexpr Gating kGelu{Activation::Gelu};
 constexpr int kGlobalPeriod = 6;
 
 Rope global_rope(Reader& model, const Heads& heads);

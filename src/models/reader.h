@@ -38,7 +38,7 @@ class Weights {
   std::vector<float> biases(std::string_view name) const;
   // All of NAME.scale, likewise.
   std::vector<float> scales(std::string_view name) const;
-  RmsNorm norm(std::string_view name) const;
+  Norm norm(std::string_view name) const;
   // Marks a weight, if it is there, as having no effect on this model.
   void ignore(std::string_view name) const;
 

@@ -225,8 +225,7 @@ TEST(Builder, RefusesImpossibleHeads) {
   EXPECT_THAT([&] { plan.rope_and_store(narrow, kHeads, {}, cache); }, fails_with("have 64 rows in all"));
   EXPECT_THAT([&] { plan.rope_and_store(x, kHeads, {std::vector<float>(17)}, cache); },
               fails_with("turns 34 elements"));
-  EXPECT_THAT([&] { plan.rope_and_store(x, kHeads, {}, cache, {.key = RmsNorm{{1}}}); },
-              fails_with("the head size, 32"));
+  EXPECT_THAT([&] { plan.rope_and_store(x, kHeads, {}, cache, {.key = Norm{{1}}}); }, fails_with("the head size, 32"));
 }
 
 }  // namespace

@@ -30,8 +30,8 @@ float yarn_sharpening(Reader& model) {
 }
 
 // transformers gives these their own epsilon.
-RmsNorm latent_norm(const Layer& layer, std::string_view name) {
-  RmsNorm norm = layer.norm(name);
+Norm latent_norm(const Layer& layer, std::string_view name) {
+  Norm norm = layer.norm(name);
   if (layer.model().is_folder()) norm.epsilon = 1e-6F;
   return norm;
 }

@@ -36,7 +36,7 @@ std::vector<Projection> projections_of(const Layer& layer, const Heads& heads, b
 // [tokens, queries * size]
 Queries queries_of(PlanBuilder& plan, const Layer& layer, Value x, Retention retention, bool shares, Caches& caches) {
   Reader& model = layer.model();
-  RmsNorm query_norm = layer.norm("attn_q_norm");
+  Norm query_norm = layer.norm("attn_q_norm");
   Heads heads{.queries = model.count("attention.head_count", kMaxHeads),
               .size = static_cast<int>(query_norm.weight.size())};
   const Rope rope = retention.window > 0 ? read_sliding_rope(model, heads) : gemma::global_rope(model, heads);
@@ -62,7 +62,7 @@ Queries queries_of(PlanBuilder& plan, const Layer& layer, Value x, Retention ret
 // norm(the dense layer) + norm(the experts)
 Value with_experts(PlanBuilder& plan, const Layer& layer, Value x, Value dense) {
   Reader& model = layer.model();
-  RmsNorm router_norm{layer.values("ffn_gate_inp.scale"), model.epsilon()};
+  Norm router_norm{layer.values("ffn_gate_inp.scale"), model.epsilon()};
   for (float& weight : router_norm.weight) weight /= std::sqrt(static_cast<float>(model.width()));
   Routing routing = read_routing(model, true);
   routing.expert_scales = layer.scales("ffn_down_exps");
@@ -80,7 +80,7 @@ Value with_experts(PlanBuilder& plan, const Layer& layer, Value x, Value dense) 
 // [tokens, layers * size]: the token's own embedding for each layer, and a projection of its main one.
 Value per_layer_inputs(PlanBuilder& plan, Reader& model, Value x, int size) {
   const Weights top = model.top();
-  RmsNorm norm = top.norm("per_layer_proj_norm");
+  Norm norm = top.norm("per_layer_proj_norm");
   norm.epsilon *= static_cast<float>(model.width());  // as if its input were divided by sqrt(width)
   const Value looked_up = plan.embed(top.matrix("per_layer_token_embd"), std::sqrt(static_cast<float>(size)));
   const Value projected = plan.linear({x}, {{top.matrix("per_layer_model_proj")}});
@@ -112,7 +112,7 @@ Value forward(PlanBuilder& plan, Reader& model) {
 
     Value update = gemma::feed_forward(plan, layer, x);
     if (has_experts(layer)) update = with_experts(plan, layer, x, update);
-    RmsNorm norm = layer.norm("post_ffw_norm");
+    Norm norm = layer.norm("post_ffw_norm");
     if (input_size > 0) {
       x = plan.combine(update, {.norm = std::exchange(norm, layer.norm("post_norm")), .residual = x});
       const Value gate = plan.linear({x}, {{layer.matrix("inp_gate")}});  // [tokens, input_size]

@@ -38,12 +38,12 @@ HeadNorms constant_head_norms(const Layer& layer, int size) {
   Reader& model = layer.model();
   if (!model.is_folder()) return head_norms(layer);
   const float factor = model.config("qk_scale_factor", 3.87F);
-  return {.query = RmsNorm{std::vector(size, factor), model.epsilon()}, .key = unweighted_norm(model, size)};
+  return {.query = Norm{std::vector(size, factor), model.epsilon()}, .key = unweighted_norm(model, size)};
 }
 
 // x + norm(update)
 Value add_normed(PlanBuilder& plan, const Layer& layer, Value x, Value update, std::string_view name) {
-  RmsNorm norm = layer.norm(name);
+  Norm norm = layer.norm(name);
   norm.epsilon = layer.model().config("post_norm_eps", 1e-8F);
   return plan.combine(update, {.norm = std::move(norm), .residual = x});
 }
@@ -65,7 +65,7 @@ Value forward(PlanBuilder& plan, Reader& model) {
     const Queries queries =
         plan.rope_and_store(qkv, heads, has_rope(layer, retention) ? rope : Rope{}, plan.kv_cache(heads, retention),
                             constant_head_norms(layer, heads.size));
-    const Value mixed = plan.combine(plan.attention(queries), {.gate = gate, .gating = {Gating::Kind::Sigmoid}});
+    const Value mixed = plan.combine(plan.attention(queries), {.gate = gate, .gating = {Activation::Sigmoid}});
     x = add_normed(plan, layer, x, plan.linear({mixed}, {layer.projection("attn_output")}), "post_attention_norm");
 
     const Value hidden = plan.gated_linear(plan.norm(x, layer.norm("ffn_norm")), layer.matrix("ffn_gate"),

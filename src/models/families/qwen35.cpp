@@ -99,7 +99,7 @@ Value delta_net(PlanBuilder& plan, const Layer& layer, const Input& in) {
   Reader& model = layer.model();
   // The converters of Qwen3.5 reorder its value heads, and those of Qwen3-Next do not.
   const bool usually_tiled = !model.is_folder() && model.architecture() != "qwen3next";
-  RmsNorm norm{layer.vector("ssm_norm"), model.epsilon()};  // the one norm that folders store as it is
+  Norm norm{layer.vector("ssm_norm"), model.epsilon()};  // the one norm that folders store as it is
   const DeltaHeads heads{.keys = model.count("ssm.group_count", kMaxHeads),
                          .values = model.count("ssm.time_step_rank", kMaxHeads),
                          .key_size = model.count("ssm.state_size", kMaxHeadSize),

@@ -26,9 +26,8 @@ struct Octet {
     return largest;
   }
 
-  // By the whole warp, in which each order / 8 neighbouring lanes hold the columns of one transform. The order may
-  // differ between those groups, up to `largest_order`.
-  SLUICE_DEVICE Octet hadamard(int order, int largest_order) const {
+  // By the whole warp, in which each order / 8 neighbouring lanes hold the columns of one transform.
+  SLUICE_DEVICE Octet hadamard(int order) const {
     Octet x = *this;
 #pragma unroll
     for (int distance = 1; distance < 8; distance *= 2) {
@@ -36,13 +35,10 @@ struct Octet {
 #pragma unroll
       for (int i = 0; i < 8; ++i) x[i] = before[i ^ distance] + ((i & distance) != 0 ? -before[i] : before[i]);
     }
-    for (int distance = 1; distance < largest_order / 8; distance *= 2) {
+    for (int distance = 1; distance < order / 8; distance *= 2) {
       const float sign = (lane_index() & distance) != 0 ? -1.0F : 1.0F;
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const float other = __shfl_xor_sync(kAllLanes, x[i], distance);
-        if (distance < order / 8) x[i] = fmaf(x[i], sign, other);
-      }
+      for (int i = 0; i < 8; ++i) x[i] = fmaf(x[i], sign, __shfl_xor_sync(kAllLanes, x[i], distance));
     }
     const float scale = rsqrtf(static_cast<float>(order));
 #pragma unroll

@@ -18,7 +18,7 @@ __global__ void hadamard_kernel(const __grid_constant__ HadamardArgs args) {
   Octet x;
 #pragma unroll
   for (int i = 0; i < 8; ++i) x[i] = element(args.in, row, (present ? column : 0) + i);
-  x = x.hadamard(args.order, args.order);
+  x = x.hadamard(args.order);
   if (!present) return;
   float* out = args.out + row * args.in.width + column;
   store(out, float4{x[0], x[1], x[2], x[3]});

@@ -115,11 +115,14 @@ SLUICE_DEVICE void transform(const RopeArgs& args, int kind, int position, Octet
 #pragma unroll
     for (int i = 0; i < 8; ++i) x[i] *= scale;
   }
-  const int order = kind == kValue ? args.value_hadamard : args.key_hadamard;
-  const int largest_order = max(args.key_hadamard, args.value_hadamard);
-  if (largest_order == 0) return;
-  const Octet transformed = x.hadamard(order, largest_order);
-  if (order != 0) x = transformed;
+  if (args.key_hadamard > 0) {
+    const Octet transformed = x.hadamard(args.key_hadamard);
+    if (kind != kValue) x = transformed;
+  }
+  if (args.value_hadamard > 0) {
+    const Octet transformed = x.hadamard(args.value_hadamard);
+    if (kind == kValue) x = transformed;
+  }
 }
 
 // A block takes one token and some of its heads. A head is a group of `lanes` lanes, each with eight elements.
