@@ -61,7 +61,7 @@ ApiError ApiError::from(const std::exception& error, Dialect dialect) {
 }
 
 Json ApiError::body(Dialect dialect) const {
-  Json error = Json{{"type", type_of(status, dialect)}, {"message", what()}};
+  Json error = Json{{"type", type_of(status, dialect)}, {"message", what() + remark}};
   if (dialect == Dialect::Anthropic) return {{"type", "error"}, {"error", error}};
   error["param"] = unless_empty(parameter);
   error["code"] = unless_empty(code);

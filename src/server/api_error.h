@@ -24,6 +24,7 @@ class ApiError : public Error {
   int status;
   std::string code;
   std::string parameter;
+  std::string remark;  // follows the message in the body. It is never cut, so it must not quote the request
 };
 
 }  // namespace sluice::server

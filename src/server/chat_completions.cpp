@@ -99,13 +99,13 @@ class ChatWriter final : public ChoicesWriter {
     send_delta(choice, states_[choice.index].holds_call ? held_call(choice) : Json::object(), tokens);
   }
 
-  void keep_alive() override { send_delta(job_.first_unfinished(), Json::object()); }
-
  private:
   struct State {
     std::vector<std::string> call_ids;
     bool holds_call = false;  // the last is to a free-form tool, whose text is known only once it has ended
   };
+
+  Json empty_choice() const override { return {{"delta", Json::object()}}; }
 
   Json whole_choice(const Choice& choice) const override {
     const Reply& reply = choice.reply();

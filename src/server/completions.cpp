@@ -103,13 +103,13 @@ class CompletionWriter final : public ChoicesWriter {
     send_chunk(choice, piece(choice, "", tokens, progress_[choice.index]));
   }
 
-  void keep_alive() override { send_chunk(job_.first_unfinished(), Json{{"text", ""}, {"logprobs", nullptr}}); }
-
  private:
   struct Progress {
     bool begun = false;
     Offsets offsets;
   };
+
+  Json empty_choice() const override { return {{"text", ""}, {"logprobs", nullptr}}; }
 
   Json whole_choice(const Choice& choice) const override {
     Progress from_start;

@@ -86,7 +86,7 @@ std::string read_part(const Field& part, Attachments attachments) {
   const std::string type = part["type"].string_or("text");
   if (type.ends_with("text")) return part["text"].string();
   if (type == "refusal") return part["refusal"].string();
-  if (type == "tool_reference") return part["tool_name"].string();
+  if (type == "tool_reference") return part["tool_name"].otherwise(part["name"]).string();
   if (type == "browser_state") return to_text(read_record(part));
   if (type == "search_result")
     return under_headings(part, {"title", "source"}, read_text(part["content"], attachments));

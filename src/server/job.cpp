@@ -3,17 +3,16 @@
 #include <algorithm>
 
 #include <ctime>
-#include <mutex>
 #include <random>
-#include <set>
+#include <utility>
 
 #include "base/log.h"
-#include "checkpoint/printable.h"
 #include "engine/engine.h"
 #include "engine/logprobs.h"
 #include "engine/model.h"
 #include "server/chat_fields.h"
 #include "server/foreign_fields.h"
+#include "server/job_log.h"
 #include "server/line_limits.h"
 #include "server/prompt_size.h"
 #include "server/sampling_fields.h"
@@ -21,17 +20,6 @@
 
 namespace sluice::server {
 namespace {
-
-// Agents do not show a response's warnings, and send the same request again and again.
-void log_once(const Warnings& warnings) {
-  constexpr size_t kMaxLogged = 64;
-  static std::mutex mutex;
-  static std::set<std::string> logged;
-  for (const std::string& warning : warnings.list()) {
-    const std::lock_guard lock(mutex);
-    if (logged.size() < kMaxLogged && logged.insert(warning).second) log::warn("{}", printable(warning, 300));
-  }
-}
 
 Tokens unwritten_tokens(Choice& choice) {
   return Tokens(choice.tokens).subspan(std::exchange(choice.tokens_written, choice.tokens.size()));
@@ -43,6 +31,7 @@ Job::Job(const Call& call)
     : call_(call),
       streams_(call.body["stream"].boolean().value_or(false)),
       times_every_chunk_(call.body["timings_per_token"].boolean().value_or(false)),
+      returns_progress_(call.body["return_progress"].boolean().value_or(false)),
       created_(std::time(nullptr)),
       ping_interval_(call.service.ping_interval),
       settings_(call.service.new_request()),
@@ -81,16 +70,29 @@ void Job::add(const Conversation& conversation) {
   refuse_if_far_too_long(texts, call_.service);
   const ChatPrompt prompt = call_.service.codec.encode(conversation);
   for (const std::string& notice : prompt.notices) warnings_.add(notice);
-  if (conversation.response_format.kind != ResponseFormat::Kind::Text && !stop_strings_.empty()) {
-    warnings_.add("stop strings have no effect on JSON, which they could only cut short");
-    stop_strings_.clear();
-  }
+  yield_stops_to(conversation.response_format);
   add_choices(prompt.tokens, &prompt);
 }
 
 void Job::add(const std::vector<Token>& prompt) {
-  require(find_format(call_.body).kind == ResponseFormat::Kind::Text, "a JSON schema or format is for the chat APIs");
+  raw_format_ = find_format(call_.body);
+  yield_stops_to(raw_format_);
   add_choices(prompt, nullptr);
+}
+
+void Job::yield_stops_to(const ResponseFormat& format) {
+  if (format.kind == ResponseFormat::Kind::Text || stop_strings_.empty()) return;
+  warnings_.add("stop strings have no effect on JSON, which they could only cut short");
+  stop_strings_.clear();
+}
+
+std::unique_ptr<TokenGuide> Job::make_guide(const ChatPrompt* chat) {
+  if (chat != nullptr) return call_.service.codec.make_guide(*chat);
+  if (raw_format_.kind == ResponseFormat::Kind::Text) return nullptr;
+  std::vector<std::string> notices;
+  std::unique_ptr<TokenGuide> guide = call_.service.codec.make_guide(raw_format_, notices);
+  for (const std::string& notice : notices) warnings_.add(notice);
+  return guide;
 }
 
 std::unique_ptr<ReplyReader> Job::make_reader(const ChatPrompt* chat) const {
@@ -113,7 +115,7 @@ void Job::add_choices(const std::vector<Token>& prompt, const ChatPrompt* chat) 
     request.sampler.seed += number;
     Choice& choice = choices_.emplace_back(Choice{.index = static_cast<int>(choices_.size())});
     choice.usage.prompt_tokens = static_cast<int>(prompt.size());
-    if (chat != nullptr) request.guide = service.codec.make_guide(*chat);
+    request.guide = make_guide(chat);
     choice.reader = make_reader(chat);
     if (!scores_prompts_) continue;
 
@@ -145,6 +147,7 @@ void Job::run(ReplyWriter& writer) {
 void Job::follow(ReplyWriter& writer) {
   Exchange& exchange = call_.exchange;
   const std::shared_ptr<Engine> engine = call_.service.engine.wake();
+  if (log::is_enabled(log::Level::Debug)) unexplained_ = requests_.front();
   std::vector<Generation> generations = engine->submit(std::move(requests_));
 
   Deadline ping_due = Deadline::max();
@@ -154,6 +157,7 @@ void Job::follow(ReplyWriter& writer) {
     if (ping_interval_ > Clock::duration::zero()) ping_due = after(ping_interval_);
   };
 
+  ProgressLog progress;
   writer.begin();
   if (streams_) flush();
   while (true) {
@@ -162,6 +166,7 @@ void Job::follow(ReplyWriter& writer) {
       if (!choice.ending) take(choice, generations[choice.index].take(), writer);
       if (choice.ending) generations[choice.index].cancel();
     }
+    log_prompt(progress);
     if (std::ranges::all_of(choices_, [](const Choice& choice) { return choice.ending.has_value(); })) break;
     if (unsent_.empty() && Clock::now() >= ping_due) writer.keep_alive();
     if (!unsent_.empty()) flush();
@@ -173,7 +178,9 @@ void Job::take(Choice& choice, Update update, ReplyWriter& writer) const {
   const auto write = [&](const std::vector<ReplyEvent>& events) {
     for (const ReplyEvent& event : events) writer.write(choice, event, unwritten_tokens(choice));
   };
+  const bool advanced = update.usage.prompt_done > choice.usage.prompt_done;
   choice.usage = update.usage;
+  if (advanced && returns_progress_) writer.progress(choice);
   for (GeneratedToken& generated : update.tokens) {
     if (choice.reader->stopped()) break;
     ++choice.generated;
@@ -233,6 +240,15 @@ TokenCounts Job::counts() const {
     counts.cached += choice.usage.cached_tokens;
   }
   return counts;
+}
+
+// Of the first prompt, and as soon as it is known, since a miss is when one looks at the log.
+void Job::log_prompt(ProgressLog& progress) {
+  const Usage& usage = choices_.front().usage;
+  if (unexplained_ && usage.prompt_done > 0) {
+    log::debug("{}: {}", call_.exchange.path(), explain_cache(usage, *std::exchange(unexplained_, std::nullopt)));
+  }
+  progress.note(call_.exchange.path(), usage);
 }
 
 void Job::log_result() const {

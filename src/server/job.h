@@ -26,6 +26,8 @@ struct ChatPrompt;
 
 namespace sluice::server {
 
+class ProgressLog;
+
 enum class Ending { EndToken, StopString, ToolCalls, BrokenCall, MaxTokens, FullContext };
 
 // One of the replies that a request asks for.
@@ -63,6 +65,8 @@ class ReplyWriter {
   virtual ~ReplyWriter() = default;
 
   virtual void begin() {}
+  // More of the prompt has been read, and the request has `return_progress`.
+  virtual void progress(const Choice& /*choice*/) {}
   // `tokens` are those since the last event, if log-probabilities were asked for.
   virtual void write(const Choice& choice, const ReplyEvent& event, Tokens tokens) = 0;
   virtual void end_choice(const Choice& choice, Tokens tokens) = 0;
@@ -115,24 +119,30 @@ class Job {
 
  private:
   void add_choices(const std::vector<Token>& prompt, const ChatPrompt* chat);
+  void yield_stops_to(const ResponseFormat& format);
+  std::unique_ptr<TokenGuide> make_guide(const ChatPrompt* chat);
   std::unique_ptr<ReplyReader> make_reader(const ChatPrompt* chat) const;
   void follow(ReplyWriter& writer);
   void take(Choice& choice, Update update, ReplyWriter& writer) const;
+  void log_prompt(ProgressLog& progress);
   void log_result() const;
 
   const Call& call_;
   const bool streams_;
   const bool times_every_chunk_;
+  const bool returns_progress_;
   const int64_t created_;
   Clock::duration ping_interval_;
   Warnings warnings_;
   Request settings_;
   std::vector<std::string> stop_strings_;
+  ResponseFormat raw_format_;  // for prompts without a template
   int per_prompt_ = 1;
   bool scores_prompts_ = false;
   bool keeps_tokens_ = false;
 
   std::vector<Request> requests_;
+  std::optional<Request> unexplained_;  // with -v, the first, until the log has said how it fared in the cache
   std::vector<Choice> choices_;
   std::string unsent_;
 };

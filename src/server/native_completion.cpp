@@ -52,6 +52,10 @@ class NativeWriter final : public ReplyWriter {
     job_.send(finished(choice, piece(choice, "", {}, true)));
   }
 
+  void progress(const Choice& choice) override {
+    job_.send(merged(piece(choice, "", {}, true), {{"prompt_progress", prompt_progress(choice)}}));
+  }
+
   void keep_alive() override { job_.send(piece(job_.first_unfinished(), "", {}, true)); }
   void fail(const ApiError& error) override { job_.send(error.body(Dialect::OpenAi)); }
 

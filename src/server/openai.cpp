@@ -1,6 +1,7 @@
 #include "server/openai.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "engine/model.h"
@@ -42,6 +43,14 @@ Json timings(const Choice& choice) {
           {"draft_n_accepted", usage.accepted_tokens}};
 }
 
+Json prompt_progress(const Choice& choice) {
+  const Usage& usage = choice.usage;
+  return {{"total", usage.prompt_tokens},
+          {"cache", usage.cached_tokens},
+          {"processed", usage.prompt_done},
+          {"time_ms", std::lround(1e3 * seconds_between(usage.started, Clock::now()))}};
+}
+
 Json logprob_list(const Job& job, Tokens tokens) {
   const Tokenizer& tokenizer = job.call().service.model.tokenizer();
   const auto entry = [&](const auto& each) -> Json {
@@ -77,13 +86,21 @@ Json ChoicesWriter::usage() const {
           {"completion_tokens_details", Json{{"reasoning_tokens", tokens.reasoning}}}};
 }
 
-void ChoicesWriter::send_chunk(const Choice& choice, Json members) {
+Json ChoicesWriter::chunk(const Choice& choice, Json members) {
   Json chunk = std::exchange(sent_any_, true) ? chunk_envelope_ : job_.with_warnings(chunk_envelope_);
   chunk["choices"] = Json::array({completed(std::move(members), choice)});
   if (includes_usage_) chunk["usage"] = nullptr;
   if (choice.ending || (job_.times_every_chunk() && choice.generated > 0)) chunk["timings"] = timings(choice);
-  job_.send(chunk);
+  return chunk;
 }
+
+void ChoicesWriter::send_chunk(const Choice& choice, Json members) { job_.send(chunk(choice, std::move(members))); }
+
+void ChoicesWriter::progress(const Choice& choice) {
+  job_.send(merged(chunk(choice, empty_choice()), {{"prompt_progress", prompt_progress(choice)}}));
+}
+
+void ChoicesWriter::keep_alive() { send_chunk(job_.first_unfinished(), empty_choice()); }
 
 void ChoicesWriter::end() {
   if (includes_usage_) {

@@ -13,10 +13,13 @@ Json logprob_list(const Job& job, Tokens tokens);
 
 // As llama.cpp has them.
 Json timings(const Choice& choice);
+Json prompt_progress(const Choice& choice);
 
 // A reply that is a list of choices, as those of completions and chat completions are.
 class ChoicesWriter : public ReplyWriter {
  public:
+  void progress(const Choice& choice) final;
+  void keep_alive() final;
   void end() final;
   void fail(const ApiError& error) final;
   std::string whole() const final;
@@ -27,12 +30,14 @@ class ChoicesWriter : public ReplyWriter {
   // These take a choice's own members, and add its index and finish_reason.
   void send_chunk(const Choice& choice, Json members);
   virtual Json whole_choice(const Choice& choice) const = 0;
+  virtual Json empty_choice() const = 0;
 
   Job& job_;
 
  private:
   Json envelope(std::string_view type) const;
   Json usage() const;
+  Json chunk(const Choice& choice, Json members);
 
   const std::string id_;
   const std::string_view whole_type_;

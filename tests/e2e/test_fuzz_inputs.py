@@ -7,7 +7,7 @@ import sys
 import pytest
 from driver import ROOT
 
-TARGETS = ["gguf", "safetensors", "config", "tokenizer", "jinja", "reply", "schema", "request"]
+TARGETS = ["gguf", "safetensors", "config", "tokenizer", "jinja", "reply", "schema", "request", "presets"]
 
 
 @pytest.mark.parametrize("target", TARGETS)

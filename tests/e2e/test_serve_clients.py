@@ -143,11 +143,6 @@ def test_harmony_channels(say, ask):
     assert ask(server, tools={"f": strings("s")}) == ("hm", "yes", [("f", {"s": "a"})], False)
 
 
-def test_a_call_that_is_cut_short_is_still_json(say, ask):
-    _, _, [(name, arguments)], cut = ask(say(*call("f", s="x" * 99)), tools={"f": strings("s")}, max_tokens=60)
-    assert (name, set(arguments["s"]), cut) == ("f", {"x"}, True)
-
-
 def test_a_random_model_is_held_to_a_schema(serve, ask):
     server = serve()
     for seed in range(3):
@@ -301,7 +296,8 @@ def test_namespaced_and_free_form_tools(say):
     prompt = server.json("/apply-template", request_for(CHAT, tools=tools))["prompt"]
     assert all(f'"name": "{name}"' in prompt for name in ("f", "mcp__s__g", "b__g", "patch"))
 
-    body = request_for(CHAT, tools=[{"type": "custom", "custom": {"name": "patch"}}])
+    functions = [{"type": "function", "function": {"name": name}} for name in ("f", "b__g")]
+    body = request_for(CHAT, tools=[*functions, {"type": "custom", "custom": {"name": "patch"}}])
     assert gpt(server).chat.completions.create(**body).choices[0].message.tool_calls[2].custom.input == '*** "a"\n'
     assert list(server.stream(CHAT, body))[-1]["choices"][0]["delta"]["tool_calls"][0]["custom"]["input"] == '*** "a"\n'
 

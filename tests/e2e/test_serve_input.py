@@ -178,6 +178,56 @@ def test_a_long_number_in_a_call_is_not_rounded(say):
     assert [block["input"] for block in reply["content"]] == [{"wei": 10**25 + 1, "input": {}}, {"s": '"input":{}'}]
 
 
+def test_a_call_that_breaks_off_is_nothing_that_a_client_could_run(say):
+    server = say(*call("f", s="a"), *call("f", s="/srv/app/" + "x" * 99))
+    schema = strings("s")
+    chat = request_for(
+        CHAT, max_tokens=110, tools=[{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    )
+    [choice] = server.json(CHAT, chat)["choices"]
+    assert [json.loads(each["function"]["arguments"]) for each in choice["message"]["tool_calls"]] == [{"s": "a"}]
+    assert choice["finish_reason"] == "length"
+    deltas = [
+        each for event in server.stream(CHAT, chat) for each in event["choices"][0]["delta"].get("tool_calls", [])
+    ]
+    streamed = "".join(each["function"]["arguments"] for each in deltas if each["index"] == 1)
+    assert "/srv/app/" in streamed
+    with pytest.raises(json.JSONDecodeError):
+        json.loads(streamed)
+
+    reply = server.json(MESSAGES, request_for(MESSAGES, max_tokens=110, tools=[{"name": "f", "input_schema": schema}]))
+    assert ([block["input"] for block in reply["content"]], reply["stop_reason"]) == ([{"s": "a"}], "max_tokens")
+
+    body = request_for(RESPONSES, max_tokens=110, tools=[{"type": "function", "name": "f", "parameters": schema}])
+    events = list(server.stream(RESPONSES, body))
+    done = [event["item"] for event in events if event["type"] == "response.output_item.done"]
+    for output in (done, events[-1]["response"]["output"], server.json(RESPONSES, body)["output"]):
+        assert [(json.loads(item["arguments"]), item["status"]) for item in output] == [({"s": "a"}, "completed")]
+    assert events[-1]["type"] == "response.incomplete"
+
+
+def test_a_keyword_that_is_not_enforced_is_reported_or_under_strict_refused(serve):
+    server = serve("-n", 1)
+    schema = {"type": "object", "properties": {"s": {"type": "string", "pattern": "^(a+)\\1$"}}}
+    for strict in (False, True):
+        format = {"type": "json_schema", "name": "n", "schema": schema, "strict": strict}
+        for path, fields in [
+            (CHAT, {"response_format": {"type": "json_schema", "json_schema": format}}),
+            (RESPONSES, {"text": {"format": format}}),
+            (RESPONSES, {"tools": [{"type": "function", "name": "f", "parameters": schema, "strict": strict}]}),
+            (MESSAGES, {"tools": [{"name": "f", "input_schema": schema, "strict": strict}]}),
+        ]:
+            body = request_for(path) | fields
+            assert "pattern" in (refusal(server, path, body) if strict else server.json(path, body)["warnings"][0])
+
+
+def test_results_follow_the_order_of_their_calls(serve):
+    calls = [{"type": "function_call", "call_id": id, "name": "f", "arguments": "{}"} for id in "ab"]
+    results = [{"type": "function_call_output", "call_id": id, "output": id.upper()} for id in "ba"]
+    expected = chatml(("user", "a"), ("assistant", called("f", {})[1] * 2), ("tool", "A"), ("tool", "B"))
+    assert_prompt(serve(), RESPONSES, with_history(RESPONSES, [user("a"), *calls, *results]), expected)
+
+
 def test_the_billing_line_is_dropped_in_every_api(serve):
     server = serve()
     for path in CHAT_APIS:
@@ -242,13 +292,18 @@ def test_the_fields_of_llama_cpp_and_vllm_are_obeyed(say, serve):
     def text(**fields):
         return text_of(COMPLETIONS, server.json(COMPLETIONS, {"prompt": "a", "seed": 1, "max_tokens": 24} | fields))
 
+    # Each of these leaves only the likeliest token, or steers away from it.
+    assert text(top_n_sigma=1e-6) == text(top_k=1) != text()
+    assert text(typical_p=0.1) != text() != text(xtc_probability=1, xtc_threshold=0.001)
+    stuck = {"temperature": 0, "logit_bias": [["7", 30]]}
+    assert text(**stuck) == "7" * 24 != text(**stuck, dry_multiplier=100)
     assert text(top_k=1, samplers=["temperature"]) == text(top_k=0, top_p=1, min_p=0) != text(top_k=1)
 
 
 SCHEMA = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"], "additionalProperties": False}
 
 
-@pytest.mark.parametrize("path", CHAT_APIS)
+@pytest.mark.parametrize("path", APIS)
 def test_a_schema_is_obeyed_however_it_is_spelled_and_no_stop_cuts_it(say, path):
     server = say('{"a":2}')
     for fields in [
@@ -273,6 +328,12 @@ def test_penalties_count_the_whole_reply_and_not_the_prompt(serve):
     for path in APIS:
         body = request_for(path, "0123", 70, temperature=0, presence_penalty=9000, logit_bias=biases)
         assert text_of(path, server.json(path, body)) == "".join(letters)
+
+
+def test_a_prefill_that_is_too_long_is_refused_before_its_schema_reads_it(serve):
+    schema = {"type": "string", "maxLength": 1_000_000}
+    body = with_history(CHAT, [user("a"), assistant('"' + "1" * 300_000)], json_schema=schema)
+    assert serve().json(CHAT, body, status=400)["error"]["code"] == "context_length_exceeded"
 
 
 def test_the_pieces_of_a_long_text_are_not_held_at_once(serve):

@@ -9,6 +9,7 @@
 #include "scripted/scripted_backend.h"
 #include "server/api_error.h"
 #include "server/json.h"
+#include "server/router/catalog.h"
 #include "server/routes.h"
 #include "text/chat/codec.h"
 #include "text/jinja/json.h"
@@ -71,6 +72,14 @@ void check_answer(std::string_view answer) {
 }
 
 }  // namespace
+
+void read_presets(std::string_view input) {
+  const std::array files{ModelFile{"a", "a.gguf"}};
+  for (const CatalogEntry& entry : make_catalog(files, parse_presets(input, "the presets"))) {
+    promise(!entry.name.empty() && entry.name != "*", "a model has a name");
+    for (const KeyValue& setting : entry.settings) promise(!setting.key.empty(), "a setting has a key");
+  }
+}
 
 void answer_request(std::string_view input) {
   static const Flag never;

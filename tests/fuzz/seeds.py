@@ -23,6 +23,7 @@ SOURCES = {
     "reply": ["text/chat"],
     "schema": ["text/grammar"],
     "request": ["server"],
+    "presets": ["server/router"],
 }
 
 SCHEMA = {
@@ -209,6 +210,9 @@ def request_seeds():
             {"type": "reasoning", "summary": text},
             {"type": "custom_tool_call", "call_id": "1", "name": "f", "namespace": "n", "input": "a"},
             {"type": "function_call_output", "call_id": "1", "output": "ok"},
+            {"type": "shell_call_output", "output": [{"stdout": "a", "outcome": {"type": "exit", "exit_code": 1}}]},
+            {"type": "web_search_call", "action": {"query": "a"}, "results": [{"encrypted_content": "b"}]},
+            {"type": "configuration_update", "tools": {"add": [{"type": "apply_patch"}], "remove": [{"name": "g"}]}},
         ],
         "tools": [{"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "f"}]}, plain_tool],
         "reasoning": {"effort": "low"},
@@ -222,6 +226,7 @@ def request_seeds():
         ("/v1/chat/completions", {"messages": [user], "response_format": json_format, "reasoning_effort": "none"}),
         ("/v1/completions", {"prompt": ["a", [5, 6]], "echo": True, "logprobs": 1} | sampling),
         ("/v1/completions", {"prompt": "a", "logit_bias": [["b", False]], "stream_options": {"include_usage": True}}),
+        ("/completion", {"prompt": ["a", 5], "n_indent": 1, "samplers": "kt", "response_fields": ["timings/a"]}),
         ("/v1/messages", messages),
         ("/v1/messages", {"messages": [user], "output_config": {"format": json_format}, "stop_sequences": ["a"]}),
         ("/v1/responses", responses),
@@ -256,6 +261,7 @@ SEEDS = {
         *(f"A{json.dumps(schema)}" for schema in (SCHEMA, *SCHEMA["properties"].values())),
     ],
     "request": request_seeds,
+    "presets": lambda: ["version = 1\n[*]\nc = 1 ; b\n# d\n[a]\nalias = e,f\nload-on-startup = on\nstop-timeout=2"],
 }
 
 

@@ -21,6 +21,7 @@ void read_reply(std::string_view input);
 void follow_schema(std::string_view input);
 
 void answer_request(std::string_view input);
+void read_presets(std::string_view input);
 
 inline void promise(bool kept, std::string_view what) {
   if (kept) return;

@@ -12,11 +12,11 @@
 namespace sluice::server {
 namespace {
 
-std::string list_names(const std::vector<ModelStatus>& models) {
-  if (models.empty()) return "there are none: `sluice pull` downloads one, and --models-dir names a folder of them";
-  std::string names;
-  for (const ModelStatus& model : models) names += (names.empty() ? "there are: " : ", ") + model.entry.name;
-  return names;
+ApiError listing(const std::vector<ModelStatus>& models, ApiError error) {
+  if (models.empty()) error.remark = "; there are none: `sluice pull` downloads one, and --models-dir names a folder";
+  for (const ModelStatus& model : models)
+    error.remark += (error.remark.empty() ? "; there are: " : ", ") + model.entry.name;
+  return error;
 }
 
 // By its name, or an alias, or else by what only one name begins with: its repository, in any case.
@@ -88,8 +88,7 @@ void Router::answer(const Visit& visit) {
 
 // A name that is not known may have been downloaded since.
 ModelStatus Router::resolve(const std::string& name) {
-  if (name.empty()) throw ApiError(400, "`model` is required; " + list_names(pool_.statuses()), {}, "model");
-  if (std::optional<ModelStatus> model = find_model(pool_.statuses(), name)) return *std::move(model);
+  if (name.empty()) throw listing(pool_.statuses(), {400, "`model` is required", "", "model"});
   try {
     refresh();
   } catch (const Error& error) {
@@ -97,8 +96,7 @@ ModelStatus Router::resolve(const std::string& name) {
   }
   const std::vector<ModelStatus> models = pool_.statuses();
   if (std::optional<ModelStatus> model = find_model(models, name)) return *std::move(model);
-  throw ApiError(404, fmt::format("there is no model '{:.200}'; {}", name, list_names(models)), "model_not_found",
-                 "model");
+  throw listing(models, {404, fmt::format("there is no model '{:.200}'", name), "model_not_found", "model"});
 }
 
 void Router::refresh() { pool_.set_catalog(options_.read_catalog()); }

@@ -1,0 +1,31 @@
+"""What the log, and a stream, say of a prompt."""
+
+import re
+
+from serving import CHAT, request_for, user, with_history
+
+
+def test_verbose_says_why_a_prompt_missed_the_cache(serve):
+    server = serve("-v", "-n", 1)
+
+    def reason(*texts, **fields):
+        history = [user(texts[0]), {"role": "assistant", "content": "2"}, user(texts[1])]
+        server.json(CHAT, with_history(CHAT, history, **fields))
+        return re.findall(r"tokens were cached: (.*)", server.log())[-1]
+
+    assert reason("1" * 100, "345") == "no prompt that is still cached begins as this one does"
+    assert reason("1" * 100, "345") == "the last is always computed"
+    assert re.fullmatch(r"it parts from every cached prompt after \d+ tokens, in message 3", reason("1" * 100, "346"))
+    assert reason("1" * 50 + "7", "345").endswith("in message 1")
+    assert "cache_salt" in reason("1", "3", cache_salt="s")
+    assert "cache_prompt" in reason("1", "3", cache_prompt=False)
+    assert re.search(r"^[\d :.-]{8,} /v1/chat/completions 200", server.log(), re.MULTILINE)
+
+
+def test_a_long_prompt_shows_its_progress(say):
+    server = say("a", chunk=64, prompt_us=200_000)
+    events = server.stream(CHAT, request_for(CHAT, "1" * 1200, return_progress=True))
+    reports = [event["prompt_progress"] for event in events if "prompt_progress" in event]
+    done = [report["processed"] for report in reports]
+    assert len(done) > 2 and done == sorted(set(done)) and done[-1] == reports[-1]["total"]
+    assert re.search(rf"read \d+ of {done[-1]} tokens \(0 cached\) at \d+ a second", server.log())
