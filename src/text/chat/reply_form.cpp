@@ -47,16 +47,19 @@ Form gap_form(const MemberTags& tags) {
   return Form::choice(std::move(gaps));
 }
 
-Form raw_text_form(const MemberTags& tags) {
+// What a string cannot hold.
+std::vector<std::string> text_ends(const MemberTags& tags, bool on_own_line) {
   std::vector<std::string> ends;
-  std::vector<std::string> ends_on_own_line;
   for (const MemberTags::ValueEnd& end : tags.value_ends) {
-    ends.push_back(end.text);
-    if (!end.crowded) ends_on_own_line.push_back(end.text);
+    if (!(on_own_line && end.crowded)) ends.push_back(end.text);
   }
-  const Form text = Form::text_without(std::move(ends));
+  return ends;
+}
+
+Form raw_text_form(const MemberTags& tags) {
+  const Form text = Form::text_without(text_ends(tags, false));
   if (!tags.line_breaks) return text;
-  return Form::choice({Form::sequence({literal("\n"), Form::text_without(std::move(ends_on_own_line))}), text});
+  return Form::choice({Form::sequence({literal("\n"), Form::text_without(text_ends(tags, true))}), text});
 }
 
 grammar::MemberForms member_forms(const CallFormat& format) {
@@ -65,19 +68,22 @@ grammar::MemberForms member_forms(const CallFormat& format) {
         .separator = Form::sequence({literal(","), Form::space()}), .before_value = literal("="), .raw_strings = false};
   }
   const MemberTags& tags = format.members;
-  const std::string line_break = tags.line_breaks ? "\n" : "";
+  // Where a string's length counts, the line breaks around it must be as the template writes them.
+  const bool on_own_line = tags.line_breaks && !tags.after_value.front().space.empty();
+  const Form break_or_none = literal(tags.line_breaks ? "\n" : "");
+  const Form line_break = on_own_line ? break_or_none : Form::optional(break_or_none);
   const Form before_text = markup_form(tags.before_text);
   const Form after_value = exact_form(tags.after_value);
-  const std::string text_end = line_break + marked_text(tags.after_value);
+
   return {.before_name = exact_form(tags.before_name),
           .separator = gap_form(tags),
           .any_text = Form::sequence({before_text, raw_text_form(tags), after_value}),
-          .before_text = Form::sequence({before_text, literal(line_break)}),
-          .after_text = literal(text_end),
+          .before_text = Form::sequence({before_text, line_break}),
+          .after_text = Form::sequence({line_break, after_value}),
           .before_value =
               Form::sequence({tags.before_value.empty() ? before_text : any_of(tags.before_value), Form::space()}),
           .after_value = Form::sequence({Form::space(), after_value}),
-          .text_ends = {text_end}};
+          .text_ends = text_ends(tags, on_own_line)};
 }
 
 Form arguments_form(const Tool& tool, const CallFormat& format) {

@@ -153,12 +153,15 @@ TEST_P(Calls, AnOpenCallIsHeldToItsSchema) {
 
 TEST_P(Calls, AStringMayHoldWhatEndsIt) {
   conversation.tool_choice.mode = Mode::Required;
+  conversation.tools[0].parameters =
+      R"({"properties": {"s": {"type": "string"}, "a": {"type": "string", "maxLength": 99}}})";
   const ChatCodec codec(tokenizer, {shape.source});
   for (const std::string& value : {shape.closing, "a " + shape.closing + " b", "a\n" + shape.closing + "\nb",
                                    "<x>\n" + shape.closing + "\n<y>" + shape.closing}) {
-    const Reply reply = generate(codec, conversation, spell(shape.write("f", {{"s", "«" + value + "»"}, {"a", "x"}})));
+    const Reply reply =
+        generate(codec, conversation, spell(shape.write("f", {{"s", "«" + value + "»"}, {"a", "«" + value + "»"}})));
     EXPECT_EQ(overruled, std::nullopt);
-    EXPECT_THAT(members_of(reply), ElementsAre(std::pair("s", value), std::pair("a", "x")));
+    EXPECT_THAT(members_of(reply), ElementsAre(std::pair("s", value), std::pair("a", value)));
   }
 }
 

@@ -220,6 +220,20 @@ TEST_F(Formats, AnXmlCallCannotBeginToEndWhileAKeyIsMissing) {
   EXPECT_THAT(overruled.value_or(""), EndsWith("y\n</parameter>\n<p"));
 }
 
+TEST_F(Formats, HundredsOfToolsAreAllEnforced) {
+  Conversation conversation = hi();
+  for (int number = 0; number < 200; ++number) {
+    conversation.tools.push_back({fmt::format("f{}", number), "",
+                                  fmt::format(R"({{"properties": {{"mode": {{"enum": ["a", "b{}"]}},
+        "title": {{"type": "string", "minLength": 1}}, "text": {{"type": "string"}}}}}})",
+                                              number)});
+  }
+  const ChatCodec codec(tokenizer, {kQwenXml});
+  EXPECT_THAT(codec.encode(conversation).notices, ElementsAre());
+  generate(codec, conversation, spell("<tool_call><function=f199><parameter=mode>b198</parameter></function>"));
+  EXPECT_THAT(overruled.value_or(""), EndsWith("b198"));
+}
+
 TEST_F(Formats, QwenMayForgetItsOuterTag) {
   const std::string call = "<function=f>\n" + parameter("n", "1") + "</function>\n</tool_call>";
   EXPECT_EQ(say(kQwenXml, "Now:\n" + call), calls_f(R"({"n":1})", "", "Now:"));
