@@ -82,7 +82,7 @@ bool CallReader::read_arguments(std::vector<ReplyEvent>& events) {
   }
   const auto done = [&] { return tagged_ ? tagged_->done() : translator_->done(); };
   for (; !held_.empty() && !done(); held_.erase(0, 1)) {
-    tagged_ ? tagged_->push(held_.front(), json) : translator_->push(held_.front(), json);
+    tagged_ ? tagged_->push(held_.front(), matcher_, json) : translator_->push(held_.front(), json);
   }
   // A client could take a name without arguments for a whole call, so the name waits for the opening brace.
   if (name_ && !json.empty()) {

@@ -126,7 +126,7 @@ class Guide final : public TokenGuide {
   bool may_end_call() const {
     const CallReader* call = parser_.call();
     if (call == nullptr) return false;
-    return call->is_whole() || (!reply_ && (parser_.call_is_in_doubt() || call->takes("§")));
+    return call->is_whole() || (!reply_ && (parser_.call_is_in_doubt() || takes_free_text(call->matcher())));
   }
 
   std::span<const uint32_t> prose() const {

@@ -48,7 +48,7 @@ TaggedArguments::TaggedArguments(const ReplyRules& rules, std::string_view tool,
   sent_ = json_.size();
 }
 
-void TaggedArguments::push(char c, std::string& out) {
+void TaggedArguments::push(char c, const grammar::Matcher& matcher, std::string& out) {
   if (place_ == Place::ValueStart) {
     place_ = Place::Value;
     on_own_line_ = tags_->line_breaks && c == '\n';
@@ -56,7 +56,7 @@ void TaggedArguments::push(char c, std::string& out) {
   }
   held_ += c;
   for (bool moved = true; moved && !held_.empty() && !done();) {
-    moved = place_ == Place::Gap ? read_gap() : place_ == Place::Key ? read_key() : read_value();
+    moved = place_ == Place::Gap ? read_gap() : place_ == Place::Key ? read_key() : read_value(matcher);
   }
   const size_t certain = doubts_.empty() ? json_.size() : doubts_.front().position;
   out.append(json_, sent_, certain - sent_);
@@ -109,12 +109,12 @@ void TaggedArguments::begin_value(bool marked_as_text) {
   place_ = Place::ValueStart;
 }
 
-bool TaggedArguments::read_value() {
+bool TaggedArguments::read_value(const grammar::Matcher& matcher) {
   bool may_end = false;
   for (const MemberTags::ValueEnd& end : tags_->value_ends) {
-    if (strings_.in_string() || (end.crowded && on_own_line_ && allows("string"))) continue;
+    if (strings_.in_string()) break;
     may_end = may_end || end.text.starts_with(held_);
-    if (!held_.starts_with(end.text)) continue;
+    if (!held_.starts_with(end.text) || (end.crowded && on_own_line_ && takes_free_text(matcher))) continue;
     held_.erase(0, end.closing_size);
     end_value();
     return true;

@@ -6,8 +6,12 @@
 
 #include "text/chat/json_translator.h"
 #include "text/chat/reply_rules.h"
+#include "text/grammar/grammar.h"
 
 namespace sluice {
+
+// Whether the matcher is within a string that may go on with any text. No markup, key or number has this character.
+inline bool takes_free_text(grammar::Matcher matcher) { return matcher.accept("§"); }
 
 // Turns the tagged arguments of one call into JSON, a byte at a time. The grammar has checked them.
 class TaggedArguments {
@@ -15,7 +19,8 @@ class TaggedArguments {
   // Writes the object's opening brace.
   TaggedArguments(const ReplyRules& rules, std::string_view tool, std::string& out);
 
-  void push(char c, std::string& out);
+  // `matcher` has just taken `c`.
+  void push(char c, const grammar::Matcher& matcher, std::string& out);
   bool done() const { return place_ == Place::Done; }
 
   // The bytes of a value that may be the start of its end.
@@ -34,7 +39,7 @@ class TaggedArguments {
   // Each returns whether it got any further.
   bool read_gap();
   bool read_key();
-  bool read_value();
+  bool read_value(const grammar::Matcher& matcher);
 
   void begin_value(bool marked_as_text);
   void add_to_value(char c);

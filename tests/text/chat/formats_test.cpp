@@ -162,6 +162,10 @@ TEST_F(Formats, XmlStringsAreExact) {
   EXPECT_EQ(say(kQwenXml, xml(parameter("b", "007") + parameter("a", "  x\n") + parameter("s", ""))),
             calls_f(R"({"b":"007","a":"  x\n","s":""})"));
   EXPECT_EQ(say(kQwenXml, xml("<parameter=s>\na</parameter>\n")), calls_f(R"({"s":"a"})"));
+  EXPECT_EQ(say(kQwenXml, xml(parameter("s", "a</parameter></function>b"))),
+            calls_f(R"({"s":"a</parameter></function>b"})"));
+  EXPECT_EQ(say(kQwenXml, xml("<parameter=level>\n1</parameter><parameter=n>\n2</parameter>")),
+            calls_f(R"({"level":"1","n":2})"));
   EXPECT_EQ(say(kQwenXml, "<tool_call><function=f><parameter=s>a</parameter><parameter=n>1</parameter></function>"),
             calls_f(R"({"s":"a","n":1})"));
   EXPECT_EQ(say(kGlm, "<tool_call>f\n<arg_key>s</arg_key>\n<arg_value>\n007</b></arg_value>\n</tool_call>"),
