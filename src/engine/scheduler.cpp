@@ -43,7 +43,7 @@ Scheduler::Scheduler(Backend& backend, const Workload& model, const EngineOption
 
 void Scheduler::launch() {
   roster_.end_cancelled();
-  if (tiers_->advance_restore(/*may_wait=*/flights_.empty() && roster_.running().empty())) roster_.review_admission();
+  if (tiers_->advance_restore(/*may_wait=*/false)) roster_.review_admission();
   while (std::ssize(flights_) < (options_.launch_ahead ? Program::kMaxStepsInFlight : 1)) {
     if (roster_.is_starved()) {
       if (!flights_.empty()) return;  // they may end a sequence, and none can be paused in flight
@@ -79,7 +79,10 @@ void Scheduler::end_all(FinishReason reason, const std::string& error) {
 }
 
 void Scheduler::collect() {
-  if (flights_.empty()) return;
+  if (flights_.empty()) {
+    if (tiers_->advance_restore(/*may_wait=*/true)) roster_.review_admission();
+    return;
+  }
   std::span<const OutputResult> results = program_->collect();
   const Flight flight = std::move(flights_.front());
   flights_.pop_front();

@@ -28,13 +28,15 @@ class Scheduler {
   // Ends cancelled sequences, starts waiting ones, and submits as many steps as may be in flight.
   void launch();
 
-  // Waits for the oldest step in flight, if there is one, and takes in its results.
+  // Waits for the oldest step in flight, and takes in its results. Without one, it waits a moment for the disk.
   void collect();
 
   // All that is left to do once launch or collect has thrown, which they do only if the device fails.
   void end_all(FinishReason reason, const std::string& error = {});
 
-  bool idle() const { return roster_.waiting() == 0 && roster_.running().empty() && flights_.empty(); }
+  bool idle() const {
+    return roster_.waiting() == 0 && roster_.running().empty() && flights_.empty() && !tiers_->is_restoring();
+  }
 
   // The sequences that have advanced or ended, since the last call.
   std::vector<SequencePtr> take_news() { return roster_.take_news(); }

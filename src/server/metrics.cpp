@@ -22,7 +22,7 @@ void metrics(const Call& call) {
   page.add("sluice_cache_pages", "Pages in the cache", engine.pages);
   page.add("sluice_cache_pages_used", "Pages that running sequences hold", engine.used_pages);
   page.add("sluice_cache_pages_reusable", "Idle pages that hold a prefix", engine.cached_pages);
-  page.add("sluice_cache_ram_bytes", "Host memory taken for resume points", engine.cache_ram_bytes);
+  page.add("sluice_cache_ram_bytes", "RAM that holds pages which have left the device", engine.cache_ram_bytes);
 
   page.declare("sluice_requests_total", "Sequences that have ended");
   page.sample(R"(end="completed")", engine.completed_requests);

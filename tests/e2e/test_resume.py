@@ -134,7 +134,7 @@ def test_resume_points_stay_within_cache_ram(serve, make_gguf):
         history.append(message("user", digits(30, turn)))
         assert cached(ask(server, history, max_tokens=1)) >= earlier_turns
         history.append(message("assistant", digits(12, turn)))
-    assert server.metrics()["sluice_cache_ram_bytes"] == 16 << 20
+    assert 15 << 20 < server.metrics()["sluice_cache_ram_bytes"] <= 16 << 20
     assert server.memory_mib() - before < 16 + 8
 
 

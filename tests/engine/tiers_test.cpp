@@ -4,6 +4,7 @@
 
 #include "checkpoint/files.h"
 #include "engine/rig.h"
+#include "engine/scheduler.h"
 
 namespace sluice::testing_engine {
 namespace {
@@ -62,6 +63,22 @@ TEST(Tiers, ALaterEngineFindsOnlyWhatHasItsIdentityAndOwner) {
     EXPECT_EQ(cached(1, "b"), 0);
     EXPECT_EQ(cached(1, "a"), 960);
   }
+}
+
+TEST(Tiers, ARestoreThatNobodyAwaitsStillEnds) {
+  const TempFolder folder;
+  const Scene scene = scene_with(kPlans[2], 0, folder.path());
+  Rig(scene).run(prompt(0));
+
+  const Plan plan = scripted::scripted_plan(kVocabulary, scene.pools);
+  scripted::ScriptedBackend backend(scene.script);
+  Scheduler scheduler(backend, {&plan, limits_for(plan, scene.sizing, 0)}, scene.options);
+  scheduler.add(std::make_shared<Sequence>(prompt(0), kVocabulary));
+  scheduler.launch();
+  scheduler.end_all(FinishReason::Cancelled);
+  while (!scheduler.idle()) scheduler.collect();
+  EXPECT_EQ(scheduler.metrics().used_pages, 0);
+  EXPECT_EQ(scheduler.cache().shared_length({prompt(0).prompt}), 960);
 }
 
 TEST(Tiers, PagesOfWeightsThatHaveChangedAreNotWritten) {
