@@ -3,7 +3,7 @@
 
     bench/drafting.py build/bin/sluice -m model.gguf --flags='--device cuda'
 
-Use a trained model: one with random weights repeats itself, which flatters lookup. A is `--draft none`, and B drafts.
+Use a trained model: one with random weights repeats itself, which flatters lookup. A is `--draft none`, B the default.
 Speeds are those of generation, from the closing line of `sluice run`. Exits 1 if any reply differs.
 """
 
@@ -35,7 +35,7 @@ def main() -> None:
     parser.add_argument("binary", help="the sluice executable")
     parser.add_argument("-m", "--model", required=True)
     parser.add_argument("--flags", default="", help="for both sides, as --flags='--temp 0.7 -n 200'")
-    parser.add_argument("--draft", default="--draft lookup", help="for B alone, as --draft='-md small.gguf'")
+    parser.add_argument("--draft", default="", help="for B alone, as --draft='-md small.gguf'")
     parser.add_argument("--prompts", default="*", help="a pattern for their names, such as 'chat-*'")
     parser.add_argument("--pairs", type=positive, default=4, help="for each prompt (default: %(default)s)")
     args = parser.parse_args()
