@@ -1,5 +1,6 @@
 // What a step may say beyond its tokens: ports, drafts that a state does not take in, and a shift of RoPE.
 
+#include <algorithm>
 #include <random>
 
 #include "backend/small_plans.h"

@@ -43,26 +43,27 @@ std::string to_pcre2(std::string_view pattern) {
   // DeepSeek's pattern would be tried anew from every space of a run, in quadratic time.
   if (pattern == R"(\s+$)") pattern = R"((?<!\s)\s+$)";
   std::string result;
-  std::optional<size_t> class_start;  // in the result
+  constexpr size_t kNoClass = std::string::npos;
+  size_t class_start = kNoClass;  // in the result
   bool in_intersection = false;
   while (!pattern.empty()) {
     // PCRE2 has no [A&&[B]], so that becomes (?:(?=[A])[B]).
-    if (class_start && pattern.starts_with("&&")) {
-      require(pattern.starts_with("&&[") && !in_intersection && result[*class_start + 1] != '^',
+    if (class_start != kNoClass && pattern.starts_with("&&")) {
+      require(pattern.starts_with("&&[") && !in_intersection && result[class_start + 1] != '^',
               "the tokenizer has a pattern with an intersection that sluice cannot read");
-      result.insert(*class_start, "(?:(?=").append("])[");
+      result.insert(class_start, "(?:(?=").append("])[");
       pattern.remove_prefix(3);
       in_intersection = true;
       continue;
     }
     const std::string_view item = first_item(pattern);
     pattern.remove_prefix(item.size());
-    if (item == "]" && !class_start && std::exchange(in_intersection, false)) {
+    if (item == "]" && class_start == kNoClass && std::exchange(in_intersection, false)) {
       result += ')';
       continue;
     }
-    if (item == "[" && !class_start) class_start = result.size();
-    if (item == "]") class_start.reset();
+    if (item == "[" && class_start == kNoClass) class_start = result.size();
+    if (item == "]") class_start = kNoClass;
     result += item_in_pcre2(item);
   }
   return result;
