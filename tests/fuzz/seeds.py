@@ -54,7 +54,7 @@ CONFIG = {
     "quantization_config": {"quant_method": "compressed-tensors", "format": "pack-quantized"},
 }
 
-ARGUMENTS = '{"s": "\\u00e9\\n", "n": -1.5e3, "a": [true, {"k": None}, \'x\']}'
+ARGUMENTS = '{"s": "\\u00e9\\n", "n": -15, "a": [true, {"k": null}, "x"]}'
 CALL = "{{ {'name': call.name, 'arguments': call.arguments} | tojson }}"
 BAR, GAP = "\uff5c", "\u2581"
 BEGIN, SEPARATOR, END = (f"<{BAR}tool{GAP}{name}{BAR}>" for name in (f"call{GAP}begin", "sep", f"call{GAP}end"))
@@ -72,17 +72,18 @@ FORMATS = [
         f"<|constrain|>json<|message|>{ARGUMENTS}<|end|><|channel|>final<|message|>b",
     ),
     (speaking.CALLS["gemma"], '<|tool_call>call:f{s:<|"|>a<|"|>,a:[{k:1.5},true]}<tool_call|>'),
-    (speaking.CALLS["deepseek"], f"{BEGIN}f{SEPARATOR}{ARGUMENTS}{END}"),
+    (BEGIN + speaking.CALLS["deepseek"] + END, f"{BEGIN}f{SEPARATOR}{ARGUMENTS}{END}"),
     (
-        f"function{SEPARATOR}{{{{ call.name }}}}```json{{{{ call.arguments | tojson }}}}",
-        f"{BEGIN}function{SEPARATOR}f\n```json\n{ARGUMENTS}\n```{END}",
+        "<py>[{{ call.name }}({% for key, value in call.arguments | items %}{{ key }}={{ value | tojson }}"
+        "{{ ', ' if not loop.last }}{% endfor %})]</py>",
+        "```\n<py>[f()]</py>\n```\n<py>[f(s='a\\'', m=None, a=[True, {'k': 1.5}])]</py>",
     ),
     (speaking.CALLS["mistral"], f"[TOOL_CALLS]f[CALL_ID]abcdefghi[ARGS]{ARGUMENTS}"),
-    (f"[TOOL_CALLS][{CALL}]", f'[TOOL_CALLS][{{"arguments": {ARGUMENTS}, "name": "f"}}, {{"name": "f"}}]'),
+    (f"[TOOL_CALLS][{CALL}]", f'[TOOL_CALLS][{{"name": "f", "arguments": {ARGUMENTS}}}]'),
     (
         "<tool_call>{{ call.name }}{% for key in call.arguments %}<arg_key>{{ key }}</arg_key>"
-        "<arg_value>{{ call.arguments[key] }}</arg_value>{% endfor %}",
-        "<tool_call>f<arg_key>m</arg_key><arg_value>null</arg_value><arg_key>a</arg_key><arg_value>[1]</arg_value>",
+        "<arg_value>{{ call.arguments[key] }}</arg_value>{% endfor %}</tool_call>",
+        "<tool_call>f<arg_key>m</arg_key><arg_value>true</arg_value></tool_call>",
     ),
 ]
 TEMPLATES = [speaking.TEMPLATE.replace("CALL", call) for call, _ in FORMATS]

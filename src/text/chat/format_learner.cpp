@@ -90,7 +90,10 @@ class Learner {
   }
 
   ReplyFormat learn(std::string_view source) {
-    std::optional<Arguments> arguments = learn_arguments();
+    // Markup that repeats the tool's name after the arguments is a shape of its own.
+    const std::string_view end = after(turns_.call, "probe_last");
+    const bool repeats_name = contains(end, kName) && !contains(end, "probe_result");
+    std::optional<Arguments> arguments = repeats_name ? std::nullopt : learn_arguments();
     Markup open = arguments ? learn_call_open() : Markup();
     learn_reasoning(source, open);
     open = after_reasoning(open);
@@ -125,7 +128,8 @@ class Learner {
       arguments.format.quote = {colon[1]};
       return arguments;
     }
-    return contains(*after_text, "probe_key") ? std::nullopt : learn_tagged(start, *before_text, parse(*after_text));
+    if (contains(*after_text, "probe_key") || contains(*after_text, kName)) return std::nullopt;
+    return learn_tagged(start, *before_text, parse(*after_text));
   }
 
  private:

@@ -259,6 +259,15 @@ TEST_F(Formats, CallsTakeTheShapeThatATemplateNeeds) {
   EXPECT_THAT(warnings, ElementsAre(Not(HasSubstr("Hermes"))));
 }
 
+TEST_F(Formats, AShapeThatCannotBeLearnedGetsAStandIn) {
+  for (const std::string& call : {std::string("<{{ c.name }}>{{ c.arguments|tojson }}</{{ c.name }}>"),
+                                  "<call {{ c.name }}>" + kEachMember + "<{{ k }}>{{ v }}</{{ k }}>{% endfor %}</call>",
+                                  std::string("{{ c.arguments|tojson }} to {{ c.name }}")}) {
+    EXPECT_THAT(ChatCodec(tokenizer, {with_tools(call)}).encode(hi_with_tools()).notices,
+                ElementsAre(HasSubstr("stand-in")));
+  }
+}
+
 // As DeepSeek V2's.
 TEST_F(Formats, TheSpaceThatATemplateWouldWriteIsNotTheReplys) {
   const std::string source = "{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}assistant:";
