@@ -3,6 +3,7 @@
 SLUICE_SOAK_SECONDS  how long the soak runs (default 6)
 """
 
+import contextlib
 import json
 import os
 import random
@@ -14,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from encoders import TinyBert, vectors_of
 from mock_hub import MockHub
 from serving import APIS, CHAT, COMPLETIONS, MESSAGES, free_port, prompt_counts, request_for, text_of, wait_until
 from tiny import tiny_model
@@ -58,8 +60,10 @@ def ask(server, model, **options):
 
 def workers(server):
     """The process id of each, by its model's name."""
-    tasks = Path(f"/proc/{server.process.pid}/task").iterdir()
-    children = [child for task in tasks for child in (task / "children").read_text().split()]
+    children = []
+    for task in Path(f"/proc/{server.process.pid}/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # a connection's thread has ended
+            children += (task / "children").read_text().split()
     return {Path(f"/proc/{child}/cmdline").read_text().split("=")[-1].rstrip("\0"): int(child) for child in children}
 
 
@@ -132,6 +136,22 @@ def test_models_share_the_memory(route, sluice, folder, device, tmp_path):
     assert loaded(server) == "bc"
     assert "does not fit" in ask(server, "huge", status=500)["error"]["message"]
     assert loaded(server) == "bc"
+
+
+def test_an_embedding_model_stays_beside_a_chat_model_that_takes_what_is_free(route, sluice, folder, device, tmp_path):
+    TinyBert().gguf().write(tmp_path / "bert.gguf")
+    tiny_model(context=1 << 20).write(tmp_path / "long.gguf")
+    (tmp_path / "presets.ini").write_text(
+        "".join(f"[{name}]\nmodel = {tmp_path / name}.gguf\n" for name in ("bert", "long"))
+    )
+    *_, flag, room = room_for(1, sluice, folder, device, "-c", 131072, "-np", 4)
+    server = route(flag, room, "--models-preset", tmp_path / "presets.ini")
+    ask(server, "long")
+    first = workers(server)["long"]
+    for _ in range(2):
+        assert len(vectors_of(server, ["a", "b"], model="bert")) == 2
+        ask(server, "long")
+    assert (loaded(server), workers(server)["long"]) == ("bertlong", first)
 
 
 def test_a_busy_model_is_not_unloaded_and_does_not_keep_others_waiting_for_ever(route):
