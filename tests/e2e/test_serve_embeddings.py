@@ -1,7 +1,9 @@
 """/v1/embeddings and /v1/rerank, and how the commands treat their models."""
 
+import functools
 import json
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -164,6 +166,14 @@ def test_flags_name_what_the_files_do_not(serve, sluice, embedder, tiny, make_gg
     assert "last" in sluice.fails("serve", "-m", make_gguf("qwen3"), "--port", 0, "--pooling", "mean")
     assert "rerank" in sluice.fails("serve", "-m", folder, "--port", 0, "--reranking")
     assert vectors_of(serve("--pooling", "last", model=make_gguf("qwen3")), "a").shape == (1, 256)
+
+
+def test_an_old_folders_names_for_norms(serve, embedder, tmp_path):
+    bert = TinyBert()
+    old = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
+    rename = functools.partial(re.sub, r"LayerNorm\.\w+", lambda match: old[match[0]])
+    bert.tensors = {rename(name): tensor for name, tensor in bert.tensors.items()}
+    assert np.array_equal(vectors_of(serve(model=bert.folder(tmp_path)), TEXTS), vectors_of(embedder, TEXTS))
 
 
 def test_what_would_give_wrong_results_is_refused(sluice, tmp_path):

@@ -1,5 +1,6 @@
 // The files of a model.
 
+#include <algorithm>
 #include <filesystem>
 #include <fstream>
 
@@ -65,8 +66,16 @@ void open_safetensors(std::string_view input) {
   use_weights(Checkpoint::open("folder"));
 }
 
+// Zero bytes part the files.
 void open_config(std::string_view input) {
-  write_pair("folder/config.json", "folder/generation_config.json", input);
+  std::filesystem::create_directories("folder/1_Pooling");
+  for (const char* name :
+       {"folder/config.json", "folder/generation_config.json", "folder/modules.json", "folder/1_Pooling/config.json",
+        "folder/sentence_bert_config.json", "folder/config_sentence_transformers.json"}) {
+    const std::string_view part = input.substr(0, input.find('\0'));
+    write(name, part.empty() ? "{}" : part);
+    input.remove_prefix(std::min(input.size(), part.size() + 1));
+  }
   use_weights(Checkpoint::open("folder"));
 }
 
