@@ -144,7 +144,13 @@ def config_seeds():
         *(CONFIG | {"model_type": name} for name in ("qwen2", "qwen3_moe", "gpt_oss", "deepseek_v3", "gemma4_text")),
     ]
     sampling = {"do_sample": True, "temperature": 0.5, "top_k": 2, "repetition_penalty": 1.1, "eos_token_id": [1, 2]}
-    return [f"{json.dumps(config)}\0{json.dumps(sampling)}" for config in configs]
+    modules = [{"type": f"models.{name}", "path": "1_Pooling"} for name in ("Transformer", "Pooling", "Normalize")]
+    later_files = [{"max_seq_length": 8}, {"prompts": {"q": "query: "}, "default_prompt_name": "q"}]
+    folders = [[config, sampling] for config in configs] + [
+        [CONFIG | {"model_type": name}, {}, modules, pooling, *later_files]
+        for name, pooling in (("bert", {"pooling_mode_cls_token": True}), ("qwen3", {"pooling_mode": "lasttoken"}))
+    ]
+    return ["\0".join(map(json.dumps, files)) for files in folders]
 
 
 def tokenizer_seeds():
