@@ -215,9 +215,9 @@ class Learner {
     Markup open;
     Markup close;
     if (usual == kUsualReasoningTags.end() && rendered) {
-      open = learn_reasoning_open(before_call ? turns_.reasoning_and_call : turns_.reasoning_and_text);
       close = without_last(*ending, common_suffix(*ending, before_call ? call_open : lead(turns_.text, kText)));
       if (close.empty()) close = first_pieces(*ending, 1);
+      open = learn_reasoning_open(before_call ? turns_.reasoning_and_call : turns_.reasoning_and_text, close);
     }
     if (open.empty()) {
       const auto& tags = usual != kUsualReasoningTags.end() ? *usual : kUsualReasoningTags.front();
@@ -230,14 +230,15 @@ class Learner {
     format_.fillers = {close};  // where the prompt has closed the reasoning, a model may do so again
   }
 
-  // If the turn has nothing of its own before the reasoning, the prompt has opened it.
-  Markup learn_reasoning_open(std::string_view turn) const {
+  // If the turn has nothing of its own before the reasoning, the prompt has opened it, and may have closed it too.
+  Markup learn_reasoning_open(std::string_view turn, const Markup& close) const {
     if (Markup own = lead(turn, kReasoning); !own.empty()) return own;
     const size_t with = common_prefix(prompt_, parse(turn));
     const size_t without =
         std::min(common_prefix(prompt_, parse(turns_.text)), common_prefix(prompt_, parse(turns_.brief_prompt)));
     if (without < with) return without_first(first_pieces(prompt_, with), without);
-    return without_first(prompt_, with < prompt_.size() ? with : with - 1);
+    const Markup rest = without_first(prompt_, with);
+    return rest.empty() || rest == close ? without_first(first_pieces(prompt_, with), with - 1) : rest;
   }
 
   // Markup without a tag could be the answer's own text. It counts only where nothing else tells text from calls.
