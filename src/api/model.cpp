@@ -68,7 +68,7 @@ std::shared_ptr<LoadedModel> load(const ModelSource& source, ModelOptions option
   try {
     loaded->codec = open_codec(*loaded->model, chat);
   } catch (const Error& error) {
-    if (!chat.template_file.empty()) throw;
+    if (!chat.template_file.empty() || chat.templates) throw;
     loaded->codec_error = error.what();
   }
   loaded->engine = loaded->model->start();

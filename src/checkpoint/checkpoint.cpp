@@ -21,10 +21,16 @@ std::string format_names() {
 
 }  // namespace
 
-Checkpoint Checkpoint::open(const std::filesystem::path& path) {
+Checkpoint Checkpoint::open(const std::filesystem::path& path, SettingOverrides overrides) {
   std::error_code ignored;
   const bool is_folder = std::filesystem::is_directory(path, ignored);
-  return {path, is_folder, is_folder ? read_folder(path) : read_gguf(path)};
+  Checkpoint checkpoint(path, is_folder, is_folder ? read_folder(path) : read_gguf(path));
+  Settings& settings = checkpoint.contents_.settings;
+  for (const auto& [key, entry] : overrides.by_key) {
+    if (settings.contains(key) || (!is_folder && key.starts_with("tokenizer."))) settings.set(key, entry);
+  }
+  checkpoint.overrides_ = std::move(overrides);
+  return checkpoint;
 }
 
 std::optional<std::string> Checkpoint::side_file(std::string_view name) const {

@@ -12,12 +12,18 @@
 
 namespace sluice {
 
+// Settings that the user gives in place of the files' own.
+struct SettingOverrides {
+  Settings::Entries by_key;     // under their whole GGUF keys
+  Settings::Entries of_family;  // under keys that leave out the architecture, such as rope.freq_base
+};
+
 // One read-only view of a GGUF file or a Hugging Face folder. Weights go by the names that the files give them.
 // Opening reads headers only. Weights and strings point into mapped files, and stay valid when the object moves.
 class Checkpoint {
  public:
   // `path` is a GGUF file (any shard of a split one; it may hold only a vocabulary) or a Hugging Face folder.
-  static Checkpoint open(const std::filesystem::path& path);
+  static Checkpoint open(const std::filesystem::path& path, SettingOverrides overrides = {});
 
   const std::filesystem::path& path() const { return path_; }
 
@@ -27,6 +33,8 @@ class Checkpoint {
   std::optional<std::string> side_file(std::string_view name) const;
 
   const Settings& settings() const { return contents_.settings; }
+  // `settings` already has those that belong to no family. A family's reader takes the others from here.
+  const SettingOverrides& overrides() const { return overrides_; }
   const Tensors& tensors() const { return contents_.tensors; }
   const std::vector<MappedFile>& files() const { return contents_.files; }
   bool has_weight(std::string_view name) const { return contents_.tensors.contains(name); }
@@ -40,6 +48,7 @@ class Checkpoint {
   std::filesystem::path path_;
   bool is_folder_;
   Contents contents_;
+  SettingOverrides overrides_;
 };
 
 // Fails if sluice cannot decode the tensor's type.

@@ -126,14 +126,11 @@ std::vector<Group> refused_options() {
           {"-mm,--mmproj", "FILE", "MMPROJ"}, {"-mmu,--mmproj-url", "URL", "MMPROJ_URL"}, {"--image", "FILE"}}},
       {"a model runs on one device, which --device names; -ngl, --cpu-moe and -ncmoe keep weights in RAM", {
           {"-sm,--split-mode", "MODE", "SPLIT_MODE", "none|layer"}, {"-ts,--tensor-split", "SHARES", "TENSOR_SPLIT", "1"},
-          {"-mg,--main-gpu", "N", "MAIN_GPU", "0"}, {"--rpc", "SERVERS", "RPC"},
-          {"-ot,--override-tensor", "RULES", "OVERRIDE_TENSOR"}}},
+          {"-mg,--main-gpu", "N", "MAIN_GPU", "0"}, {"--rpc", "SERVERS", "RPC"}}},
       {"the cache lies on the model's device; -ctk q8_0 -ctv q8_0 halves it", {
           {"-kvo,--kv-offload,!-nkvo,!--no-kv-offload", "", "KV_OFFLOAD", "on"}}},
       {"sluice checks the weights' shapes and sizes, but not their values", {{"--check-tensors"}}},
-      {"a model runs with the settings in its own files", {
-          {"--override-kv", "SETTINGS"}, {"--ple,--shard", "FILES", "SHARD"},
-          {"--rope-scaling,--rope-scale,--rope-freq-base,--rope-freq-scale,--yarn-orig-ctx", "X"}}},
+      {"the parts of a split model are found by their names", {{"--ple,--shard", "FILES", "SHARD"}}},
       {"name the model with -hf REPO[:QUANT], or its file with -m", {
           {"-mu,--model-url", "URL", "MODEL_URL"}, {"-dr,--docker-repo", "REPO", "DOCKER_REPO"},
           {"--embd-gemma-default,--fim-qwen-1.5b-default,--fim-qwen-3b-default,--fim-qwen-7b-default"},
@@ -153,7 +150,8 @@ std::vector<Group> refused_options() {
       {"a last message of the assistant's is always continued", {
           {"--prefill-assistant,!--no-prefill-assistant", "", "PREFILL_ASSISTANT", "on"}}},
       {"`sluice bench --spec-synth-len` sets how many drafts are accepted", {
-          {"--spec-synth-rates", "RATES", "SPEC_SYNTH_RATES"}}},
+          {"--spec-synth-len", "L", "SPEC_SYNTH_LEN"}, {"--spec-synth-rates", "RATES", "SPEC_SYNTH_RATES"}}},
+      {"/infill always puts the prefix before the suffix", {{"--spm-infill"}}},
       {"sluice's own completions are installed with it", {{"--completion-bash"}}},
   };
 }

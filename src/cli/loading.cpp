@@ -8,7 +8,6 @@
 #include "checkpoint/hub/hub.h"
 #include "cli/console.h"
 #include "setup/opening.h"
-#include "setup/outputs.h"
 
 namespace sluice::cli {
 namespace {
@@ -67,7 +66,6 @@ std::filesystem::path locate(ModelSource source) {
 }
 
 std::unique_ptr<Model> open_model(ModelSource source, ModelOptions options) {
-  require_not_a_model("--save-expert-profile", options.sizing.placement.profile_to_write);
   ProgressBar bar;
   source.hub.on_progress = [&](const hub::Progress& progress) { bar.show(progress); };
   return fetch_and_open(std::move(source), std::move(options));

@@ -29,6 +29,7 @@ void check(const Placement& placement, const DeviceInfo& device, const Plan& pla
   const int gpu_layers = placement.gpu_layers.value_or(-1);
   given(device.name == "cpu" ? gpu_layers > 0 : gpu_layers >= 0 && gpu_layers < layers, "-ngl", false);
   given(placement.host_expert_layers > 0, placement.host_expert_layers >= layers ? "--cpu-moe" : "-ncmoe");
+  given(!placement.named_expert_layers.empty(), "-ot");
   given(placement.resident_percent.value_or(100) < 100, "--resident-experts");
   given(!placement.profile.empty(), "--expert-profile");
   given(placement.adapts, "--adapt-experts");
@@ -50,7 +51,7 @@ void require_same_vocabulary(const Tokenizer& target, const Tokenizer& draft) {
 
 Model::Model(ModelOptions options, std::unique_ptr<Backend> backend)
     : options_(std::move(options)),
-      checkpoint_(Checkpoint::open(options_.path)),
+      checkpoint_(Checkpoint::open(options_.path, options_.overrides)),
       info_(describe(checkpoint_, options_.embedding)),
       plan_(build_plan(checkpoint_, options_.key_format, options_.value_format, options_.embedding)),
       defaults_(generation_defaults(checkpoint_)),
@@ -104,6 +105,7 @@ void Model::add_head() {
 void Model::size_for_texts() {
   if (!options_.draft_path.empty()) log::info("-md has no effect: the model generates no text");
   options_.engine.draft = {};
+  options_.engine.cache_ram = 0;
   if (!std::exchange(options_.engine.cache_dir, {}).empty())
     log::info("--cache-dir has no effect: the model generates no text");
   Sizing& sizing = options_.sizing;

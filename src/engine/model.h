@@ -19,6 +19,7 @@ struct ModelOptions {
   std::filesystem::path path;
   std::filesystem::path draft_path;  // a draft model, or a drafting head
   std::filesystem::path head_path;   // a head that came with the model, for when none is named
+  SettingOverrides overrides;
   std::string device = "auto";
   BackendOptions backend;
   Format key_format = Format::F16;

@@ -70,7 +70,8 @@ Offload OffloadOrder::as_asked(bool with_tables) const {
   for (const Piece& piece : pieces_) {
     const bool by_layer = piece.layer >= 0 ? piece.layer < host_layers : placement_.gpu_layers == 0;
     const bool as_expert =
-        piece.expert >= 0 && (experts_to_go-- > 0 || piece.layer < placement_.host_expert_layers.value_or(0));
+        piece.expert >= 0 && (experts_to_go-- > 0 || piece.layer < placement_.host_expert_layers.value_or(0) ||
+                              placement_.named_expert_layers.contains(piece.layer));
     if (by_layer || as_expert || (with_tables && piece.is_table)) chosen.push_back(piece);
   }
   return offload_of(chosen);

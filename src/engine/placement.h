@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include <set>
 #include "backend/offload.h"
 #include "plan/plan.h"
 
@@ -15,13 +16,16 @@ namespace sluice {
 struct Placement {
   std::optional<int> gpu_layers;           // the last ones
   std::optional<int> host_expert_layers;   // the first ones
+  std::set<int> named_expert_layers;       // whose experts stay in RAM too
   std::optional<double> resident_percent;  // of the experts
   ExpertUsage profile;                     // empty: all are used alike
   Offload::Worker worker = Offload::Worker::Faster;
   bool adapts = false;
   std::filesystem::path profile_to_write;
 
-  bool is_explicit() const { return gpu_layers || host_expert_layers || resident_percent; }
+  bool is_explicit() const {
+    return gpu_layers || host_expert_layers || !named_expert_layers.empty() || resident_percent;
+  }
 };
 
 // A plan's weights in the order in which they leave the device: embedding tables, of which a token reads one row; then

@@ -106,7 +106,20 @@ Reader::Reader(const Checkpoint& checkpoint, const Family& family, std::string_v
       family_(family),
       architecture_(architecture),
       contents_(checkpoint.is_folder() ? name_folder(checkpoint, family.folder, architecture)
-                                       : name_gguf(checkpoint, family.gguf)) {}
+                                       : name_gguf(checkpoint, family.gguf)) {
+  const SettingOverrides& overrides = checkpoint.overrides();
+  for (const auto& [key, entry] : overrides.by_key) {
+    require(key.starts_with(full_key("")) || checkpoint.settings().contains(key),
+            "--override-kv names {}, which the model does not have; its own keys begin with {}", key, full_key(""));
+    contents_.settings.set(key, entry);
+  }
+  // A factor alone stretches an unscaled RoPE linearly, as in llama.cpp.
+  const auto scaling = settings().get<std::string>(full_key("rope.scaling.type"), "");
+  if (overrides.of_family.contains("rope.scaling.factor") && (scaling == "none" || scaling == "default")) {
+    set("rope.scaling.type", std::string("linear"));
+  }
+  for (const auto& [key, entry] : overrides.of_family) set(key, entry);
+}
 
 std::string Reader::full_key(std::string_view key) const { return fmt::format("{}.{}", architecture_, key); }
 

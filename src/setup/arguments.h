@@ -17,6 +17,7 @@ namespace sluice {
 struct ModelSource {
   std::string path;
   std::string repository;
+  std::string draft_repository;
   hub::PullOptions hub;
 
   bool empty() const { return path.empty() && repository.empty(); }
@@ -38,6 +39,7 @@ struct SamplingArguments {
 
 struct ChatArguments {
   std::string template_file;
+  std::optional<ChatTemplates> templates;  // given as text
   ChatDefaults defaults;
 };
 
@@ -45,6 +47,9 @@ struct ChatArguments {
 void declare(OptionTable& table, hub::PullOptions& hub);
 void declare(OptionTable& table, ModelSource& source);
 void declare(OptionTable& table, ModelArguments& model);
+
+// In override_rows.cpp.
+void declare(OptionTable& table, SettingOverrides& overrides);
 
 // In request_rows.cpp. The first two have the same rows.
 void declare(OptionTable& table, Request& request);

@@ -60,12 +60,13 @@ void declare_drafting(OptionTable& table, DraftArguments& draft) {
            "A drafting head, or a smaller model with the same vocabulary")
       .key("draft_path")
       .variable("LLAMA_ARG_SPEC_DRAFT_MODEL");
-  table
-      .add("--draft-min,--draft-n-min,--spec-draft-n-min", "N", draft.min_tokens,
-           "Draft this many even where it does not pay")
+  table.add("--draft-min,--spec-draft-n-min", "N", draft.min_tokens, "Draft this many even where it does not pay")
       .variable("LLAMA_ARG_SPEC_DRAFT_N_MIN");
-  table.add("--draft-max,--draft-n,--spec-draft-n-max", "N", draft.max_tokens, "Draft at most this many (default 15)")
+  table.add("--draft-max,--spec-draft-n-max", "N", draft.max_tokens, "Draft at most this many (default 15)")
       .variable("LLAMA_ARG_SPEC_DRAFT_N_MAX");
+  // Their earlier names in llama.cpp.
+  table.add("--draft-n-min", "N", draft.min_tokens, "").variable("LLAMA_ARG_DRAFT_MIN");
+  table.add("--draft-n", "N", draft.max_tokens, "").variable("LLAMA_ARG_DRAFT_MAX");
 }
 
 DraftOptions draft_options(const DraftArguments& arguments) {

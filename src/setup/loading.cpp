@@ -28,6 +28,8 @@ std::unique_ptr<ChatCodec> open_codec(const Model& model, const ChatArguments& a
   // It holds no conversation, so the lack of a template is no cause for a warning.
   if (model.info().embedding)
     return std::make_unique<ChatCodec>(model.tokenizer(), ChatTemplates{kBareTemplate}, ChatDefaults{});
+  if (arguments.templates)
+    return std::make_unique<ChatCodec>(model.tokenizer(), *arguments.templates, arguments.defaults);
   return std::make_unique<ChatCodec>(model.tokenizer(),
                                      arguments.template_file.empty() ? find_chat_templates(model.checkpoint())
                                                                      : read_chat_template_file(arguments.template_file),

@@ -7,6 +7,7 @@
 #include "backend/common/features.h"
 #include "engine/expert_profile.h"
 #include "setup/arguments.h"
+#include "setup/tensor_rules.h"
 
 namespace sluice {
 namespace {
@@ -34,7 +35,8 @@ std::optional<int> gpu_layers(const OptionValue& value) try {
 }
 
 OptionReader cache_format(Format& target) {
-  return one_of<Format>(target, {{"f16", Format::F16}, {"bf16", Format::BF16}, {"q8_0", Format::Q8_0}});
+  return one_of<Format>(target,
+                        {{"f16", Format::F16}, {"bf16", Format::BF16}, {"q8_0", Format::Q8_0}, {"q4_0", Format::Q4_0}});
 }
 
 void declare_device(OptionTable& table, ModelOptions& options) {
@@ -82,10 +84,10 @@ void declare_memory(OptionTable& table, ModelArguments& model) {
       .at_least(1)
       .variable("LLAMA_ARG_UBATCH");
   table
-      .add("-ctk,--cache-type-k", "f16|bf16|q8_0", cache_format(options.key_format),
+      .add("-ctk,--cache-type-k", "f16|bf16|q8_0|q4_0", cache_format(options.key_format),
            "Format of cached keys (default f16)")
       .variable("LLAMA_ARG_CACHE_TYPE_K");
-  table.add("-ctv,--cache-type-v", "f16|bf16|q8_0", cache_format(options.value_format), "Format of cached values")
+  table.add("-ctv,--cache-type-v", "f16|bf16|q8_0|q4_0", cache_format(options.value_format), "Format of cached values")
       .variable("LLAMA_ARG_CACHE_TYPE_V");
   const auto vram = [&](const OptionValue& value) { sizing.memory_cap = mebibytes(value, 1); };
   table.add("--vram", "MIB", vram, "A cap on device memory").key("vram_mib");
@@ -114,6 +116,8 @@ void declare_placement(OptionTable& table, ModelArguments& model) {
       .at_least(0)
       .key("cpu_moe_layers")
       .variable("LLAMA_ARG_N_CPU_MOE");
+  table.add("-ot,--override-tensor", "PATTERN=CPU", tensor_rules(placement), "Keep the experts with such names in RAM")
+      .variable("LLAMA_ARG_OVERRIDE_TENSOR");
   table.add("--resident-experts", "PERCENT", placement.resident_percent, "Experts on the GPU").at_least(0).at_most(100);
   const auto profile = [&](const OptionValue& value) {
     placement.profile = value.text.empty() ? ExpertUsage{} : read_expert_profile(value.text);
@@ -172,7 +176,13 @@ void declare(OptionTable& table, ModelArguments& model) {
   declare_memory(table, model);
   declare_cache(table, model.options.engine);
   declare_placement(table, model);
+  declare(table, model.options.overrides);
   declare_drafting(table, model.draft);
+  table
+      .add("-hfd,-hfrd,--hf-repo-draft,--spec-draft-hf", "REPO[:QUANT]", model.source.draft_repository,
+           "A draft model from the hub")
+      .excludes("--model-draft")
+      .variable("LLAMA_ARG_SPEC_DRAFT_HF_REPO");
   declare_embedding(table, model.options.embedding);
 }
 

@@ -2,12 +2,20 @@
 
 #include <utility>
 
+#include "setup/outputs.h"
+
 namespace sluice {
 
 std::unique_ptr<Model> fetch_and_open(ModelSource source, ModelOptions options) {
   require(source.hub.file.empty() || !source.repository.empty(), "-hff needs the repository, from -hf");
+  require_not_a_model("--save-expert-profile", options.sizing.placement.profile_to_write);
   source.hub.check_family = require_known_family;
   const DraftOptions::Source drafts = options.engine.draft.source;
+  if (!source.draft_repository.empty() && drafts != DraftOptions::Source::None) {
+    hub::PullOptions pulling = source.hub;
+    pulling.file.clear();
+    options.draft_path = hub::pull(source.draft_repository, pulling).path;
+  }
   source.hub.with_head =
       options.draft_path.empty() && (drafts == DraftOptions::Source::Best || drafts == DraftOptions::Source::Head);
   const hub::LocalModel local =

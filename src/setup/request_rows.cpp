@@ -41,6 +41,41 @@ void declare_dry(OptionTable& table, DrySettings& dry) {
   table.add("--dry-sequence-breaker", "TEXT", breaker, "Ends a repeat; give it once for each text, or none");
 }
 
+void declare_reasoning(OptionTable& table, ChatDefaults& defaults) {
+  using Place = ReasoningPlace;
+  const auto thinking = [&](const OptionValue& value) {
+    defaults.thinking = value.text == "auto" || value.text == "-1" ? std::nullopt : std::optional(value.as<bool>());
+  };
+  table
+      .add("--reasoning,-rea", "[on|off|auto]", thinking, "Whether the model reasons (default: as its template has it)")
+      .variable("LLAMA_ARG_REASONING");
+  const auto effort = [&](const OptionValue& value) {
+    index_among(value, {"default", "none", "minimal", "low", "medium", "high", "xhigh", "max"});
+    defaults.reasoning_effort = parse_reasoning_effort(to_lower_ascii(value.text));
+  };
+  table.add("--reasoning-effort", "LEVEL", effort, "How much, from none to max")
+      .offers("none|minimal|low|medium|high|xhigh|max")
+      .variable("LLAMA_ARG_REASONING_EFFORT");
+  table.add("--reasoning-budget", "N", defaults.reasoning_budget, "Tokens of reasoning: 0 none, -1 no limit (default)")
+      .variable("LLAMA_ARG_THINK_BUDGET");
+  table
+      .add("--reasoning-budget-message", "TEXT", defaults.reasoning_budget_message,
+           "Ends reasoning that runs out of them")
+      .variable("LLAMA_ARG_THINK_BUDGET_MESSAGE");
+  table
+      .add("--reasoning-preserve,!--no-reasoning-preserve", "", defaults.preserve_reasoning,
+           "Show the model its reasoning of earlier turns")
+      .variable("LLAMA_ARG_REASONING_PRESERVE");
+  table
+      .add("--reasoning-format", "auto|deepseek|none|deepseek-legacy",
+           one_of<Place>(defaults.reasoning_place, {{"auto", Place::Apart},
+                                                    {"deepseek", Place::Apart},
+                                                    {"none", Place::Content},
+                                                    {"deepseek-legacy", Place::Both}}),
+           "none puts reasoning in the content, and deepseek-legacy there too")
+      .variable("LLAMA_ARG_THINK");
+}
+
 }  // namespace
 
 // Ranges are checked by check_sampler, which the server's requests pass through too.
@@ -108,8 +143,14 @@ void declare(OptionTable& table, ChatArguments& chat) {
       .variable("LLAMA_ARG_CHAT_TEMPLATE_FILE");
   table.add("--chat-template-kwargs", "JSON", defaults.template_kwargs, "Variables for the template")
       .variable("LLAMA_ARG_CHAT_TEMPLATE_KWARGS");
-  table.add("--reasoning-budget", "N", defaults.reasoning_budget, "Tokens of reasoning: 0 none, -1 no limit (default)")
-      .variable("LLAMA_ARG_THINK_BUDGET");
+  const auto source = [&](const OptionValue& value) {
+    if (!value.text.empty()) chat.templates = read_chat_template(value.text);
+  };
+  table.add("--chat-template", "JINJA", source, "The template itself, or chatml")
+      .offers("chatml")
+      .excludes("--chat-template-file")
+      .variable("LLAMA_ARG_CHAT_TEMPLATE");
+  declare_reasoning(table, defaults);
 }
 
 }  // namespace sluice

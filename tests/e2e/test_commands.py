@@ -52,7 +52,7 @@ def test_help_shows_the_short_spellings(sluice):
         ("-np 0", "-np"),
         ("-ub 0", "-ub"),
         ("-t 100000", "-t"),
-        ("-ctk q4_1 -ctv q8_0", "f16, bf16 or q8_0"),
+        ("-ctk q4_1 -ctv q8_0", "f16, bf16, q8_0 or q4_0"),
         ("-ngl some", "-ngl"),
         ("-ncmoe -1", "-ncmoe"),
         ("--resident-experts 101", "--resident-experts"),

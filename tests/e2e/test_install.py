@@ -53,7 +53,7 @@ def test_example_answers_as_the_command_line_does(prefix, tiny, tmp_path, finder
         ("run --top", ["--top-k", "--top-p"]),
         ("run -hf", ["-hf"]),
         ("serve --por", ["--port"]),
-        ("run -ctk q", ["q8_0"]),
+        ("run -ctk q", ["q8_0", "q4_0"]),
         ("run -m mo", []),
     ],
 )

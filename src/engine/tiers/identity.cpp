@@ -33,12 +33,12 @@ void add_file(Fingerprint& fingerprint, const MappedFile& file, ThreadPool& thre
 }
 
 // Flags may have changed what the files say. Lists of strings are vocabularies, which change no arithmetic.
-void add_settings(Fingerprint& fingerprint, const Settings& settings) {
+void add_settings(Fingerprint& fingerprint, const Settings::Entries& settings) {
   const Overloaded add{[](std::monostate) {}, [](const std::vector<std::string_view>&) {},
                        [&](const std::string& text) { fingerprint.add_text(text); },
                        [&]<class T>(const std::vector<T>& numbers) { fingerprint.add_bytes(bytes_of(numbers)); },
                        [&](auto number) { fingerprint.add(number); }};
-  for (const auto& [key, entry] : settings.entries()) {
+  for (const auto& [key, entry] : settings) {
     fingerprint.add_text(key);
     std::visit(add, entry);
   }
@@ -71,7 +71,9 @@ Digest cache_identity(const Checkpoint& checkpoint, const Workload& model, const
 
   ThreadPool threads(usable_processors());
   for (const MappedFile* file : model.plan->files) add_file(fingerprint, *file, threads);
-  add_settings(fingerprint, checkpoint.settings());
+  add_settings(fingerprint, checkpoint.settings().entries());
+  add_settings(fingerprint, checkpoint.overrides().by_key);
+  add_settings(fingerprint, checkpoint.overrides().of_family);
   fingerprint.add_text(checkpoint.side_file("config.json").value_or(""));
   return fingerprint.digest();
 }

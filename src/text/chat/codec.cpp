@@ -11,6 +11,7 @@
 #include "text/chat/characters.h"
 #include "text/chat/chat_template.h"
 #include "text/chat/guide.h"
+#include "text/chat/inline_reasoning.h"
 #include "text/chat/reader.h"
 #include "text/chat/reply_form.h"
 #include "text/chat/tools.h"
@@ -49,6 +50,11 @@ Dict template_constants(const Tokenizer& tokenizer, const ChatDefaults& defaults
   Dict constants = {{"documents", jinja::None{}}};
   if (tokenizer.bos()) constants.set("bos_token", Text(tokenizer.bos_text()));
   if (tokenizer.eos()) constants.set("eos_token", Text(tokenizer.eos_text()));
+  if (const std::optional<bool> keep = defaults.preserve_reasoning) {  // under the names that templates have for it
+    for (const char* name : {"preserve_reasoning", "preserve_thinking"}) constants.set(name, *keep);
+    for (const char* name : {"clear_thinking", "truncate_history_thinking", "drop_thinking"})
+      constants.set(name, !*keep);
+  }
   add_kwargs(constants, defaults.template_kwargs, Origin::Template);
   return constants;
 }
@@ -62,16 +68,25 @@ ReasoningEffort nearest_effort(ReasoningEffort wanted, const std::vector<Reasoni
   return *std::min_element(known.rbegin(), known.rend(), [&](auto a, auto b) { return distance(a) < distance(b); });
 }
 
-std::optional<bool> wants_thinking(const Conversation& conversation, int budget) {
-  if (budget == 0 || conversation.reasoning_effort == ReasoningEffort::None) return false;
-  if (conversation.thinking) return conversation.thinking;
-  return conversation.reasoning_effort ? std::optional(true) : std::nullopt;
+struct Thinking {
+  std::optional<bool> wanted;  // unset: the template's default
+  std::optional<ReasoningEffort> effort;
+};
+
+// The conversation's own wishes come before the defaults, and a switch before an effort.
+Thinking choose_thinking(const Conversation& conversation, const ChatDefaults& defaults, int budget) {
+  std::optional<ReasoningEffort> effort = conversation.reasoning_effort;
+  std::optional<bool> wanted = conversation.thinking;
+  if (!wanted && !effort) wanted = defaults.reasoning_effort == ReasoningEffort::None ? false : defaults.thinking;
+  if (!effort && defaults.reasoning_effort != ReasoningEffort::None) effort = defaults.reasoning_effort;
+  if (budget == 0 || effort == ReasoningEffort::None || wanted == false) return {false, ReasoningEffort::None};
+  return {effort ? true : wanted, effort};
 }
 
-Dict template_options(const Conversation& conversation, std::optional<bool> thinking, const TemplateTraits& traits) {
+Dict template_options(const Conversation& conversation, std::optional<bool> thinking,
+                      std::optional<ReasoningEffort> effort, const TemplateTraits& traits) {
   Dict options;
   if (thinking) options = {{"enable_thinking", *thinking}, {"thinking", *thinking}};
-  const auto effort = thinking == false ? ReasoningEffort::None : conversation.reasoning_effort;
   if (effort && !traits.efforts.empty()) {
     options.set("reasoning_effort", Text(effort_name(nearest_effort(*effort, traits.efforts))));
   }
@@ -167,10 +182,10 @@ struct Rendering {
 }  // namespace
 
 struct ChatCodec::Parts {
-  Parts(const Tokenizer& model_tokenizer, ChatTemplates templates, const ChatDefaults& defaults)
+  Parts(const Tokenizer& model_tokenizer, ChatTemplates templates, const ChatDefaults& given_defaults)
       : tokenizer(model_tokenizer),
-        chat(tokenizer, chat_source(templates), template_constants(tokenizer, defaults)),
-        default_budget(defaults.reasoning_budget),
+        chat(tokenizer, chat_source(templates), template_constants(tokenizer, given_defaults)),
+        defaults(given_defaults),
         grammars(tokenizer),
         guides(tokenizer) {
     if (!templates.tool_use.empty())
@@ -185,7 +200,7 @@ struct ChatCodec::Parts {
   const Tokenizer& tokenizer;
   ChatTemplate chat;
   std::optional<ChatTemplate> tool_use;
-  int default_budget;
+  const ChatDefaults defaults;
   grammar::Compiler grammars;
   GuideMaker guides;
   mutable std::once_flag told_of_fallback;
@@ -251,6 +266,13 @@ std::vector<Token> ChatCodec::Parts::tokenize(const Text& text, const ChatTempla
   return tokens;
 }
 
+ChatTemplates read_chat_template(const std::string& text) {
+  if (text == "chatml") return {std::string(kChatMl)};
+  require(text.find("{{") != std::string::npos || text.find("{%") != std::string::npos,
+          "--chat-template takes chatml or a Jinja template, not '{}'; leave it out to use the model's own", text);
+  return {text};
+}
+
 ChatCodec::ChatCodec(const Tokenizer& tokenizer, ChatTemplates templates, const ChatDefaults& defaults)
     : parts_(std::make_unique<Parts>(tokenizer, std::move(templates), defaults)) {}
 
@@ -260,15 +282,15 @@ ChatPrompt ChatCodec::encode(const Conversation& conversation) const {
   require(!conversation.messages.empty(), "a conversation needs at least one message");
   const ChatTemplate& source = parts_->tool_use && !conversation.tools.empty() ? *parts_->tool_use : parts_->chat;
   const TemplateTraits& traits = source.traits();
-  const int budget = conversation.reasoning_budget.value_or(parts_->default_budget);
-  const std::optional<bool> thinking = wants_thinking(conversation, budget);
+  const int budget = conversation.reasoning_budget.value_or(parts_->defaults.reasoning_budget);
+  const auto [thinking, effort] = choose_thinking(conversation, parts_->defaults, budget);
   const ReplyFormat& format = *source.own_format();
 
   std::vector<Turn> turns = make_turns(conversation.messages, format);
   const Begun begun = conversation.add_generation_prompt ? take_begun_reply(turns, format) : Begun();
   Rendering rendering =
       parts_->render(source, turns, conversation, conversation.add_generation_prompt && !begun.continues,
-                     template_options(conversation, thinking, traits));
+                     template_options(conversation, thinking, effort, traits));
   Text& text = rendering.text;
   ReplyRules rules{.format = rendering.format,
                    .first_phase = open_reply(text, begun, thinking != false, format),
@@ -279,6 +301,7 @@ ChatPrompt ChatCodec::encode(const Conversation& conversation) const {
   // Where the template has no switch, a budget of nothing is what turns reasoning off.
   const bool reasons_unasked = thinking == false && format.reasons;
   if (rules.first_phase != ReplyPhase::Content) rules.reasoning_budget = reasons_unasked ? 0 : budget;
+  if (thinking != false) rules.budget_message = parts_->defaults.reasoning_budget_message;
   parts_->constrain(conversation, format.reasons && thinking != false, rules);
   ChatPrompt prompt{.text = std::string(text.view()), .tokens = parts_->tokenize(text, source)};
   prompt.boundaries =
@@ -293,7 +316,10 @@ ChatPrompt ChatCodec::encode(const Conversation& conversation) const {
 
 std::unique_ptr<ReplyReader> ChatCodec::make_reader(const ChatPrompt& prompt,
                                                     const std::vector<std::string>& stop_strings) const {
-  return make_reply_reader(parts_->tokenizer, prompt.rules, stop_strings);
+  std::unique_ptr<ReplyReader> reader = make_reply_reader(parts_->tokenizer, prompt.rules, stop_strings);
+  const ReasoningPlace place = parts_->defaults.reasoning_place;
+  if (place == ReasoningPlace::Apart) return reader;
+  return with_inline_reasoning(std::move(reader), place == ReasoningPlace::Both);
 }
 
 std::unique_ptr<TokenGuide> ChatCodec::make_guide(const ChatPrompt& prompt) const {

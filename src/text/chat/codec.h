@@ -12,6 +12,7 @@
 #include <string>
 #include <vector>
 
+#include <optional>
 #include "base/token.h"
 #include "text/chat/conversation.h"
 #include "text/chat/reply.h"
@@ -35,10 +36,20 @@ ChatTemplates find_chat_templates(const Checkpoint& checkpoint);
 // --chat-template-file
 ChatTemplates read_chat_template_file(const std::filesystem::path& path);
 
+// --chat-template: chatml, or a Jinja source. Fails on any other name.
+ChatTemplates read_chat_template(const std::string& text);
+
+enum class ReasoningPlace { Apart, Content, Both };
+
 // What a conversation gets where it does not say.
 struct ChatDefaults {
-  std::string template_kwargs;  // --chat-template-kwargs: a JSON object, or empty
-  int reasoning_budget = -1;    // --reasoning-budget: negative is no limit, and 0 turns reasoning off
+  std::string template_kwargs;           // --chat-template-kwargs: a JSON object, or empty
+  int reasoning_budget = -1;             // --reasoning-budget: negative is no limit, and 0 turns reasoning off
+  std::string reasoning_budget_message;  // the last words of reasoning that the budget ends
+  std::optional<bool> thinking;          // --reasoning
+  std::optional<ReasoningEffort> reasoning_effort;
+  std::optional<bool> preserve_reasoning;  // of earlier turns, where the template has a switch for it
+  ReasoningPlace reasoning_place = ReasoningPlace::Apart;
 };
 
 struct ChatPrompt {

@@ -44,8 +44,10 @@ void spell(const Tokenizer& tokenizer, std::string_view text, std::vector<Token>
   }
 }
 
-std::vector<Token> reasoning_end(const Tokenizer& tokenizer, const ReplyFormat& format) {
+std::vector<Token> reasoning_end(const Tokenizer& tokenizer, const ReplyRules& rules) {
+  const ReplyFormat& format = *rules.format;
   std::vector<Token> tokens;
+  spell(tokenizer, rules.budget_message, tokens);
   if (!format.has_headers()) spell(tokenizer, "\n", tokens);
   for (const Piece& piece : format.reasoning_closes.front()) {
     spell(tokenizer, piece.token ? piece.text.substr(0, piece.text.find(grammar::kTagMark)) : piece.text, tokens);
@@ -58,7 +60,7 @@ class Guide final : public TokenGuide {
  public:
   Guide(const GuideMaker& maker, std::shared_ptr<const ReplyRules> rules)
       : maker_(maker), tokenizer_(maker.tokenizer()), rules_(std::move(rules)), parser_(tokenizer_, *rules_) {
-    if (rules_->reasoning_budget >= 0) closing_ = reasoning_end(tokenizer_, *rules_->format);
+    if (rules_->reasoning_budget >= 0) closing_ = reasoning_end(tokenizer_, *rules_);
     if (rules_->reply_grammar) {
       require(reply_.emplace(rules_->reply_grammar).accept(rules_->begun),
               "the last assistant message does not begin as response_format requires");

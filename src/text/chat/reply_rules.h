@@ -36,6 +36,7 @@ struct ReplyRules {
   std::string begun;              // the content that it holds
   bool leads_with_space = false;  // the template has one before a reply's text, and the prompt has not
   int reasoning_budget = -1;      // negative: no limit
+  std::string budget_message;     // said before the closing tag that the budget forces
 
   std::vector<std::string> tool_names;                            // empty: calls are not looked for
   std::map<std::string, ParameterTypes, std::less<>> parameters;  // by tool, for tagged arguments
