@@ -63,7 +63,7 @@ def test_help_shows_the_short_spellings(sluice):
         ("--disable graphs,warp", "warp"),
         ("--disable warp --disable graphs", "warp"),
         ("--device tpu", "tpu"),
-        ("--draft mtp", "mtp"),
+        ("--draft mtp", "no multi-token-prediction head"),
         ("--draft model", "-md"),
         ("--draft-min 5 --draft-max 2", "--draft-min"),
         ("--lora adapter.gguf", "--lora"),

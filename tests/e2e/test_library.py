@@ -102,7 +102,8 @@ OPTIONS = {
 
 
 def test_every_model_option_is_typed_and_tested(package):
-    assert package.ModelOptions.__annotations__.keys() - {"settings"} == OPTIONS.keys()
+    """`pooling` is for embedding models, and is tested with them."""
+    assert package.ModelOptions.__annotations__.keys() - {"settings", "pooling"} == OPTIONS.keys()
 
 
 @pytest.mark.parametrize("name", OPTIONS)
@@ -188,9 +189,12 @@ def test_threads_get_the_replies_they_would_alone(model):
 
 
 def test_stop_text(model):
-    schema = {"const": "one two three"}
-    reply = model.chat("Hi", json_schema=schema, stop=["x", " two"])
-    assert (reply.text.strip(), reply.finish) == ('"one', "stop")
+    options = {"max_tokens": 40, "ignore_eos": True, "seed": 1}
+    whole = model.generate("Hi", **options).text
+    stop = re.findall("[a-z]{2}", whole)[3]
+    reply = model.generate("Hi", stop=["no such text", stop], **options)
+    assert (reply.text, reply.finish) == (whole[: whole.index(stop)], "stop")
+    assert json.loads(model.chat("Hi", json_schema={"const": "one two"}, stop=" two").text) == "one two"
 
 
 def test_tool_call_and_its_answer(package, speaker, device, serve):
