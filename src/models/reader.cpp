@@ -80,8 +80,8 @@ std::vector<float> Weights::scales(std::string_view name) const {
   return factors;
 }
 
-RmsNorm Weights::norm(std::string_view name) const {
-  RmsNorm norm{vector(name), model_->epsilon()};
+Norm Weights::norm(std::string_view name) const {
+  Norm norm{vector(name), model_->epsilon()};
   if (model_->is_folder() && model_->family().folder.stores_norms_less_one) {
     for (float& weight : norm.weight) weight += 1;
   }
