@@ -2,7 +2,9 @@
 
 export async function call(path, key, options = {}) {
   const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(path, { headers, ...options });
+  const response = await fetch(path, { headers, ...options }).catch((cause) => {
+    throw new Error("The server cannot be reached", { cause });
+  });
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
   throw Object.assign(new Error(body?.error?.message ?? `HTTP ${response.status}`), { status: response.status });

@@ -1,145 +1,131 @@
-// The Markdown that models write, as DOM nodes. HTML stays text, and an image is only a link to it.
+// Markdown as DOM nodes. marked only reads it into tokens: HTML stays text, and an image is only a link to it.
 
-import { copyButton, element } from "./dom.js";
+import { element, setChildren } from "./dom.js";
+import { codeBlock, maths } from "./typesetting.js";
 
-const MAX_DEPTH = 12;
-const FENCE = /^(\s*)(`{3,}|~{3,})([^`]*)$/;
-const HEADING = /^ {0,3}(#{1,6})\s(.*)/;
-const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
-const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^(\s*)([-*+]|\d{1,9}[.)]) +/;
-const TABLE_RULE = /^(?=.*\|)(?=.*-)[\s|:-]+$/;
-// Spans are bounded, so that a reply full of unmatched marks still takes linear time.
-const INLINE = new RegExp(
-  [
-    /\\(?<escaped>[\\`*_~[\]|#<>])/,
-    /(?<ticks>`{1,3})(?<code>[^`].{0,999}?)\k<ticks>/,
-    /!?\[(?<label>[^[\]]{1,500})\]\((?<target>https?:\/\/[^\s)]{1,2000})\)/,
-    /(?<address>https?:\/\/[^\s<>)]{0,2000}[^\s<>).,;:!?'"*])/,
-    /(?<mark>\*{1,3}|~~|(?<!\w)_{1,3})(?<marked>[^\s*_](?:.{0,999}?[^\s*_])??)\k<mark>(?!\*|(?<=_)\w)/,
-  ]
-    .map((pattern) => pattern.source)
-    .join("|"),
-  "g",
-);
+const { marked } = window; // undefined in a build without it
+const TAB = "\ufdd0"; // a noncharacter
 
-const link = (href, children) => element("a", { href, target: "_blank", rel: "noopener noreferrer" }, children);
+// As in Pandoc, a single $ touches its maths on both sides and no digit follows it, so that "$5 or $6" is text.
+const INLINE_MATHS = /^(?:\$\$([^]{1,2000}?)\$\$|\\\[([^]{1,2000}?)\\\]|\\\(([^]{1,2000}?)\\\))/;
+const DOLLAR_MATHS = /^\$(?!\s)((?:\\.|[^\\$\n`]){1,500})(?<!\s)\$(?!\w)/;
+const BLOCK_MATHS = /^ {0,3}(?:\$\$((?:(?!\$\$)[^]){1,10000})\$\$|\\\[((?:(?!\\\])[^]){1,10000})\\\]) *(?:\n|$)/;
 
-function span({ escaped, code, label, target, address, mark, marked }, depth) {
-  if (escaped) return escaped;
-  if (code) return element("code", {}, code);
-  if (label) return link(target, inline(label, depth + 1));
-  if (address) return link(address, address);
-  const children = inline(marked, depth + 1);
-  if (mark === "~~") return element("del", {}, children);
-  if (mark.length === 1) return element("em", {}, children);
-  return element("strong", {}, mark.length === 2 ? children : element("em", {}, children));
-}
+marked?.use({
+  breaks: true,
+  mangle: false,
+  // To return nothing turns a rule off, and false leaves it as it is. A footnote must not vanish as a definition.
+  tokenizer: { html() {}, tag() {}, def: (text) => (/^ *\[\^/.test(text) ? undefined : false) },
+  extensions: [
+    {
+      name: "maths",
+      level: "block",
+      start: (text) => /\n {0,3}(?:\$\$|\\\[) *\n/.exec(text.slice(0, 2000))?.index,
+      tokenizer(text) {
+        const found = BLOCK_MATHS.exec(text);
+        return found && { type: "maths", raw: found[0], tex: found[1] ?? found[2], display: true };
+      },
+    },
+    {
+      name: "maths",
+      level: "inline",
+      start: (text) => text.search(/\$|\\[([]/),
+      tokenizer(text) {
+        const found = INLINE_MATHS.exec(text) ?? DOLLAR_MATHS.exec(text);
+        const display = text.startsWith("$$") || text.startsWith("\\[");
+        return found && { type: "maths", raw: found[0], tex: found[1] ?? found[2] ?? found[3], display };
+      },
+    },
+  ],
+});
 
-function inline(text, depth = 0) {
-  if (depth > MAX_DEPTH) return [text];
-  const nodes = [];
-  let end = 0;
-  for (const match of text.matchAll(INLINE)) {
-    nodes.push(text.slice(end, match.index), span(match.groups, depth));
-    end = match.index + match[0].length;
-  }
-  return [...nodes, text.slice(end)];
-}
-
-const indentOf = (line) => line.length - line.trimStart().length;
-const outdent = (line, most) => line.slice(Math.min(most, indentOf(line)));
-
-class Blocks {
-  constructor(lines, depth) {
-    Object.assign(this, { lines, depth, at: 0 });
-  }
-
-  all() {
-    if (this.depth > MAX_DEPTH) return [this.lines.join("\n")];
-    const nodes = [];
-    while (this.at < this.lines.length) {
-      if (this.lines[this.at].trim()) nodes.push((this.starting() ?? this.paragraph).call(this));
-      else this.at++;
+// marked turns leading tabs into spaces, which would break a Makefile that is copied from a reply.
+function hideTabsInCode(text) {
+  let fence = null;
+  const hide = (line) => {
+    const [, indent, mark, rest] = /^([ \t]*)(`{3,}|~{3,})?([^]*)/.exec(line);
+    if (!fence && mark && !rest.includes("`")) fence = { indent, mark };
+    else if (fence && mark?.startsWith(fence.mark) && !rest.trim()) fence = null;
+    else if (fence && line.startsWith(fence.indent)) {
+      return fence.indent + line.slice(fence.indent.length).replaceAll("\t", TAB);
     }
-    return nodes;
-  }
+    return line;
+  };
+  return text.split("\n").map(hide).join("\n");
+}
 
-  // The method for the block that starts here, if that is not a paragraph.
-  starting() {
-    const line = this.lines[this.at];
-    if (FENCE.test(line)) return this.code;
-    if (HEADING.test(line)) return this.heading;
-    if (RULE.test(line)) return this.rule;
-    if (QUOTE.test(line)) return this.quote;
-    if (ITEM.test(line)) return this.list;
-    return line.includes("|") && TABLE_RULE.test(this.lines[this.at + 1] ?? "") ? this.table : null;
-  }
+const withTabs = (text) => text.replaceAll(TAB, "\t");
+const character = (entity) => new DOMParser().parseFromString(`<p>${entity}`, "text/html").body.textContent;
+const decoded = (text) => withTabs(text).replace(/&#?\w{1,32};/g, character);
 
-  take() {
-    return this.lines[this.at++];
-  }
+// A table's cell has no other way to break a line than <br>.
+function plain(text, inCell) {
+  const lines = inCell ? text.split(/<br ?\/?>/) : [text];
+  return lines.flatMap((line, index) => (index === 0 ? [decoded(line)] : [element("br"), decoded(line)]));
+}
 
-  takeWhile(test) {
-    const taken = [];
-    while (this.at < this.lines.length && test(this.lines[this.at])) taken.push(this.take());
-    return taken;
-  }
+function link({ href, raw }, children) {
+  if (!/^(https?:\/\/|mailto:)/i.test(href)) return raw;
+  return element("a", { href: decoded(href), target: "_blank", rel: "noopener noreferrer" }, children);
+}
 
-  nested(lines) {
-    return new Blocks(lines, this.depth + 1).all();
-  }
+function table({ header, rows, align }) {
+  const cell = (tag, { tokens }, column) => element(tag, { className: align[column] ?? "" }, nodesOf(tokens, true));
+  const row = (tag, cells) => element("tr", {}, ...cells.map((each, column) => cell(tag, each, column)));
+  const body = rows.map((cells) => row("td", cells));
+  return element("table", {}, element("thead", {}, row("th", header)), element("tbody", {}, body));
+}
 
-  paragraph() {
-    return element("p", {}, inline(this.takeWhile((line) => line.trim() && !this.starting()).join("\n")));
-  }
+function item({ task, checked, tokens }) {
+  const box = task && element("input", { type: "checkbox", checked, disabled: true });
+  return element("li", { className: task ? "task" : "" }, box, nodesOf(tokens));
+}
 
-  code() {
-    const [, indent, fence, language] = FENCE.exec(this.take());
-    const closes = (line) => line.trim().startsWith(fence) && !line.replaceAll(fence[0], "").trim();
-    const lines = this.takeWhile((line) => !closes(line));
-    this.take();
-    const text = lines.map((line) => outdent(line, indent.length)).join("\n");
-    const caption = element("figcaption", {}, element("span", {}, language.trim()), copyButton(() => text));
-    return element("figure", {}, caption, element("pre", {}, element("code", {}, text)));
-  }
-
-  heading() {
-    const [, marks, text] = HEADING.exec(this.take());
-    return element(`h${marks.length}`, {}, inline(text));
-  }
-
-  rule() {
-    this.take();
-    return element("hr");
-  }
-
-  quote() {
-    const lines = this.takeWhile((line) => QUOTE.test(line));
-    return element("blockquote", {}, this.nested(lines.map((line) => line.replace(QUOTE, ""))));
-  }
-
-  list() {
-    const numbered = (item) => /\d/.test(item[2]);
-    const first = ITEM.exec(this.lines[this.at]);
-    const list = numbered(first) ? element("ol", { start: parseInt(first[2]) }) : element("ul");
-    for (let item = first; item && numbered(item) === numbered(first); item = ITEM.exec(this.lines[this.at] ?? "")) {
-      const opening = this.take().slice(item[0].length);
-      const rest = this.takeWhile((line) => !line.trim() || indentOf(line) > item[1].length);
-      list.append(element("li", {}, this.nested([opening, ...rest.map((line) => outdent(line, item[0].length))])));
-    }
-    return list;
-  }
-
-  table() {
-    const row = (line, tag) => {
-      const cells = line.trim().replace(/^\||\|$/g, "").split(/(?<!\\)\|/);
-      return element("tr", {}, cells.map((cell) => element(tag, {}, inline(cell.trim()))));
-    };
-    const head = row(this.take(), "th");
-    this.take();
-    return element("table", {}, head, this.takeWhile((line) => line.includes("|")).map((line) => row(line, "td")));
+function nodeOf(token, inCell) {
+  const inner = () => nodesOf(token.tokens, inCell);
+  switch (token.type) {
+    case "space": return [];
+    case "text": return token.tokens ? inner() : plain(token.raw, inCell);
+    case "escape": return token.raw.slice(1);
+    case "paragraph": return element("p", { dir: "auto" }, inner());
+    case "heading": return element(`h${token.depth}`, { dir: "auto" }, inner());
+    case "blockquote": case "strong": case "em": case "del": return element(token.type, {}, inner());
+    case "br": case "hr": return element(token.type);
+    case "list": return element(token.ordered ? "ol" : "ul", { start: token.start }, token.items.map(item));
+    case "table": return table(token);
+    case "link": return link(token, inner());
+    case "image": return link(token, decoded(token.text) || token.href);
+    case "codespan": return element("code", {}, decoded(token.text));
+    case "code": return codeBlock(withTabs(token.text), token.lang?.split(/\s/)[0] ?? "");
+    case "maths": return maths(withTabs(token.tex), withTabs(token.raw), token.display);
+    default: return token.raw;
   }
 }
 
-export const renderMarkdown = (text) => new Blocks(text.split(/\r?\n/), 0).all();
+const nodesOf = (tokens, inCell) => tokens.flatMap((token) => nodeOf(token, inCell));
+
+// Shows a text that grows. Blocks that have not changed keep their nodes, and so does a selection in them.
+export function markdownView(className) {
+  const node = element("div", { className: `${className} prose` });
+  let shown = "";
+  let blocks = [];
+  const update = (text) => {
+    if (text === shown) return;
+    shown = text;
+    try {
+      const tokens = marked.lexer(hideTabsInCode(text));
+      const links = Object.keys(tokens.links).length;
+      blocks = tokens.map((token, index) => {
+        const key = `${links} ${token.raw}`;
+        if (blocks[index]?.key === key) return blocks[index];
+        return { key, nodes: nodesOf([token]).map((part) => (typeof part === "string" ? new Text(part) : part)) };
+      });
+    } catch {
+      // There is no marked, or the text nests too deeply for it.
+      blocks = [{ nodes: [element("p", { className: "verbatim" }, text)] }];
+    }
+    const nodes = blocks.flatMap((block) => block.nodes);
+    setChildren(node, nodes);
+  };
+  return { node, update };
+}

@@ -1,5 +1,6 @@
 """The chat page, in Chromium. With SLUICE_SCREENSHOTS set to a folder, pictures of it are left there."""
 
+import json
 import os
 import re
 import shutil
@@ -7,12 +8,13 @@ from pathlib import Path
 
 import pytest
 from speaking import thought
+from tiny import tiny_model
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
 expect.set_options(timeout=60_000)
 
-MARKDOWN = """## Sorting
+MARKDOWN = r"""## Sorting
 
 Use **`sorted`**, which is *stable*; see [the manual](https://docs.example/sort). A snake_case_name and 2 * 3 * 4.
 
@@ -28,6 +30,12 @@ for name in sorted(names, key=len):
 | Method | Copies |
 |---|---|
 | `sorted` | yes |
+
+It takes $O(n \log n)$ steps, whether it costs $5 or $6:
+
+\[
+\log_2 n! = \sum_{k=1}^{n} \log_2 k
+\]
 
 > Measure first.
 """
@@ -53,10 +61,14 @@ def visit(browser):
     context.set_default_timeout(60_000)
     faults = []
 
-    def open_page(server):
+    def open_page(server, script=None):
         page = context.new_page()
+        if script:
+            page.add_init_script(script)
+        page.on("dialog", lambda dialog: dialog.accept("Renamed"))
+        page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
         page.on("pageerror", lambda error: faults.append(error.message))
-        page.on("request", lambda request: request.url.startswith(server.url) or faults.append(request.url))
+        page.on("request", lambda request: server.url in request.url or faults.append(request.url))
         page.goto(server.url)
         return page
 
@@ -72,6 +84,24 @@ def send(page, text):
 
 def finished(page):
     expect(page.locator("#send")).to_be_visible()
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).last.click()
+
+
+def questions(page):
+    return page.locator(".user .content")
+
+
+def titles(page):
+    return page.locator("#conversations a > span")
+
+
+def exported(page, button="Export all"):
+    with page.expect_download() as download:
+        press(page, button)
+    return Path(download.value.path()).read_text()
 
 
 def picture(page, name):
@@ -93,6 +123,10 @@ def test_a_reply_is_shown_as_markdown_with_its_reasoning_folded(say, visit):
     expect(reply.locator("ol ul strong")).to_have_text("length, or reversed length")
     expect(reply.locator("td")).to_have_text(["sorted", "yes"])
     assert reply.locator("pre").text_content() == 'for name in sorted(names, key=len):\n    print(f"<b>{name}</b>")'
+    expect(reply.locator("pre .hljs-keyword")).to_have_text(["for", "in"])
+    expect(reply.locator(".katex annotation")).to_have_text([r"O(n \log n)", re.compile(r"\\sum_\{k=1\}")])
+    expect(reply).to_contain_text("costs $5 or $6")
+    assert page.evaluate("document.fonts.load('1em KaTeX_Main').then((fonts) => fonts.length)") > 0
     expect(page.locator(".figures")).to_have_text(re.compile(r"\d+ tokens · [\d.]+ tokens/s · 0 of \d+ prompt"))
     expect(page.locator("#status")).to_have_text(re.compile(r"Context: \d+ of 8,192 tokens"))
     expect(page.locator(".reasoning")).to_be_hidden()
@@ -108,6 +142,11 @@ def test_a_reply_is_shown_as_markdown_with_its_reasoning_folded(say, visit):
     page.set_viewport_size({"width": 380, "height": 760})
     assert page.evaluate("document.documentElement.scrollWidth") == 380
     picture(page, "phone")
+    expect(titles(page)).to_be_hidden()
+    press(page, "Show or hide the list")
+    picture(page, "phone-list")
+    titles(page).click()
+    expect(titles(page)).to_be_hidden()
     page.reload()
     expect(reply.locator("h2")).to_have_text("Sorting")
 
@@ -119,7 +158,28 @@ def test_what_a_model_or_a_user_writes_stays_text(say, visit):
     finished(page)
     expect(page.locator(".assistant .content")).to_contain_text("<script>document.title=1</script>")
     assert page.locator("main img, main script").count() == 0
+    page.get_by_label("Search").fill("<img")
+    expect(page.locator("nav mark")).to_have_text("<img")
+    assert page.locator("#conversations img").count() == 0
     assert page.title() == "sluice"
+
+
+def test_markdown_drops_and_changes_no_text(say, visit):
+    page = visit(say("a"))
+    script = """async (text) => {
+        const view = (await import("./markdown.js")).markdownView("");
+        view.update(text);
+        return view.node.textContent;
+    }"""
+    for text, shown in {
+        "```make\nall:\n\tcc a.c\n```": "makeCopyall:\n\tcc a.c",
+        "<div>\n**a** & `<b> &lt;` &copy;": "<div>a & <b> &lt; ©",
+        "[^1]: note": "[^1]: note",
+        "- [x] a\n  - b \\* <i>": "ab * <i>",
+        "$\\nonsense{$ and [a](/b)": "$\\nonsense{$ and [a](/b)",
+    }.items():
+        assert page.evaluate(script, text) == shown
+    assert page.evaluate(script, ">" * 5000 + " deep").endswith("deep")
 
 
 def test_stop_retry_and_edit(say, visit):
@@ -146,9 +206,194 @@ def test_stop_retry_and_edit(say, visit):
         page.get_by_role("button", name="Save").click()
     assert sent.value.post_data_json["messages"] == [{"role": "user", "content": "changed"}]
     expect(page.locator("article")).to_have_count(2)
-    page.get_by_role("button", name="New chat").click()
+    assert stop_once_it_streams() == 4
+
+    # Nothing of all that is gone.
+    page.reload()
+    expect(questions(page)).to_have_text(["changed"])
+    press(page, "Previous version")
+    expect(questions(page)).to_have_text(["first", "second"])
+    expect(page.locator(".versions:visible")).to_have_text(["1 / 2", "2 / 2"])
+    press(page, "Previous version")
+    expect(questions(page)).to_have_text(["first"])
+
+
+def test_conversations_are_listed_searched_exported_and_deleted(say, visit, tmp_path):
+    page = visit(say("Noted."))
+    for text in ("Pears are green", "Plums are blue"):
+        press(page, "New chat")
+        send(page, text)
+        expect(page.locator(".assistant .content")).to_have_text("Noted.")
+        finished(page)
+    page.get_by_placeholder("Message").fill("half a thought")
+    press(page, "Edit")
+    page.get_by_label("Edited message").fill("Figs")
+    page.reload()
+    press(page, "Save")
+    expect(titles(page)).to_have_text(["Plums are blue", "Pears are green"])
+    finished(page)
+    titles(page).last.click()
+    expect(page.get_by_placeholder("Message")).to_have_value("")
+    press(page, "Rename")
+    expect(titles(page)).to_have_text(["Plums are blue", "Renamed"])
+    assert exported(page, "Export as Markdown") == "# Renamed\n\n## You\n\nPears are green\n\n## scripted\n\nNoted.\n"
+
+    page.get_by_label("Search").fill("ARE blue")
+    expect(page.locator("nav mark")).to_have_text(["are blue"])
+    page.locator("nav mark").click()
+    expect(questions(page)).to_have_text(["Plums are blue"])  # the branch that was found, not the newest
+    expect(page.get_by_placeholder("Message")).to_have_value("half a thought")
+    picture(page, "search")
+
+    backup = exported(page)
+    press(page, "Delete")
     expect(page.locator("article")).to_have_count(0)
+    page.reload()
+    expect(titles(page)).to_have_text(["Renamed"])
+    picture(page, "empty")
+    file = tmp_path / "backup.json"
+    file.write_text(backup.replace('"parent": null', '"parent": "gone"', 1))
+    page.locator("#import-file").set_input_files(file)
+    expect(page.locator("#notices")).to_contain_text("backup.json was not imported: it has a damaged message")
+    file.write_text(backup, encoding="utf-16")
+    page.locator("#import-file").set_input_files(file)
+    expect(page.locator("#notices")).to_contain_text("Added 4 messages")
+    page.reload()
+    expect(titles(page)).to_have_count(2)
+    assert json.loads(exported(page)) == json.loads(backup)
+
+
+def test_a_reload_in_mid_reply_keeps_it_and_it_can_be_continued(say, visit):
+    server = say("a" * 5000, token_us=20_000)
+    page = visit(server)
+    send(page, "go")
+    reply = page.locator(".assistant .content")
+    expect(reply).to_contain_text("a" * 20)
+    seen = reply.inner_text()
+    page.reload()
+    expect(page.locator(".figures")).to_contain_text(re.compile("unfinished|interrupted"))
+    kept = reply.inner_text()
+    assert kept.startswith(seen)
+    with page.expect_request("**/chat/completions") as sent:
+        press(page, "Continue")
+    assert sent.value.post_data_json["messages"][-1]["content"] == kept
+    # A reply goes on behind another conversation.
+    press(page, "New chat")
+    finished(page)
+    titles(page).click()
+    expect(reply).to_contain_text(kept + "a" * 20)
+    press(page, "Stop")
     server.wait_idle()
+
+
+def test_the_page_follows_a_reply_that_typesetting_makes_taller(say, visit):
+    page = visit(say("$$\\sum_0^n \\frac{a}{b}$$\n\n" * 20 + "The end", token_us=1000))
+    send(page, "go")
+    expect(page.locator(".katex")).to_have_count(20)
+    expect(page.get_by_text("The end")).to_be_in_viewport()
+
+
+def test_two_tabs_overwrite_nothing(say, visit):
+    server = say("Noted.")
+    one, two = visit(server), visit(server)
+    for page, text in ((one, "left"), (two, "right")):
+        send(page, text)
+        expect(page.locator(".assistant .content")).to_have_text("Noted.")
+    for page in (one, two):
+        expect(titles(page)).to_have_text(["right", "left"])
+    titles(two).last.click()
+    for page, text in ((one, "from one"), (two, "from two")):
+        expect(questions(page)).to_have_text(["left"])
+        press(page, "Edit")
+        page.get_by_label("Edited message").fill(text)
+        press(page, "Save")
+    for page, label in ((one, "Temperature"), (two, "Top-k")):
+        press(page, "Settings")
+        page.get_by_label(label).fill("1")
+    expect(one.get_by_label("Top-k")).to_have_value("1")
+    for page, text in ((one, "from one"), (two, "from two")):
+        page.reload()
+        expect(questions(page)).to_have_text([text])
+        expect(page.locator(".versions:visible")).to_contain_text("/ 3")
+        expect(page.get_by_label("Temperature")).to_have_value("1")
+
+
+def test_the_storage_of_version_1_opens_whole(say, visit):
+    timings = {"predicted_n": 7, "predicted_per_second": 12.5, "cache_n": 1, "prompt_n": 9}
+    messages = [
+        {"role": "user", "content": "Où est-ce ?"},
+        {"role": "assistant", "content": "**Ici**", "reasoning": "Hm.", "timings": timings, "ending": "stopped"},
+        {"role": "user", "content": "Et puis ?"},
+        {"role": "assistant", "content": "", "reasoning": "", "error": "the connection was lost"},
+    ]
+    settings = {"system": "Be brief.", "temperature": "0.3", "top_k": "", "key": "", "theme": "dark"}
+    stored = {"sluice.messages": json.dumps(messages), "sluice.settings": json.dumps(settings)}
+    server = say("Là.")
+    page = visit(server)
+    for _ in range(2):  # as when two tabs migrate at once
+        page.evaluate("(stored) => Object.assign(localStorage, stored)", stored)
+        page.goto(server.url)
+        expect(questions(page)).to_have_text(["Où est-ce ?", "Et puis ?"])
+    assert page.evaluate("localStorage.getItem('sluice.messages')") is None
+    page.reload()
+    expect(page.locator(".figures").first).to_contain_text("7 tokens · 12.5 tokens/s · 1 of 10")
+    [conversation] = json.loads(exported(page))["conversations"]
+    assert all(old.items() <= new.items() for old, new in zip(messages, conversation["messages"], strict=True))
+    with page.expect_request("**/chat/completions") as sent:
+        press(page, "Retry")
+    body = sent.value.post_data_json
+    assert [message["content"] for message in body["messages"]] == ["Be brief.", "Où est-ce ?", "**Ici**", "Et puis ?"]
+    assert (body["temperature"], page.locator("html").get_attribute("data-theme")) == (0.3, "dark")
+
+
+def test_a_browser_that_cannot_save_says_so_and_keeps_version_1(say, visit):
+    full = """IDBObjectStore.prototype.put = () => { throw new DOMException("", "QuotaExceededError"); };
+              localStorage["sluice.messages"] ??= '[{"role": "user", "content": "old"}]';"""
+    page = visit(say("Noted."), full)
+    expect(page.locator("#notices")).to_contain_text("not saving (QuotaExceededError)")
+    send(page, "new")
+    expect(page.locator(".assistant .content")).to_have_text("Noted.")
+    assert page.evaluate("localStorage['sluice.messages']")
+    finished(page)
+    page.reload()
+    expect(questions(page)).to_have_text(["old", "new"])
+
+
+def test_text_files_are_attached_and_others_refused(say, visit):
+    page = visit(say("Read."))
+    text = "é\n```\ncode\n```\n"
+    saved = {
+        "a.md": text.encode(),
+        "b.md": text.replace("\n", "\r\n").encode("utf-16"),
+        "c.png": b"\x89PNG\r\n\x1a\n\0",
+    }
+    page.locator("#files").set_input_files([{"name": n, "mimeType": "", "buffer": b} for n, b in saved.items()])
+    expect(page.locator("#notices")).to_contain_text("c.png is not text")
+    expect(page.locator("#attachments .chip")).to_have_text(["a.md", "b.md"])
+    picture(page, "attachments")
+    page.reload()
+    expect(page.locator("#attachments .chip")).to_have_count(2)
+    with page.expect_request("**/chat/completions") as sent:
+        send(page, "Compare")
+    content = f"File: a.md\n````\n{text}````\n\nFile: b.md\n````\n{text}````\n\nCompare"
+    assert sent.value.post_data_json["messages"] == [{"role": "user", "content": content}]
+    page.locator(".attachment summary").last.click()
+    assert page.locator(".attachment pre").text_content() == text
+
+
+def test_the_picker_loads_a_model_only_for_a_message(start, binary, device, visit, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    for name in ("a", "b"):
+        tiny_model().write(tmp_path / f"{name}.gguf")
+    server = start(binary, "serve", "--models-dir", tmp_path, "--device", device, "-t", 1, "--port", 0, "-n", 4)
+    page = visit(server)
+    page.get_by_label("Model").select_option("b")
+    page.reload()
+    expect(page.locator("#model")).to_contain_text("loads with your next message")
+    send(page, "hi")
+    expect(page.locator(".figures")).to_contain_text(re.compile(r"^b · \d tokens"))
+    expect(page.locator("#status")).to_contain_text("Context")
+    assert [model["status"]["value"] for model in server.json("/v1/models")["data"]] == ["unloaded", "loaded"]
 
 
 def test_settings_reach_the_request(serve, visit):

@@ -1,0 +1,30 @@
+// An attachment is {name, text}.
+
+const MAX_MIB = 8;
+
+// UTF-8, or UTF-16 with a byte order mark. Anything else is refused rather than guessed at.
+export async function readText(file) {
+  const bytes = new Uint8Array(await file.arrayBuffer());
+  const encoding = { "255,254": "utf-16le", "254,255": "utf-16be" }[bytes.subarray(0, 2).join()] ?? "utf-8";
+  return new TextDecoder(encoding, { fatal: true }).decode(bytes);
+}
+
+export async function readAttachment(file) {
+  if (file.size > MAX_MIB * 2 ** 20) throw new Error(`${file.name} is larger than ${MAX_MIB} MiB.`);
+  const text = await readText(file).catch(() => null);
+  if (text === null || text.includes("\0") || text.startsWith("%PDF-")) {
+    throw new Error(`${file.name} is not text in UTF-8 or UTF-16. Only text files can be attached.`);
+  }
+  return { name: file.name, text: text.replaceAll("\r\n", "\n") };
+}
+
+// The fence is longer than any in the file, which therefore cannot end it.
+function fenced({ name, text }) {
+  const longest = (text.match(/`{3,}/g) ?? []).reduce((most, run) => Math.max(most, run.length), 2);
+  const fence = "`".repeat(longest + 1);
+  return `File: ${name}\n${fence}\n${text}${text.endsWith("\n") ? "" : "\n"}${fence}`;
+}
+
+// A message as the model reads it.
+export const withAttachments = ({ content, attachments = [] }) =>
+  [...attachments.map(fenced), content].filter(Boolean).join("\n\n");

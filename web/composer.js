@@ -1,0 +1,102 @@
+// The box in which a message is written. Each conversation has its own draft, which outlasts a reload of its tab.
+
+import { readAttachment } from "./attachments.js";
+import { byId, element, iconButton, notify, onEnter } from "./dom.js";
+import { recall, remember } from "./storage.js";
+
+const box = byId("prompt");
+const drafts = new Map(); // {name, content, attachments}, by name
+let draft = null;
+let onOpened;
+const opened = new Promise((resolve) => (onOpened = resolve)); // the conversations take a moment to load
+
+function save({ name, content, attachments }) {
+  remember("sessionStorage", `sluice.draft.${name}`, content || null);
+  if (attachments === undefined) return;
+  if (!remember("sessionStorage", `sluice.files.${name}`, attachments.length > 0 ? attachments : null)) {
+    notify("These files are too large to outlast a reload before they are sent.");
+  }
+}
+
+function fit() {
+  box.style.height = "auto";
+  box.style.height = `${box.scrollHeight}px`;
+}
+
+function show() {
+  const chips = draft.attachments.map((attachment) => {
+    const remove = iconButton("close", `Remove ${attachment.name}`, () => {
+      draft.attachments = draft.attachments.filter((other) => other !== attachment);
+      save(draft);
+      show();
+    });
+    return element("span", { className: "chip" }, element("span", {}, attachment.name), remove);
+  });
+  byId("attachments").replaceChildren(...chips);
+  if (box.value !== draft.content) box.value = draft.content;
+  fit();
+}
+
+async function attach(files) {
+  const chosen = [...files];
+  await opened;
+  const target = draft;
+  for (const file of chosen) {
+    try {
+      target.attachments.push(await readAttachment(file));
+    } catch (error) {
+      notify(error.message);
+    }
+  }
+  save(target);
+  show();
+}
+
+export function openDraft(name) {
+  if (!drafts.has(name)) {
+    // The first draft takes what was typed while the page was starting.
+    const content = (recall("sessionStorage", `sluice.draft.${name}`) ?? "") + (draft ? "" : box.value);
+    drafts.set(name, { name, content, attachments: recall("sessionStorage", `sluice.files.${name}`) ?? [] });
+  }
+  draft = drafts.get(name);
+  onOpened();
+  show();
+}
+
+// `send` returns whether it took the message.
+export function startComposer(send) {
+  byId("composer").onsubmit = async (event) => {
+    event.preventDefault();
+    await opened;
+    const sent = draft;
+    const { content, attachments } = sent;
+    if ((!content.trim() && attachments.length === 0) || !send({ content, attachments })) return;
+    save(Object.assign(sent, { content: "", attachments: [] }));
+    show();
+  };
+  onEnter(box, () => byId("composer").requestSubmit());
+  box.oninput = () => {
+    if (!draft) return;
+    draft.content = box.value;
+    save({ name: draft.name, content: draft.content });
+    fit();
+  };
+  // An office program puts a picture on the clipboard beside its text.
+  box.onpaste = (event) => {
+    if (event.clipboardData.files.length === 0 || event.clipboardData.types.includes("text/html")) return;
+    event.preventDefault();
+    attach(event.clipboardData.files);
+  };
+  byId("attach").onclick = () => byId("files").click();
+  byId("files").onchange = ({ target }) => {
+    attach(target.files);
+    target.value = "";
+  };
+  addEventListener("dragover", (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
+  addEventListener("drop", (event) => {
+    if (event.dataTransfer.files.length === 0) return;
+    event.preventDefault();
+    attach(event.dataTransfer.files);
+  });
+  addEventListener("resize", fit);
+}
