@@ -171,7 +171,7 @@ TEST_P(Ops, CachesKeysAndValuesInDifferentFormats) {
         const Limits limits{.positions = 1, .prompt_rows = 1, .pages = {1}};
         const std::vector<std::string> refusals = backend().assess(layer_plan(random, layer, 1), limits).refusals;
         ASSERT_EQ(refusals.size(), 1);
-        EXPECT_NE(refusals.front().find("bf16/bf16"), std::string::npos) << "it lists the pairs that work";
+        EXPECT_NE(refusals.front().find("or bf16 for both"), std::string::npos) << "it lists the pairs that work";
       } else {
         layers.push_back(layer);
       }

@@ -8,7 +8,7 @@ namespace sluice::test {
 namespace {
 
 TEST_P(Ops, ConvolvesAcrossSteps) {
-  for (const auto& [width, count] : {std::pair{1030, 4}, {24, 2}}) {
+  for (const auto& [width, count] : {std::pair{1030, 4}, {24, 2}, {40, 11}}) {
     PlanBuilder builder;
     std::vector<std::vector<float>> taps(count);
     for (auto& tap : taps) tap = random.values(width);

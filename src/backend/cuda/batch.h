@@ -47,7 +47,9 @@ struct Batch {
   Sequences sequences;
   Sequences output_sequences;
   int64_t pool_stride = 0;
-  const Journal* journals = nullptr;  // by sequence; a generated run's is that of its first token
+  // Both are by sequence, and a generated run has the entry of its first token.
+  const int32_t* run_rows = nullptr;
+  const Journal* journals = nullptr;
   const int32_t* output_rows = nullptr;
   const int32_t* output_port_rows = nullptr;
   const DeviceOutput* outputs = nullptr;

@@ -13,6 +13,7 @@ Stage stateful(const Lowering& lowering, int slot, KernelChoice kernels, Args fi
   return {std::move(kernels), [=, pool = lowering.plan.slots.at(slot).pool](const Batch& batch) {
             Args args = fixed;
             args.states.sequences = batch.of(ValueInfo::Rows::Tokens, pool);
+            args.states.run_rows = batch.run_rows;
             args.states.journals = batch.journals;
             run(batch, args);
           }};

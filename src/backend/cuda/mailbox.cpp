@@ -44,6 +44,7 @@ class Description {
         segments(take(shape.rows)),
         port_rows(take(shape.rows)),
         first_rows(take(shape.sequences)),
+        run_rows(take(shape.sequences)),
         spans{take(shape.sequences), take(shape.sequences), take(shape.sequences), take(shape.sequences)},
         output_rows(take(shape.outputs)),
         output_port_rows(take(shape.outputs)),
@@ -61,6 +62,7 @@ class Description {
   int32_t* segments;
   int32_t* port_rows;
   int32_t* first_rows;
+  int32_t* run_rows;
   Spans spans;
   int32_t* output_rows;
   int32_t* output_port_rows;
@@ -87,7 +89,9 @@ void describe_rows(const FlatStep& step, const Description& description) {
   int sequence = 0;
   for (const FlatRun& run : step.runs) {
     const int each = step.step->role == Role::Prompt ? run.rows : 1;
-    if (run.rows > 0) description.journals[sequence] = run.journal;
+    if (run.rows == 0) continue;
+    description.run_rows[sequence] = run.rows;
+    description.journals[sequence] = run.journal;
     for (int first = 0; first < run.rows; first += each, ++sequence) {
       description.spans.set(sequence, *run.run, run.run->position + first, each);
       description.first_rows[sequence] = run.first_row + first;
@@ -219,6 +223,7 @@ Batch Mailbox::begin(const Queue& queue, const BatchShape& shape) const {
           .sequences = sequences(description.spans, shape.sequences, shape.longest, description.first_rows),
           .output_sequences = sequences(description.output_spans, shape.outputs, 1, nullptr),
           .pool_stride = tables_.pool_entries(),
+          .run_rows = description.run_rows,
           .journals = description.journals,
           .output_rows = description.output_rows,
           .output_port_rows = description.output_port_rows,

@@ -235,7 +235,7 @@ __global__ void __maxnreg__(register_limit(kGroups)) gemv_kernel(const __grid_co
   const bool normalizes = kGroups == 1 && args.source.rows != nullptr;
   std::byte* normalized = memory + kExchangeBytes + staging.stages * staging.stage_bytes;
   Ring ring(gates, memory + kExchangeBytes, staging.stages, staging.stage_bytes);
-  if (threadIdx.x == kThreads - 1) row_ready.init(RowNormalizer::kThreads);
+  if (threadIdx.x == kThreads - 1) row_ready.init(kNormThreads);
   ring.init((normalizes ? 1 : 2) * (args.bulk_copy ? 1 : 32), kWarps);
 
   const int warp = warp_index();
@@ -244,8 +244,8 @@ __global__ void __maxnreg__(register_limit(kGroups)) gemv_kernel(const __grid_co
     return;
   }
   stage_codebook<kWarps * 32, Known>(part);
-  if (normalizes && threadIdx.x < RowNormalizer::kThreads) {
-    const RowNormalizer normalizer(args.source);
+  if (normalizes && threadIdx.x < kNormThreads) {
+    const RowNormalizer<2> normalizer(args.source);
     const int token = kDense ? 0 : kept_uniform(product.blocks.token_of_block(blockIdx.y));
     wait_for_previous_kernel();
     const float scale =

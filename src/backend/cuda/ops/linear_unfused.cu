@@ -2,13 +2,15 @@
 
 #include "backend/cuda/ops/elementwise.cuh"
 #include "backend/cuda/ops/norm.cuh"
+#include "base/arithmetic.h"
 
 namespace sluice::cuda {
 namespace {
 
-__global__ void __launch_bounds__(RowNormalizer::kThreads) norm_kernel(const __grid_constant__ NormArgs args) {
+template <int kHeld>
+__global__ void __launch_bounds__(kNormThreads) norm_kernel(const __grid_constant__ NormArgs args) {
   let_next_kernel_start();
-  const RowNormalizer normalizer(args.source);
+  const RowNormalizer<kHeld> normalizer(args.source);
   wait_for_previous_kernel();
   const float scale =
       normalizer.run(blockIdx.x, args.out.pitch, [&](int column) { return args.out.at(blockIdx.x, column); });
@@ -48,7 +50,12 @@ __global__ void any_gate_kernel(const __grid_constant__ GateArgs args) {
 }  // namespace
 
 void norm(const Queue& queue, const NormArgs& args) {
-  launch(queue, norm_kernel, {.blocks = dim3(args.tokens), .threads = RowNormalizer::kThreads}, args);
+  const int turns = ceil_div(args.source.width, 8 * kNormThreads);
+  launch(queue,
+         turns <= 2   ? norm_kernel<2>
+         : turns == 3 ? norm_kernel<3>
+                      : norm_kernel<4>,
+         {.blocks = dim3(args.tokens), .threads = kNormThreads}, args);
 }
 
 void gate_to_f16(const Queue& queue, const GateArgs& args) {

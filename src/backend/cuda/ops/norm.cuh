@@ -6,11 +6,15 @@
 
 namespace sluice::cuda {
 
+constexpr int kNormThreads = 256;
+
 // Normalises one row into F16 with the first kThreads threads of a block. It is built before the wait for the previous
-// kernel, which hides the load of its weights.
+// kernel, which hides the load of its weights. A row of up to kHeld * 2048 stays in registers and is read once; the
+// bits are the same either way.
+template <int kHeld>
 class RowNormalizer {
  public:
-  static constexpr int kThreads = 256;
+  static constexpr int kThreads = kNormThreads;
 
   SLUICE_DEVICE explicit RowNormalizer(const NormSource& source)
       : source_(source), reciprocal_width_(1.0F / source.width) {
@@ -61,8 +65,6 @@ class RowNormalizer {
   }
 
  private:
-  static constexpr int kHeld = 2;  // turns that stay in registers: rows of up to 4096 are read once
-
   SLUICE_DEVICE static int column(int turn) { return (turn * kThreads + static_cast<int>(threadIdx.x)) * 8; }
 
   SLUICE_DEVICE Octet weights_at(int at) const {

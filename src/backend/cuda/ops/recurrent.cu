@@ -1,6 +1,5 @@
-#include <algorithm>
+// The delta rule, token by token.
 
-#include "backend/cuda/ops/elementwise.cuh"
 #include "backend/cuda/ops/recurrent.cuh"
 #include "base/arithmetic.h"
 
@@ -8,37 +7,6 @@ namespace sluice::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-
-// A thread takes a column of every gridDim.z-th token. kAnyForm allows for a bias, and for any activation.
-template <bool kAnyForm>
-__global__ void convolution_kernel(const __grid_constant__ ConvolutionArgs args) {
-  let_next_kernel_start();
-  const StatefulRun run(args.states, blockIdx.y);
-  if (run.tokens.count == 0 && blockIdx.y > 0) return;  // the first sequence's blocks do the waiting
-  wait_for_previous_kernel();
-  const int column = blockIdx.x * kThreads + threadIdx.x;
-  if (run.tokens.count == 0 || column >= args.width) return;
-  const int kept = args.tap_count - 1;
-  const auto input = [&](int token) -> float {
-    if (token >= 0) return args.in[(run.tokens.first_row + token) * args.width + column];
-    const int unabsorbed = run.journal.accepted + token;
-    if (unabsorbed >= 0) return args.journal[(run.journal.accepted_from + unabsorbed) * args.width + column];
-    return run.before != nullptr ? run.before[(kept + unabsorbed) * args.width + column] : 0;
-  };
-  for (int token = blockIdx.z; token < run.tokens.count; token += gridDim.z) {
-    float sum = kAnyForm && args.bias != nullptr ? args.bias[column] : 0;
-#pragma unroll 4
-    for (int tap = 0; tap <= kept; ++tap)
-      sum = fmaf(args.taps[tap * args.width + column], input(token - kept + tap), sum);
-    args.out[(run.tokens.first_row + token) * args.width + column] =
-        kAnyForm ? activated(args.activation, sum) : sigmoid_share(sum, sum);
-  }
-  for (int row = blockIdx.z; row < kept; row += gridDim.z)
-    run.after[row * args.width + column] = input(run.certain() - kept + row);
-#pragma unroll 4
-  for (int row = blockIdx.z; row < run.journal.drafted; row += gridDim.z)
-    args.journal[(run.journal.drafted_to + row) * args.width + column] = input(run.certain() + row);
-}
 
 // A block keeps 16 columns of one head's state in registers, each spread over eight lanes.
 constexpr int kColumnLanes = 8;
@@ -94,6 +62,7 @@ SLUICE_DEVICE void absorb(const DeltaArgs& args, float (&state)[kOwnRows], Stage
     for (int index = threadIdx.x / 32; index < tokens; index += kThreads / 32)
       stage_token(args, token_at(first + index), blockIdx.x * kColumns, staged[index]);
     __syncthreads();
+#pragma unroll 2
     for (int index = 0; index < tokens; ++index) {
       const StagedToken& token = staged[index];
       const float recalled = token.decay * column_dot(state, token.key);
@@ -143,14 +112,6 @@ __global__ void __launch_bounds__(kThreads) delta_kernel(const __grid_constant__
 }
 
 }  // namespace
-
-void short_convolution(const Queue& queue, const ConvolutionArgs& args) {
-  const Sequences& sequences = args.states.sequences;
-  const dim3 blocks(ceil_div(args.width, kThreads), sequences.count, std::min(ceil_div(sequences.tokens, 8), 1024));
-  const bool usual = args.bias == nullptr && args.activation == Activation::Silu;
-  launch(queue, usual ? convolution_kernel<false> : convolution_kernel<true>, {.blocks = blocks, .threads = kThreads},
-         args);
-}
 
 void gated_delta(const Queue& queue, const DeltaArgs& args) {
   const dim3 blocks(ceil_div(args.heads.value_size, kColumns), args.heads.values, args.states.sequences.count);

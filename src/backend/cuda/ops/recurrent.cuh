@@ -17,15 +17,9 @@ struct StatefulRun {
 
   SLUICE_DEVICE StatefulRun(const StatePages& states, int index)
       : tokens(states.sequences[index]), journal(states.journals[index]) {
-    const Sequences& sequences = states.sequences;
-    const auto continues = [&](int next) {
-      return next < sequences.count && sequences.tables[next] == sequences.tables[next - 1] &&
-             sequences[next].count > 0;
-    };
-    if (index > 0 && continues(index)) tokens.count = 0;
+    tokens.count = states.run_rows[index];
     if (tokens.count == 0) return;
-    for (int next = index + 1; continues(next); ++next) tokens.count += sequences[next].count;
-    const PageId* pages = sequences.table(index);
+    const PageId* pages = states.sequences.table(index);
     if (tokens.past > 0) before = states.data + pages[0] * states.floats_per_page;
     after = states.data + pages[1] * states.floats_per_page;
   }

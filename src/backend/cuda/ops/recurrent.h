@@ -14,7 +14,9 @@ struct StatePages {
   Sequences sequences;
   float* data = nullptr;
   int64_t floats_per_page = 0;
-  const Journal* journals = nullptr;  // by sequence
+  // Both are by sequence, and a generated run has the entry of its first token.
+  const int32_t* run_rows = nullptr;
+  const Journal* journals = nullptr;
 };
 
 struct ConvolutionArgs {
