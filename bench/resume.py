@@ -32,10 +32,10 @@ def complete(address: Address, prompt: list[int], tokens: int = 1) -> tuple[floa
     return time.perf_counter() - begun, reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
-def resume(address: Address, prompt: list[int]) -> float:
+def resume(address: Address, prompt: list[int], tier: str) -> float:
     seconds, cached = complete(address, prompt)
     if cached < 0.9 * len(prompt):
-        sys.exit(f"only {cached} of {len(prompt)} tokens were cached; raise --cache-ram or --cache-disk")
+        sys.exit(f"only {cached} of {len(prompt)} tokens came from {tier}; raise --cache-ram or --cache-disk")
     return seconds
 
 
@@ -77,16 +77,16 @@ def main() -> None:
 
     with serving(command) as address:
         result["stream_with_ram_s"] = stream_seconds(address, prompts, args.tokens)
-        result["from_ram_s"] = statistics.median(resume(address, prompt) for prompt in prompts[-2:] * 2)
+        result["from_ram_s"] = statistics.median(resume(address, prompt, "RAM") for prompt in prompts[-2:] * 2)
 
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         with serving([*command, "--cache-dir", folder]) as address:
             result["stream_with_disk_s"] = stream_seconds(address, prompts, args.tokens)
         with serving([*command, "--cache-dir", folder]) as address:
             complete(address, prompts[0][-8:])  # so that the device is warm
-            result["from_file_cache_s"] = resume(address, prompts[-1])
+            result["from_file_cache_s"] = resume(address, prompts[-1], "disk")
             drop_from_file_cache(Path(folder))
-            result["from_disk_s"] = resume(address, prompts[-2])
+            result["from_disk_s"] = resume(address, prompts[-2], "disk")
 
     for tier in ("ram", "disk"):
         result[f"{tier}_cost_percent"] = 100 * (result[f"stream_with_{tier}_s"] / alone - 1)

@@ -32,7 +32,7 @@ void Cache::name(const OpenSequence& open, PrefixNode& node) const {
   if (archive_ != nullptr) node.digest = digest_after(node.parent->digest, node.begin, node.keys, open.media);
 }
 
-void Cache::archive_key_pages(const OpenSequence& open, const PrefixNode& node) {
+void Cache::archive_key_pages(const OpenSequence& open, PrefixNode& node) {
   for (int pool = 0; pool < std::ssize(pools_); ++pool) {
     if (node.pages[pool].worth == Worth::Key) archive_page(open, node, pool);
   }
@@ -40,13 +40,30 @@ void Cache::archive_key_pages(const OpenSequence& open, const PrefixNode& node) 
 
 // A page is stamped just before the one that it follows, so that a conversation leaves the archive from its end. A
 // spare page is not written, and if it is there already it goes before any key page.
-void Cache::archive_page(const OpenSequence& open, const PrefixNode& node, int pool) {
+void Cache::archive_page(const OpenSequence& open, PrefixNode& node, int pool) {
   if (archive_ == nullptr || node.keys.size() != kPageTokens) return;
   const Stamp stamp = open.opened - std::chrono::microseconds(node.begin / kPageTokens);
-  if (node.pages[pool].worth == Worth::Key) {
-    archive_->keep({node.digest, pool}, node.pages[pool].device, stamp);
-  } else {
-    archive_->keep({node.digest, pool}, kNoPage, stamp - std::chrono::years(1));
+  NodePage& page = node.pages[pool];
+  leave_backlog(node, pool);
+  if (page.worth != Worth::Key) {
+    archive_->keep({node.digest, pool}, {}, stamp - std::chrono::years(1));
+  } else if (!archive_->keep({node.digest, pool}, {.device = page.device}, stamp)) {
+    page.in_backlog = stamp;
+    backlog_.emplace(stamp, &node, pool);
+  }
+}
+
+bool Cache::archive_from_backlog() {
+  const auto [stamp, node, pool] = *backlog_.begin();
+  const NodePage& page = node->pages[pool];
+  if (!archive_->keep({node->digest, pool}, {.device = page.device, .host = page.host}, stamp)) return false;
+  leave_backlog(*node, pool);
+  return true;
+}
+
+void Cache::leave_backlog(PrefixNode& node, int pool) {
+  if (const std::optional<Stamp> stamp = std::exchange(node.pages[pool].in_backlog, std::nullopt)) {
+    backlog_.erase({*stamp, &node, pool});
   }
 }
 

@@ -1,7 +1,10 @@
 #pragma once
 
+#include <functional>
 #include <optional>
+#include <set>
 #include <span>
+#include <tuple>
 #include <vector>
 
 #include "cache/host_pages.h"
@@ -97,6 +100,11 @@ class Cache {
   // The others have been filled, and now serve any prompt.
   void end_restore(std::span<const Missing> failed);
 
+  // The backlog is the pages that the archive was too busy for, while they are on the device or the host.
+  bool has_backlog() const { return !backlog_.empty(); }
+  // Offers it the first of them again: the latest conversation's, from its start. False if it is still too busy.
+  bool archive_from_backlog();
+
   // Moves every idle page to the host, as far as there is room.
   void vacate_device();
 
@@ -187,8 +195,9 @@ class Cache {
   // archiving.cpp: to and from the archive
   Digest root_digest(std::string_view owner) const;
   void name(const OpenSequence& open, PrefixNode& node) const;
-  void archive_key_pages(const OpenSequence& open, const PrefixNode& node);
-  void archive_page(const OpenSequence& open, const PrefixNode& node, int pool);
+  void archive_key_pages(const OpenSequence& open, PrefixNode& node);
+  void archive_page(const OpenSequence& open, PrefixNode& node, int pool);
+  void leave_backlog(PrefixNode& node, int pool);
   std::vector<Digest> reachable_pages(const Prefix& prefix, const Hit& matched) const;
   std::vector<Digest> restorable_pages(const Prefix& prefix, const Hit& matched) const;
 
@@ -202,6 +211,7 @@ class Cache {
   std::vector<Token> restored_tokens_;
   PageMover& mover_;
   PageArchive* archive_;
+  std::set<std::tuple<Stamp, PrefixNode*, int>, std::greater<>> backlog_;  // a page's stamp, node and pool
   HostPages host_pages_;
 };
 

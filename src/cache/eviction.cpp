@@ -88,7 +88,8 @@ void Cache::demote_passed_points(const OpenSequence& open, PrefixNode& node) {
 }
 
 void Cache::forget(PrefixNode& leaf) {
-  for (size_t pool = 0; pool < pools_.size(); ++pool) {
+  for (int pool = 0; pool < std::ssize(leaf.pages); ++pool) {
+    leave_backlog(leaf, pool);
     const NodePage& page = leaf.pages[pool];
     if (page.device != kNoPage) pools_[pool].pages.unindex(page.device);
     if (page.host != kNoPage) host_pages_.remove(page.host);
@@ -100,7 +101,7 @@ void Cache::forget(PrefixNode& leaf) {
 void Cache::prune(PrefixNode* node) {
   while (node != nullptr && node->children.empty() && node->pins == 0 &&
          std::ranges::none_of(node->pages, &NodePage::exists)) {
-    tree_.remove(*std::exchange(node, node->parent));
+    forget(*std::exchange(node, node->parent));
   }
 }
 

@@ -33,6 +33,12 @@ struct PageName {
 // Of two archived pages, the one with the earlier stamp makes way first.
 using Stamp = std::filesystem::file_time_type;
 
+// Where a page can be read: in either place, in both or nowhere.
+struct PageSource {
+  PageId device = kNoPage;
+  PageId host = kNoPage;
+};
+
 // Keeps pages for later processes. It may lose any of them at any time.
 class PageArchive {
  public:
@@ -41,8 +47,8 @@ class PageArchive {
   // Of all that a page's bits depend on, beyond its prefix.
   virtual Digest identity() const = 0;
   virtual bool has(const PageName& name) const = 0;
-  // Stamps the page anew if it is there. If not, takes it from the device, unless `from` is kNoPage.
-  virtual void keep(const PageName& name, PageId from, Stamp stamp) = 0;
+  // Stamps the page anew if it is there, and if not takes it from where it is. False if it is too busy for that now.
+  virtual bool keep(const PageName& name, PageSource from, Stamp stamp) = 0;
 };
 
 }  // namespace sluice

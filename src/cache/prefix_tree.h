@@ -2,11 +2,13 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "cache/media_keys.h"
+#include "cache/page_mover.h"
 #include "plan/retention.h"
 
 namespace sluice {
@@ -26,7 +28,8 @@ struct NodePage {
   PageId device = kNoPage;
   PageId host = kNoPage;
   Worth worth = Worth::None;
-  bool restored = false;  // it came from the archive, and no sequence has used it yet
+  bool restored = false;            // it came from the archive, and no sequence has used it yet
+  std::optional<Stamp> in_backlog;  // under this stamp, since the archive was too busy for it
 
   bool exists() const { return device != kNoPage || host != kNoPage; }
   bool is_within(Tier tier) const {

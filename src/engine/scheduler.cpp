@@ -81,7 +81,7 @@ void Scheduler::end_all(FinishReason reason, const std::string& error) {
 void Scheduler::collect() {
   if (flights_.empty()) {
     if (tiers_->advance_restore(/*may_wait=*/true)) roster_.review_admission();
-    return;
+    return tiers_->catch_up();
   }
   std::span<const OutputResult> results = program_->collect();
   const Flight flight = std::move(flights_.front());

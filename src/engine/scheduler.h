@@ -35,7 +35,8 @@ class Scheduler {
   void end_all(FinishReason reason, const std::string& error = {});
 
   bool idle() const {
-    return roster_.waiting() == 0 && roster_.running().empty() && flights_.empty() && !tiers_->is_restoring();
+    return roster_.waiting() == 0 && roster_.running().empty() && flights_.empty() && !tiers_->is_restoring() &&
+           !cache_.has_backlog();
   }
 
   // The sequences that have advanced or ended, since the last call.

@@ -20,7 +20,6 @@ constexpr bool is_sigmoidal(Activation activation) {
 
 // How one number gates another: gated(gate, x) = activation(gate) * x.
 struct Gating {
-  using Kind = Activation;
   Activation activation = Activation::Silu;
   // If so, gated(gate, x) = g * sigmoid(slope * g) * (clamp(x, -limit, limit) + 1), with g = min(gate, limit).
   bool clamped = false;

@@ -30,7 +30,6 @@ struct Norm {
   // A Combine takes any norm. Other ops take only a plain one.
   bool is_plain() const { return kind == Kind::Rms && bias.empty() && groups == 1; }
 };
-using RmsNorm = Norm;
 
 // What a product multiplies: a value, normalised first if there is a norm.
 struct Input {

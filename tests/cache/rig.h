@@ -71,9 +71,13 @@ class Rig final : public PageMover, public PageArchive {
 
   Digest identity() const override { return {}; }
   bool has(const PageName& name) const override { return archive_->contains(name); }
-  void keep(const PageName& name, PageId from, Stamp stamp) override {
-    if (from != kNoPage) archive_->try_emplace(name, ArchivedPage{rows(name.pool, from)});
+  bool keep(const PageName& name, PageSource from, Stamp stamp) override {
+    if (!has(name) && (from.device != kNoPage || from.host != kNoPage)) {
+      if (archive_is_busy) return false;
+      (*archive_)[name].rows = from.device != kNoPage ? rows(name.pool, from.device) : host_.at(from.host).second;
+    }
     if (has(name)) archive_->at(name).stamp = stamp;
+    return true;
   }
 
   // Returns whether any page was missing.
@@ -137,6 +141,7 @@ class Rig final : public PageMover, public PageArchive {
   }
 
   Cache cache;
+  bool archive_is_busy = false;
   std::vector<int> resume_points;  // of each run
   std::vector<Media> media;        // likewise
   std::string owner;               // likewise

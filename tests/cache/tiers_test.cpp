@@ -103,6 +103,25 @@ TEST(Tiers, ADamagedPageCostsOnlyWhatFollowsThePointBeforeIt) {
   }
 }
 
+TEST(Tiers, ABusyArchiveLaterGetsWhatIsStillOnTheDeviceOrTheHost) {
+  for (const auto& [pools, pages] : kKinds) {
+    Archive archive;
+    Rig rig(pools, pages, 60, &archive);
+    rig.resume_points = {999};
+    rig.archive_is_busy = true;
+    for (Token first = 0; first < 50000; first += 5000) rig.run(count_from(first, 1000));
+    EXPECT_FALSE(rig.cache.archive_from_backlog());
+    EXPECT_TRUE(archive.empty());
+
+    rig.archive_is_busy = false;
+    while (rig.cache.has_backlog()) ASSERT_TRUE(rig.cache.archive_from_backlog());
+    Rig later(pools, pages, 0, &archive);
+    EXPECT_EQ(later.run(count_from(45000, 1000)), 960);
+    EXPECT_EQ(later.run(count_from(40000, 1000)), 960);
+    EXPECT_EQ(later.run(count_from(0, 1000)), 0) << "it had left the host too";
+  }
+}
+
 TEST(Tiers, OnlyWhatTheTreeLacksIsRestored) {
   Archive archive;
   Rig rig({kAll, kState}, {64, 2}, 0, &archive);

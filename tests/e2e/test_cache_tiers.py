@@ -83,7 +83,7 @@ def test_an_entry_is_keyed_by_weights_settings_and_key(ask_once, model_of, tmp_p
     assert ask_once(*keys, model=model)[1] == WHOLE_PAGES, "the same weights under another path"
     assert ask_once(*keys, key="two")[1] == 0
     assert ask_once(*keys, cache_salt="salt")[1] == 0
-    assert ask_once(*keys, "-ctk", "bf16")[1] == 0
+    assert ask_once(*keys, "-ctk", "bf16", "-ctv", "bf16")[1] == 0
     assert ask_once(*keys, "--disable", "fusion")[1] == 0
 
     before = model.stat()

@@ -1,6 +1,8 @@
 // Conversations come back from RAM, from disk and after a sleep, with the bits of a cold run.
 
+#include <atomic>
 #include <filesystem>
+#include <thread>
 
 #include "checkpoint/files.h"
 #include "engine/rig.h"
@@ -44,6 +46,28 @@ TEST(Tiers, ASideRequestCostsNothingWithEitherTier) {
       }
       EXPECT_LE(rig.engine.metrics().cache_ram_bytes, on_disk ? 0 : 32 * scripted::kPageBytes);
     }
+  }
+}
+
+TEST(Tiers, ADiskThatFallsBehindGetsEveryPageBeforeTheEngineEnds) {
+  for (const std::vector<Retention>& pools : kPlans) {
+    const TempFolder folder;
+    Scene scene = scene_with(pools, 48, folder.path());
+    std::atomic<bool> stalled = true;
+    std::thread::id engine_thread;  // which checks the files first, as it reads a prompt of under a page
+    scene.options.check_files = [&] {
+      if (engine_thread == std::thread::id{}) engine_thread = std::this_thread::get_id();
+      if (engine_thread != std::this_thread::get_id()) stalled.wait(true);
+    };
+    {
+      Rig rig(scene);
+      rig.run({.prompt = prompt_of(10, 2), .max_tokens = 1});
+      for (const int kind : {0, 1}) ask(rig.engine, pools, prompt(kind));
+      stalled = false;
+      stalled.notify_all();
+    }
+    Rig later(scene_with(pools, 0, folder.path()));
+    for (const int kind : {0, 1}) EXPECT_EQ(ask(later.engine, pools, prompt(kind)).disk_tokens, 960);
   }
 }
 

@@ -11,8 +11,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// When the disk falls behind, the engine waits for it for this long at once, and for 1/50 of its time in the long run.
-// Beyond that, pages are left out until their conversation is next used.
+// When the disk falls behind, pages wait in the cache's backlog. With no RAM to hold them they might not last, so then
+// the engine waits for the disk: for this long at once, and for 1/50 of its time in the long run.
 constexpr auto kLongestWait = 2s;
 constexpr int kTimePerWait = 50;
 
@@ -22,8 +22,9 @@ constexpr size_t kMaxKnownPages = 1 << 20;
 
 }  // namespace
 
-DiskTier::DiskTier(PageMemory& memory, const EngineOptions& options)
+DiskTier::DiskTier(PageMemory& memory, const PageStore& store, const EngineOptions& options)
     : memory_(memory),
+      store_(store),
       identity_(options.cache_identity),
       check_files_(options.check_files),
       folder_(options.cache_dir, options.cache_disk),
@@ -38,18 +39,23 @@ bool DiskTier::has(const PageName& name) const {
   return folder_.has(name);
 }
 
-void DiskTier::keep(const PageName& name, PageId from, Stamp stamp) {
+bool DiskTier::keep(const PageName& name, PageSource from, Stamp stamp) {
   std::unique_lock lock(mutex_);
-  if (from == kNoPage || known_.contains(name) || unwritten_.contains(name)) {
+  if ((from.device == kNoPage && from.host == kNoPage) || known_.contains(name) || unwritten_.contains(name)) {
     if (writer_.unfinished() < kMaxQueuedStamps) writer_.add([this, name, stamp] { restamp(name, stamp); });
-    return;
+    return true;
   }
-  if (failing_ && Clock::now() < resting_until_) return;
+  if (failing_ && Clock::now() < resting_until_) return true;
   lock.unlock();
 
+  const bool none_in_transit = memory_.used_bytes(PageMemory::Use::InTransit) == 0;
   const std::optional<PageMemory::Buffer> buffer = wait_for_buffer(name.pool);
-  if (!buffer) return;
-  memory_.save(*buffer, from);
+  if (!buffer) return none_in_transit;  // and then there will never be room
+  if (from.device != kNoPage) {
+    memory_.save(*buffer, from.device);
+  } else {
+    memory_.copy(store_.buffer_of(from.host), *buffer);
+  }
   const Program::Fence copied = memory_.program().fence();
   lock.lock();
   unwritten_.insert(name);
@@ -57,10 +63,12 @@ void DiskTier::keep(const PageName& name, PageId from, Stamp stamp) {
     write(name, memory_.pieces(*buffer), stamp, copied);
     memory_.give_back(*buffer);
   });
+  return true;
 }
 
 std::optional<PageMemory::Buffer> DiskTier::wait_for_buffer(int pool) {
-  if (auto buffer = memory_.take(pool, PageMemory::Use::InTransit)) return buffer;
+  const bool has_ram = memory_.limit_bytes(PageMemory::Use::Kept) > 0;
+  if (auto buffer = memory_.take(pool, PageMemory::Use::InTransit); buffer || has_ram) return buffer;
   if (writer_.unfinished() == 0) return memory_.take(pool, PageMemory::Use::InTransit);
   const Clock::time_point begun = Clock::now();
   waits_paid_at_ = std::max(waits_paid_at_, begun);

@@ -10,6 +10,7 @@
 #include "cache/page_folder.h"
 #include "engine/options.h"
 #include "engine/tiers/page_memory.h"
+#include "engine/tiers/page_store.h"
 #include "engine/tiers/workers.h"
 
 namespace sluice {
@@ -17,12 +18,12 @@ namespace sluice {
 // The archive on disk. A page is copied to the host in order with the steps, and a thread of its own then writes it.
 class DiskTier final : public PageArchive {
  public:
-  // The memory must outlive it. It finishes its writes before it ends.
-  DiskTier(PageMemory& memory, const EngineOptions& options);
+  // The memory and the store must outlive it. It finishes its writes before it ends.
+  DiskTier(PageMemory& memory, const PageStore& store, const EngineOptions& options);
 
   Digest identity() const override { return identity_; }
   bool has(const PageName& name) const override;
-  void keep(const PageName& name, PageId from, Stamp stamp) override;
+  bool keep(const PageName& name, PageSource from, Stamp stamp) override;
 
   // Any thread may call this. False if the page is gone or damaged, and then `has` no longer says that it is there.
   bool read(const PageName& name, std::span<const std::span<std::byte>> pieces);
@@ -38,6 +39,7 @@ class DiskTier final : public PageArchive {
   void restamp(const PageName& name, Stamp stamp);
 
   PageMemory& memory_;
+  const PageStore& store_;
   const Digest identity_;
   const std::function<void()> check_files_;
   PageFolder folder_;

@@ -155,6 +155,17 @@ void PageMemory::load(const Buffer& buffer, PageId to) {
   for (const auto& [block, part] : parts(buffer)) block->load(to, part);
 }
 
+void PageMemory::copy(const Buffer& from, const Buffer& to) {
+  program_->fence()();
+  const std::lock_guard lock(mutex_);
+  const auto bytes_of = [&](int chunk) {
+    return blocks_[chunk / block_chunks_].pinned->bytes().subspan(chunk % block_chunks_ * chunk_bytes_, chunk_bytes_);
+  };
+  for (size_t index = 0; index < from.chunks.size(); ++index) {
+    std::ranges::copy(bytes_of(from.chunks[index]), bytes_of(to.chunks[index]).begin());
+  }
+}
+
 std::vector<std::span<std::byte>> PageMemory::pieces(const Buffer& buffer) const {
   std::vector<std::span<std::byte>> all;
   for (const auto& [block, part] : parts(buffer)) all.push_back(block->bytes().subspan(part.offset, part.bytes));

@@ -46,6 +46,8 @@ class PageMemory {
 
   void save(const Buffer& buffer, PageId from);
   void load(const Buffer& buffer, PageId to);
+  // Between two buffers of one pool. It waits for the device.
+  void copy(const Buffer& from, const Buffer& to);
   // The page's bytes, which the host may touch only after a fence.
   std::vector<std::span<std::byte>> pieces(const Buffer& buffer) const;
   Program& program() const { return *program_; }

@@ -18,6 +18,8 @@ class PageStore final : public PageMover {
   void load(PageId host_page, PageId to) override { memory_.load(pages_.at(host_page), to); }
   void discard(PageId host_page) override;
 
+  const PageMemory::Buffer& buffer_of(PageId host_page) const { return pages_.at(host_page); }
+
  private:
   PageMemory& memory_;
   std::unordered_map<PageId, PageMemory::Buffer> pages_;  // a page's id is that of its first chunk

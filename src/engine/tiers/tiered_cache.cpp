@@ -1,6 +1,8 @@
 #include "engine/tiers/tiered_cache.h"
 
 #include <algorithm>
+#include <chrono>
+#include <thread>
 
 #include "base/arithmetic.h"
 #include "base/log.h"
@@ -43,7 +45,7 @@ std::vector<int64_t> host_bytes(const PageMemory& memory, const Workload& model,
 TieredCache::TieredCache(Program& program, const Workload& model, const EngineOptions& options)
     : memory_(program, static_cast<int>(model.plan->pools.size()), ram_budget(options), options.caches_on_disk()),
       store_(memory_),
-      disk_(options.caches_on_disk() ? std::make_unique<DiskTier>(memory_, options) : nullptr),
+      disk_(options.caches_on_disk() ? std::make_unique<DiskTier>(memory_, store_, options) : nullptr),
       host_bytes_(host_bytes(memory_, model, options)),
       cache_({.pools = model.plan->pools,
               .pages = model.limits.pages,
@@ -60,6 +62,11 @@ TieredCache::TieredCache(Program& program, const Workload& model, const EngineOp
 bool TieredCache::delays(const Prefix& reusable, int length) {
   is_reused_ = true;
   return restorer_ && restorer_->delays(reusable, length);
+}
+
+void TieredCache::catch_up() {
+  constexpr auto kMoment = std::chrono::milliseconds(1);  // for which a new request may have to wait too
+  if (!is_restoring() && cache_.has_backlog() && !cache_.archive_from_backlog()) std::this_thread::sleep_for(kMoment);
 }
 
 void TieredCache::prepare_memory() {

@@ -28,6 +28,8 @@ class TieredCache {
 
   // Called between steps. It returns whether a restore has ended, and so a waiting sequence may start.
   bool advance_restore(bool may_wait) { return restorer_ && restorer_->advance(may_wait); }
+  // Called when no step is in flight. It sends the disk a page that it was too busy for, or waits a moment.
+  void catch_up();
   // Starts pinning memory for what the next request may push off the device, so that no stream will wait for that.
   void prepare_memory();
 

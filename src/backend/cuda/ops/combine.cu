@@ -83,13 +83,17 @@ bool is_in_quads(const CombineArgs& args) {
          (args.first_column | args.width | stretch_length(args)) % 4 == 0 && stretch_length(args) <= 4096;
 }
 
+constexpr int kRowsOfWarps = 8;
+
+// A block has one row's stretch, or with kWarpEach a row's for each warp, since small blocks start too slowly.
+template <bool kWarpEach>
 __global__ void __launch_bounds__(1024) quads_kernel(const __grid_constant__ CombineArgs args) {
   using Quad = std::array<float, 4>;
   let_next_kernel_start();
-  const int64_t row = blockIdx.x;
-  const int at = 4 * threadIdx.x;
+  const int64_t row = kWarpEach ? blockIdx.x * kRowsOfWarps + threadIdx.x / 32 : blockIdx.x;
+  const int at = 4 * (kWarpEach ? lane_index() : threadIdx.x);
   const int column = blockIdx.y * stretch_length(args) + at;
-  const bool present = at < stretch_length(args) && column < args.width;
+  const bool present = at < stretch_length(args) && column < args.width && row < args.tokens;
   const auto read = [&](bool wanted, const float* from, float otherwise) {
     return bits_as<Quad>(wanted && present ? load<float4>(from) : float4{otherwise, otherwise, otherwise, otherwise});
   };
@@ -102,7 +106,8 @@ __global__ void __launch_bounds__(1024) quads_kernel(const __grid_constant__ Com
   const Quad gates = read(args.gate.present(), args.gate.floats + row * args.gate.width + column, 0);
   const Quad residuals = read(args.accumulate, out, 0);
   if (args.norm != nullptr) {
-    const float squares = across_threads(fmaf(x[0], x[0], x[1] * x[1]) + fmaf(x[2], x[2], x[3] * x[3]), Plus{});
+    const float own = fmaf(x[0], x[0], x[1] * x[1]) + fmaf(x[2], x[2], x[3] * x[3]);
+    const float squares = kWarpEach ? across_lanes(own, Plus{}) : across_threads(own, Plus{});
     const float factor = rsqrtf(fmaf(squares, reciprocal_length, args.epsilon));
 #pragma unroll
     for (int i = 0; i < 4; ++i) x[i] *= factor * weights[i];
@@ -120,10 +125,14 @@ __global__ void __launch_bounds__(1024) quads_kernel(const __grid_constant__ Com
 
 void combine(const Queue& queue, const CombineArgs& args) {
   const int threads = std::min(round_up(ceil_div(stretch_length(args), kHeld), 32), 1024);
+  const int stretches = ceil_div(args.width, stretch_length(args));
+  if (is_usual(args) && is_in_quads(args) && threads == 32 && args.tokens > kRowsOfWarps) {
+    return launch(queue, quads_kernel<true>,
+                  {.blocks = dim3(ceil_div(args.tokens, kRowsOfWarps), stretches), .threads = 32 * kRowsOfWarps}, args);
+  }
   auto* kernel = combine_kernel<true>;
-  if (is_usual(args)) kernel = is_in_quads(args) ? quads_kernel : combine_kernel<false>;
-  launch(queue, kernel, {.blocks = dim3(args.tokens, ceil_div(args.width, stretch_length(args))), .threads = threads},
-         args);
+  if (is_usual(args)) kernel = is_in_quads(args) ? quads_kernel<false> : combine_kernel<false>;
+  launch(queue, kernel, {.blocks = dim3(args.tokens, stretches), .threads = threads}, args);
 }
 
 }  // namespace sluice::cuda
