@@ -91,7 +91,7 @@ std::optional<int> Cache::open(int sequence, const Prefix& reusable, int length,
     std::vector<PageId>& table = open.holdings[pool].table;
     while (pools_[pool].keeps_all() && std::ssize(table) * kPageTokens < length) table.push_back(allocate(pool));
   }
-  for (const PrefixNode* node : hit.whole_pages()) archive_key_pages(open, *node);
+  for (PrefixNode* node : hit.whole_pages()) archive_key_pages(open, *node);
   return hit.length;
 }
 
