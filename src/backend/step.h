@@ -43,7 +43,8 @@ struct Output {
   int row = 0;  // counts through the step's runs
   bool keep_logits = false;
   std::optional<Draw> draw;
-  int port_row = -1;  // where Emit ops leave it; -1: nowhere
+  int port_row = -1;    // where Emit ops leave it; -1: nowhere
+  int noise_shift = 0;  // a draw has the noise of the row's position plus this
 };
 
 // One ragged batch. Its spans need to live only until Program::submit returns.

@@ -245,7 +245,8 @@ void Sampler::run(const Context& context, const Sample& sample, std::span<Token>
     if (!all_finite(logits)) {
       result.status = OutputResult::Status::NotFinite;
     } else if (output.draw) {
-      result = draw_token(*output.draw, row.position, last_drawn[row.run->sequence], logits, scratch_[thread]);
+      result = draw_token(*output.draw, row.position + output.noise_shift, last_drawn[row.run->sequence], logits,
+                          scratch_[thread]);
     }
     results[index] = result;
   });

@@ -151,7 +151,7 @@ DeviceOutput Mailbox::describe(const FlatStep& step, int index) const {
   const FlatRow& row = step.rows[output.row];
   DeviceOutput described{.result = place.draws + index,
                          .sequence = row.run->sequence,
-                         .position = row.position,
+                         .position = row.position + output.noise_shift,
                          .draws = output.draw.has_value(),
                          .is_last_draw = step.outputs[index].is_last_draw};
   if (output.keep_logits) described.kept_logits = place.logits + int64_t{index} * vocabulary_;

@@ -143,7 +143,7 @@ void Mailbox::post(const FlatStep& step) {
   for (const FlatOutput& flat : step.outputs) {
     const FlatRow& row = step.rows[flat.row];
     *output_rows++ = DeviceRow::of(row, flat.row, flat.run, flat.port_row);
-    DeviceOutput output{.position = row.position,
+    DeviceOutput output{.position = row.position + flat.output->noise_shift,
                         .sequence = row.run->sequence,
                         .tallies = tallies + flat.first_tally * uint32_t{sizeof(Tally) / 4}};
     if (flat.output->keep_logits) output.flags |= DeviceOutput::kKeepsLogits;
