@@ -50,6 +50,7 @@ struct GgufAliases {
 struct Architecture {
   std::string_view name;                      // a GGUF file's general.architecture
   std::vector<std::string_view> model_types;  // the same in a config.json
+  bool is_head = false;                       // its files are drafting heads for the family's models
 };
 
 struct Family {

@@ -192,7 +192,7 @@ int Reader::layer_count() {
 
 std::vector<Layer> Reader::layers_between(int first, int end) {
   std::vector<Layer> layers;
-  for (int index = first; index < end; ++index) layers.push_back({{*this, fmt::format("blk.{}.", index)}, index});
+  for (int index = first; index < end; ++index) layers.push_back(layer(index));
   return layers;
 }
 

@@ -148,6 +148,7 @@ class Reader {
   LayerLoop layers(PlanBuilder& plan);
   // Those layers. Nothing of theirs need be read, and a file may lack their weights.
   std::vector<Layer> drafting_layers();
+  Layer layer(int index) { return {{*this, fmt::format("blk.{}.", index)}, index}; }
   Weight take(const std::string& full_name);
   const Tensor* take_bytes(const std::string& full_name);
 

@@ -27,7 +27,7 @@ Member find_family(std::string_view name) {
   for (const Family& family : models::all_families()) {
     for (const Architecture& each : family.architectures) {
       if (name == each.name || std::ranges::count(each.model_types, name) > 0) return {family, each.name};
-      known += fmt::format("{}{}", known.empty() ? "" : ", ", each.name);
+      if (!each.is_head) known += fmt::format("{}{}", known.empty() ? "" : ", ", each.name);
     }
   }
   fail("unknown model family \"{}\"; sluice runs {}", printable(name), known);
@@ -57,6 +57,20 @@ auto with_reader(const Checkpoint& checkpoint, const Read& read) {
     if (!models::is_from_ollama(checkpoint)) throw;
     fail("{}. The file has Ollama's own layout; use a GGUF file from llama.cpp's converter", error.what());
   }
+}
+
+HeadPresence head_presence(Reader& model) {
+  const auto is_its_own = [&](const Architecture& each) { return each.is_head && each.name == model.architecture(); };
+  if (std::ranges::any_of(model.family().architectures, is_its_own)) return HeadPresence::Alone;
+  if (!model.family().runs_drafting_head || !models::has_prediction_layer(model)) return HeadPresence::None;
+  const auto first = model.tensors().lower_bound("blk.0.");
+  const bool has_layers = first != model.tensors().end() && first->first.starts_with("blk.0.");
+  return has_layers ? HeadPresence::WithModel : HeadPresence::Alone;
+}
+
+void require_whole_model(Reader& model) {
+  require(head_presence(model) != HeadPresence::Alone,
+          "{} is only a drafting head; name its model with -m, and this with -md", model.checkpoint().path().string());
 }
 
 // Refuses weights that mean something other than what is stored. A family's own settings are its reader's to check.
@@ -117,6 +131,7 @@ void require_known_family(std::string_view name) { find_family(name); }
 
 ModelInfo describe(const Checkpoint& checkpoint, const EmbeddingOptions& embedding) {
   return with_reader(checkpoint, [&](Reader& model) {
+    require_whole_model(model);
     return ModelInfo{
         .family = model.architecture(),
         .name = printable(model.settings().get<std::string>("general.name", checkpoint.path().stem())),
@@ -146,19 +161,13 @@ GenerationDefaults generation_defaults(const Checkpoint& checkpoint) {
   return defaults;
 }
 
-HeadPresence drafting_head_in(const Checkpoint& checkpoint) {
-  return with_reader(checkpoint, [&](Reader& model) {
-    if (!model.family().runs_drafting_head || !models::has_prediction_layer(model)) return HeadPresence::None;
-    const auto first = model.tensors().lower_bound("blk.0.");
-    return first != model.tensors().end() && first->first.starts_with("blk.0.") ? HeadPresence::WithModel
-                                                                                : HeadPresence::Alone;
-  });
-}
+HeadPresence drafting_head_in(const Checkpoint& checkpoint) { return with_reader(checkpoint, head_presence); }
 
 Plan build_plan(const Checkpoint& checkpoint, Format key_format, Format value_format, const EmbeddingOptions& embedding,
                 const Checkpoint* head) {
   return with_reader(checkpoint, [&](Reader& model) {
     require_plain_weights(model);
+    require_whole_model(model);
     require(model.family().may_have_experts || model.get<int>("expert_count", 0) == 0,
             "the model is a mixture of experts, which sluice's {} does not implement", model.architecture());
     model.ignore("tensor_data_layout");

@@ -100,9 +100,9 @@ def settings_of(config, architecture):
     keys = {KEYS[key]: value for key, value in config.items() if key in KEYS and value is not None}
     keys |= rope_settings(config, architecture)
     kinds = config.get("layer_types") or config.get("layers_block_type") or []
-    if architecture in ("gemma3", "gemma4", "gpt-oss", "muse-glimmer"):
+    if architecture in ("gemma3", "gemma4", "gemma4-assistant", "gpt-oss", "muse-glimmer"):
         keys["attention.sliding_window"] = config["sliding_window"]
-    if architecture in ("gemma4", "muse-glimmer"):
+    if architecture in ("gemma4", "gemma4-assistant", "muse-glimmer"):
         keys["attention.sliding_window_pattern"] = [kind == "sliding_attention" for kind in kinds]
     if architecture in DELTA_NETS:
         keys["attention.recurrent_layers"] = [kind == "linear_attention" for kind in kinds]
@@ -202,9 +202,9 @@ def rope_divisors(model, config):
     return plain / np.maximum(scaled, plain * 1e-30)
 
 
-def to_gguf(model):
+def to_gguf(model, architecture=None):
     config = model.config.get_text_config().to_dict()
-    architecture = ARCHITECTURES.get(config["model_type"], config["model_type"])
+    architecture = architecture or ARCHITECTURES.get(config["model_type"], config["model_type"])
     table_name = NAME_TABLES.get(architecture, architecture)
     table = gguf.get_tensor_name_map(next(a for a, name in gguf.MODEL_ARCH_NAMES.items() if name == table_name), 64)
     tensors = {}

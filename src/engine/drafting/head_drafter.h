@@ -12,7 +12,8 @@ inline int port_rows_for(const Limits& limits) { return limits.outputs + limits.
 inline int own_port_row(const Limits& limits, const Sequence& sequence) { return limits.outputs + sequence.seat; }
 
 // Drafts with the plan's Draft pass. Each step takes a token and the state before it from a port, and gives the next of
-// both. The text pass keeps the head's cache, so a cache hit, a pause and a rejection need nothing of this class.
+// both. The text pass keeps any cache that the head has, so a cache hit, a pause and a rejection need nothing of this
+// class.
 class HeadDrafter final : public TrainedDrafter {
  public:
   // The program and the cache must outlive it.
@@ -25,9 +26,13 @@ class HeadDrafter final : public TrainedDrafter {
  private:
   std::optional<Guess> next_guess(Sequence& sequence, int depth) override;
 
+  bool still_has_window(const Run& run) const;
+
   Program& program_;
   Cache& cache_;
   Limits limits_;
+  std::vector<Retention> pools_;
+  bool has_own_cache_;  // if not, it attends to what the model has cached
 };
 
 }  // namespace sluice

@@ -72,7 +72,8 @@ std::vector<Drafter::Order*> TrainedDrafter::submit(Program& program, std::span<
     if (std::ssize(draw.mask) < ceil_div(vocabulary_, 32)) draw.mask = {};
     rows += static_cast<int>(guess->run.tokens.size());
     step_.runs.push_back(std::move(guess->run));
-    step_.outputs.push_back({.row = rows - 1, .draw = draw, .port_row = guess->port_row});
+    step_.outputs.push_back(
+        {.row = rows - 1, .draw = draw, .port_row = guess->port_row, .noise_shift = guess->noise_shift});
     included.push_back(&order);
   }
   if (!included.empty()) program.submit(step_);

@@ -30,6 +30,7 @@ class TrainedDrafter : public Drafter {
   struct Guess {
     Run run;  // its last row gives the token
     int port_row = -1;
+    int noise_shift = 0;
   };
   // For draft number `depth`. The sequence's tokens end with the drafts so far, of which the last is kLastDrawn. None
   // if there is no room for it.

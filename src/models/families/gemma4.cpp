@@ -1,5 +1,6 @@
 // Gemma 4: Gemma 3's layout, in which sliding and global layers have their own heads. A model may also have last layers
-// that share earlier ones' caches, keys that serve as values, an embedding for each layer, and experts.
+// that share earlier ones' caches, keys that serve as values, an embedding for each layer, and experts. Its drafting
+// head, the assistant, is a file of its own: a few narrow layers, which all share the model's caches.
 
 #include <algorithm>
 #include <cmath>
@@ -15,6 +16,8 @@
 
 namespace sluice::models {
 namespace {
+
+constexpr std::string_view kAssistant = "gemma4-assistant";
 
 // The latest cache of each kind of layer, by its window.
 using Caches = std::map<int, Queries>;
@@ -88,12 +91,62 @@ Value per_layer_inputs(PlanBuilder& plan, Reader& model, Value x, int size) {
                       {.norm = std::move(norm), .residual = looked_up, .scale = 1 / std::numbers::sqrt2_v<float>});
 }
 
+std::vector<Retention> windows_of(Reader& model) {
+  std::vector<Retention> windows = periodic_sliding_windows(model, gemma::kGlobalPeriod);
+  if (model.is_folder()) windows.back() = {};  // transformers insists
+  return windows;
+}
+
+// The rest of a layer after its attention. `inputs` is [rows, layers * input_size], for a model that has them.
+Value add_feed_forward(PlanBuilder& plan, const Layer& layer, Value x, Value inputs = {}, int input_size = 0) {
+  Value update = gemma::feed_forward(plan, layer, x);
+  if (has_experts(layer)) update = with_experts(plan, layer, x, update);
+  Norm norm = layer.norm("post_ffw_norm");
+  if (input_size > 0) {
+    x = plan.combine(update, {.norm = std::exchange(norm, layer.norm("post_norm")), .residual = x});
+    const Value gate = plan.linear({x}, {{layer.matrix("inp_gate")}});  // [rows, input_size]
+    const Value own = plan.combine(
+        inputs, {.first_column = layer.index * input_size, .gate = gate, .gating = gemma::kGelu}, input_size);
+    update = plan.linear({own}, {{layer.matrix("proj")}});  // [rows, width]
+  }
+  const float scale = layer.has("layer_output_scale") ? layer.vector("layer_output_scale").front() : 1;
+  return plan.combine(update, {.norm = std::move(norm), .residual = x, .scale = scale});
+}
+
+// Ends the text pass, whose last rows are `x`, and adds the assistant's. Each of its steps takes a token and the state
+// before it, and gives the next of both.
+Value with_assistant(PlanBuilder& plan, Reader& model, Value x, Caches& caches) {
+  Reader& head = *model.head();
+  const std::string path = head.checkpoint().path().string();
+  require(head.architecture() == kAssistant, "{} is not a Gemma 4 assistant", path);
+  const Weight widen = head.top().matrix("nextn.post_projection");
+  require(widen.rows == model.width() && head.top().matrix("token_embd").rows == model.top().matrix("token_embd").rows,
+          "the drafting head {} was made for another model: one of width {}, and with {} tokens", path, widen.rows,
+          head.top().matrix("token_embd").rows);
+  head.set("nextn_predict_layers", int64_t{0});  // a GGUF file counts every layer there
+
+  const int port = plan.port(model.width());
+  plan.emit(plan.combine(x, {.norm = model.top().norm("output_norm")}), port);
+  plan.next_pass(gemma::head(plan, model, x), Pass::Kind::Draft);
+
+  const Value embedded = gemma::embed(plan, model);
+  x = plan.linear_of_joined({embedded}, {plan.feed(port)}, head.top().matrix("nextn.pre_projection"));
+  const std::vector<Retention> windows = windows_of(head);
+  for (int index = 0; index < head.layer_count(); ++index) {
+    const Layer layer = head.layer(index);
+    const Queries queries = queries_of(plan, layer, x, windows[index], /*shares=*/true, caches);
+    x = add_feed_forward(plan, layer, gemma::add_attention(plan, layer, x, plan.attention(queries, {.scale = 1})));
+  }
+  x = plan.select_rows(x);  // [outputs, the head's width]
+  plan.emit(plan.linear(plan.norm(x, head.top().norm("output_norm")), {{widen}}), port);
+  return output_head(plan, head, x);
+}
+
 Value forward(PlanBuilder& plan, Reader& model) {
   require_causal(model);
   for (const char* key : {"head_count_kv", "key_length", "value_length", "key_length_swa", "value_length_swa"})
     model.ignore(fmt::format("attention.{}", key));
-  std::vector<Retention> windows = periodic_sliding_windows(model, gemma::kGlobalPeriod);
-  if (model.is_folder()) windows.back() = {};  // transformers insists
+  const std::vector<Retention> windows = windows_of(model);
   const int64_t first_sharing = int64_t{model.layer_count()} - model.get<int>("attention.shared_kv_layers", 0);
   const int input_size = model.get<int>("embedding_length_per_layer_input", 0) == 0
                              ? 0
@@ -109,20 +162,9 @@ Value forward(PlanBuilder& plan, Reader& model) {
       x = plan.select_rows(x);                                                       // [outputs, width] from here on
       if (input_size > 0) inputs = plan.select_rows(inputs);
     }
-
-    Value update = gemma::feed_forward(plan, layer, x);
-    if (has_experts(layer)) update = with_experts(plan, layer, x, update);
-    Norm norm = layer.norm("post_ffw_norm");
-    if (input_size > 0) {
-      x = plan.combine(update, {.norm = std::exchange(norm, layer.norm("post_norm")), .residual = x});
-      const Value gate = plan.linear({x}, {{layer.matrix("inp_gate")}});  // [tokens, input_size]
-      const Value own = plan.combine(
-          inputs, {.first_column = layer.index * input_size, .gate = gate, .gating = gemma::kGelu}, input_size);
-      update = plan.linear({own}, {{layer.matrix("proj")}});  // [tokens, width]
-    }
-    const float scale = layer.has("layer_output_scale") ? layer.vector("layer_output_scale").front() : 1;
-    x = plan.combine(update, {.norm = std::move(norm), .residual = x, .scale = scale});
+    x = add_feed_forward(plan, layer, x, inputs, input_size);
   }
+  if (model.head() != nullptr) return with_assistant(plan, model, x, caches);
   return gemma::head(plan, model, x);  // [outputs, vocabulary]
 }
 
@@ -130,12 +172,16 @@ Value forward(PlanBuilder& plan, Reader& model) {
 
 Family gemma4() {
   return {
-      .architectures = {{"gemma4", {"gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"}}},
+      .architectures = {{"gemma4", {"gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"}},
+                        {kAssistant, {"gemma4_assistant", "gemma4_unified_assistant"}, /*is_head=*/true}},
       .forward = forward,
       .may_have_experts = true,
+      .runs_drafting_head = true,
       .folder = {.weights = {{"model.embed_tokens_per_layer", "per_layer_token_embd"},
                              {"model.per_layer_model_projection", "per_layer_model_proj"},
-                             {"model.per_layer_projection_norm", "per_layer_proj_norm"}},
+                             {"model.per_layer_projection_norm", "per_layer_proj_norm"},
+                             {"pre_projection", "nextn.pre_projection"},
+                             {"post_projection", "nextn.post_projection"}},
                  .layer_weights = gemma::layer_weights({
                      {"post_feedforward_layernorm_1", "post_ffw_norm_1"},
                      {"post_feedforward_layernorm_2", "post_ffw_norm_2"},
