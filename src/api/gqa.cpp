@@ -5,7 +5,7 @@
 
 #include "api/status.h"
 #include "api/structs.h"
-#include "backend/common/features.h"
+#include "backend/devices.h"
 #include "base/error.h"
 
 namespace sluice::api {

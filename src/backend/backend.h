@@ -1,6 +1,5 @@
 #pragma once
 
-#include <bitset>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -9,26 +8,11 @@
 #include <vector>
 
 #include "backend/offload.h"
+#include "backend/options.h"
 #include "backend/step.h"
 #include "plan/plan.h"
 
 namespace sluice {
-
-// What --disable turns off. A back end ignores those it does not have.
-enum class Feature { Graphs, Pdl, Fusion, FlashDecode, Hopper, Coopmat, IntDot, Fp16, Specialization, Count };
-
-// How far ahead the portable expert kernel stages its activations. Sm86 is Two for the formats that gain on such a
-// card.
-enum class ExpertStages { Four, Two, Sm86 };
-
-struct BackendOptions {
-  int threads = 0;  // 0: as many as the machine gives
-  ExpertStages expert_stages = ExpertStages::Four;
-  bool texture_weights = false;  // only Vulkan has textures
-  std::bitset<static_cast<size_t>(Feature::Count)> disabled;
-
-  bool enabled(Feature feature) const { return !disabled[static_cast<size_t>(feature)]; }
-};
 
 // The largest step and cache that a program must serve.
 struct Limits {

@@ -4,11 +4,16 @@
 #include <array>
 #include <charconv>
 #include <filesystem>
+#include <set>
 #include <system_error>
 
 #include "backend/cpu/backend.h"
+#include "backend/cpu/settings.h"
+#include "backend/cuda/settings.h"
+#include "backend/vulkan/settings.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "base/strings.h"
 
 #ifdef SLUICE_CUDA
 #include "backend/cuda/backend.h"
@@ -63,8 +68,12 @@ bool usable(const DeviceListing& device) { return device.problem.empty(); }
 
 std::unique_ptr<Backend> open_listed(const DeviceListing& device, const BackendOptions& options) {
   require(usable(device), "device {} is unusable: {}", device.name, device.problem);
-  require(!options.texture_weights || kind_of(device.name) == "vulkan",
-          "--texture-weights needs a Vulkan device, and this is {}", device.name);
+  for (const BackendSetting& setting : backend_settings()) {
+    const bool has_device =
+        setting.needs_device.empty() || to_lower_ascii(setting.needs_device) == kind_of(device.name);
+    require(has_device || options.value(setting) == BackendOptions{}.value(setting),
+            "--{} needs a {} device, and this is {}", setting.name, setting.needs_device, device.name);
+  }
   if (device.name == "cpu") return cpu::open(options);
   return (kind_of(device.name) == "cuda" ? open_cuda : open_vulkan)(index_of(device.name), options);
 }
@@ -95,6 +104,26 @@ std::vector<DeviceListing> list_devices() {
   std::ranges::move(list_vulkan(), std::back_inserter(devices));
   devices.push_back(cpu::listing());
   return devices;
+}
+
+std::vector<BackendSetting> backend_settings() {
+  std::vector<BackendSetting> settings(cuda::kSettings.begin(), cuda::kSettings.end());
+  settings.insert(settings.end(), vulkan::kSettings.begin(), vulkan::kSettings.end());
+  return settings;
+}
+
+void disable_features(BackendOptions& options, std::string_view list) {
+  std::set<std::string_view> known(cpu::kFeatureNames.begin(), cpu::kFeatureNames.end());
+  known.insert(cuda::kFeatureNames.begin(), cuda::kFeatureNames.end());
+  known.insert(vulkan::kFeatureNames.begin(), vulkan::kFeatureNames.end());
+  std::string names;
+  for (const std::string_view name : known) names.append(names.empty() ? "" : ", ").append(name);
+  for (const std::string& item : split_list(list, ',')) {
+    for (const std::string& name : split_list(item, ' ')) {
+      require(known.contains(name), "cannot disable '{}'; the features are {}", name, names);
+      options.disabled.insert(name);
+    }
+  }
 }
 
 std::unique_ptr<Backend> open_backend(std::string_view name, const BackendOptions& options) {

@@ -4,7 +4,7 @@
 #include <climits>
 #include <cstring>
 
-#include "backend/common/features.h"
+#include "backend/devices.h"
 #include "engine/expert_profile.h"
 #include "setup/arguments.h"
 #include "setup/tensor_rules.h"
@@ -54,11 +54,14 @@ void declare_device(OptionTable& table, ModelOptions& options) {
       .variable("LLAMA_ARG_THREADS");
   const auto disable = [&](const OptionValue& value) { disable_features(backend, value.text); };
   table.add("--disable", "LIST", disable, "Back-end features to turn off").variable("SLUICE_DISABLE");
-  table.add("--expert-stages", "4|2|sm86",
-            one_of<ExpertStages>(backend.expert_stages,
-                                 {{"4", ExpertStages::Four}, {"2", ExpertStages::Two}, {"sm86", ExpertStages::Sm86}}),
-            "Of the expert kernel for cards other than Hopper");
-  table.add("--texture-weights", "", backend.texture_weights, "On Vulkan, keep matrices in 3D textures");
+  for (const BackendSetting& setting : backend_settings()) {
+    const auto read = [&backend, setting](const OptionValue& value) {
+      if (setting.values.empty()) return backend.set(setting, value.as<bool>() ? "on" : "off");
+      const std::vector<std::string> values = split_list(setting.values, '|');
+      backend.set(setting, values[index_among(value, values)]);
+    };
+    table.add(fmt::format("--{}", setting.name), std::string(setting.values), read, std::string(setting.help));
+  }
 }
 
 void declare_memory(OptionTable& table, ModelArguments& model) {

@@ -17,19 +17,10 @@ namespace sluice::test {
 namespace {
 
 std::vector<Variant> variants() {
-  using Switches = std::vector<std::pair<Feature, std::string>>;
-  const Switches cpu_switches = {{Feature::IntDot, "int_dot"}};
-  const Switches gpu_switches = {{Feature::Hopper, "hopper"},
-                                 {Feature::Fusion, "fusion"},
-                                 {Feature::FlashDecode, "flash_decode"},
-                                 {Feature::Pdl, "pdl"},
-                                 {Feature::Graphs, "graphs"}};
-  const Switches vulkan_switches = {{Feature::Coopmat, "coopmat"},
-                                    {Feature::Fp16, "fp16"},
-                                    {Feature::Specialization, "specialization"},
-                                    {Feature::Fusion, "fusion"},
-                                    {Feature::FlashDecode, "flash_decode"},
-                                    {Feature::Graphs, "graphs"}};
+  using Switches = std::vector<std::string>;
+  const Switches cpu_switches = {"int-dot"};
+  const Switches gpu_switches = {"hopper", "fusion", "flash-decode", "pdl", "graphs"};
+  const Switches vulkan_switches = {"coopmat", "fp16", "specialization", "fusion", "flash-decode", "graphs"};
   std::vector<Variant> all;
   for (const DeviceListing& device : list_devices()) {
     if (!device.problem.empty() || (device.is_software && std::getenv("SLUICE_TEST_SOFTWARE") == nullptr)) continue;
@@ -43,18 +34,19 @@ std::vector<Variant> variants() {
                                .float_angles = !cpu}};
     std::erase(plain.label, ':');
     all.push_back(plain);
-    for (const auto& [feature, name] : cpu                               ? cpu_switches
-                                       : device.name.starts_with("cuda") ? gpu_switches
-                                                                         : vulkan_switches) {
+    for (const std::string& name : cpu                               ? cpu_switches
+                                   : device.name.starts_with("cuda") ? gpu_switches
+                                                                     : vulkan_switches) {
       Variant& variant = all.emplace_back(plain);
       variant.label += "_no_" + name;
-      variant.options.disabled.set(static_cast<size_t>(feature));
-      variant.rounding.int8_experts |= feature == Feature::Hopper;
+      std::ranges::replace(variant.label, '-', '_');
+      disable_features(variant.options, name);
+      variant.rounding.int8_experts |= name == "hopper";
     }
     if (device.name.starts_with("vulkan")) {
       Variant& variant = all.emplace_back(plain);
       variant.label += "_textures";
-      variant.options.texture_weights = true;
+      variant.options.settings["texture-weights"] = "on";
     }
   }
   return all;

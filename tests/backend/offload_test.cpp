@@ -6,8 +6,8 @@
 #include <numeric>
 
 #include "backend/common/expert_demand.h"
-#include "backend/common/expert_stages.h"
 #include "backend/cpu/backend.h"
+#include "backend/cuda/settings.h"
 #include "backend/devices.h"
 #include "backend/mixtures.h"
 
@@ -133,7 +133,7 @@ TEST_P(Ops, ExpertsInDemandMoveToTheDeviceAndAreCounted) {
 TEST_P(Ops, ExpertStagesChangeNoBit) {
   if (!GetParam().rounding.int8_experts) GTEST_SKIP() << "only the portable CUDA kernel has stages";
   BackendOptions options = GetParam().options;
-  options.expert_stages = ExpertStages::Two;
+  options.set(cuda::kExpertStages, "2");
   const std::unique_ptr<Backend> two = open_backend(GetParam().device, options);
   const Plan plan = layer_plan(random, kMixtures.front(), kRows);
   expect_same_bits(drive(plan, distinct_texts({kRows})), Driver(*two, {}, plan, distinct_texts({kRows})));
@@ -142,15 +142,15 @@ TEST_P(Ops, ExpertStagesChangeNoBit) {
 TEST(ExpertStages, TheSm86PolicyIsForTwoPairsOnThatCardAlone) {
   for (const Format gate : {IQ3_S, IQ3_XXS, IQ2_S, Q4_K}) {
     for (const Format down : {IQ4_NL, Q6_K}) {
-      EXPECT_EQ(expert_stages(ExpertStages::Four, 86, gate, down), 4);
-      EXPECT_EQ(expert_stages(ExpertStages::Two, 89, gate, down), 2);
-      EXPECT_EQ(expert_stages(ExpertStages::Sm86, 89, gate, down), 4);
+      EXPECT_EQ(cuda::expert_stages("4", 86, gate, down), 4);
+      EXPECT_EQ(cuda::expert_stages("2", 89, gate, down), 2);
+      EXPECT_EQ(cuda::expert_stages("sm86", 89, gate, down), 4);
     }
-    EXPECT_EQ(expert_stages(ExpertStages::Sm86, 86, gate, Q6_K), 4);
+    EXPECT_EQ(cuda::expert_stages("sm86", 86, gate, Q6_K), 4);
   }
-  EXPECT_EQ(expert_stages(ExpertStages::Sm86, 86, IQ3_S, IQ4_NL), 2);
-  EXPECT_EQ(expert_stages(ExpertStages::Sm86, 86, IQ3_XXS, IQ4_NL), 2);
-  EXPECT_EQ(expert_stages(ExpertStages::Sm86, 86, IQ2_S, IQ4_NL), 4);
+  EXPECT_EQ(cuda::expert_stages("sm86", 86, IQ3_S, IQ4_NL), 2);
+  EXPECT_EQ(cuda::expert_stages("sm86", 86, IQ3_XXS, IQ4_NL), 2);
+  EXPECT_EQ(cuda::expert_stages("sm86", 86, IQ2_S, IQ4_NL), 4);
 }
 
 TEST(ExpertDemand, MovesOnlyForAClearGain) {

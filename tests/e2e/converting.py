@@ -26,7 +26,7 @@ ARCHITECTURES = {
     "muse_glimmer_text": "muse-glimmer",
 }
 # The package's nearest table, for an architecture that it lacks or that has more weights than its namesake.
-NAME_TABLES = {"muse-glimmer": "gemma3", "nemotron_h": "nemotron_h_moe"}
+NAME_TABLES = {"gemma4-assistant": "gemma4", "muse-glimmer": "gemma3", "nemotron_h": "nemotron_h_moe"}
 REORDERS_ROPE = ("llama", "mistral3", "smollm3", "granite", "muse-glimmer")
 DELTA_NETS = ("qwen3next", "qwen35", "qwen35moe")
 
@@ -183,6 +183,8 @@ def gguf_name(name, table, architecture):
     }.items():
         if name.endswith(ending):
             return f"blk.{name.split('.')[2]}.{renamed}"
+    if name in ("pre_projection.weight", "post_projection.weight"):
+        return f"nextn.{name}"
     if name.endswith(("sinks", "layer_scalar")):
         name += ".weight"
     name = re.sub(r"(feed_forward|mixer)\.experts", "mlp.experts", name)

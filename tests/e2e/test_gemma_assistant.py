@@ -1,6 +1,5 @@
 """Gemma 4's assistant: on the same weights it drafts what transformers' does, and it changes no bit."""
 
-import gguf
 import numpy as np
 import pytest
 from converting import to_gguf
@@ -30,7 +29,7 @@ def make_assistant(backbone=TARGET["hidden_size"]):
 
 
 def write_assistant(assistant, path):
-    architecture = gguf.MODEL_ARCH_NAMES[gguf.MODEL_ARCH.GEMMA4_ASSISTANT]
+    architecture = "gemma4-assistant"
     model = to_gguf(assistant, architecture)
     model.settings[f"{architecture}.nextn_predict_layers"] = model.settings[f"{architecture}.block_count"]
     return model.write(path)

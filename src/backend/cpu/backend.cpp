@@ -6,6 +6,7 @@
 #include "backend/common/assessing.h"
 #include "backend/cpu/host_experts.h"
 #include "backend/cpu/program.h"
+#include "backend/cpu/settings.h"
 #include "backend/cpu/support.h"
 #include "base/error.h"
 #include "base/machine.h"

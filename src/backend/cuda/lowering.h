@@ -12,6 +12,7 @@
 #include "backend/cuda/mailbox.h"
 #include "backend/cuda/ops/attention.h"
 #include "backend/cuda/paged_cache.h"
+#include "backend/cuda/settings.h"
 #include "backend/cuda/weights/store.h"
 #include "base/error.h"
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "backend/common/expert_stages.h"
 #include "base/error.h"
 
 namespace sluice::cuda {
@@ -43,7 +42,7 @@ ProductKernel choose_product(Lowering& lowering, const ProductNeeds& needs) {
   }
   const auto columns = static_cast<int>(std::ranges::max(needs.weights, {}, &Weight::columns).columns);
   kernel.prompt_kind_ = ProductKernel::Kind::Int8Gemm;
-  kernel.int8_stages_ = expert_stages(lowering.options.expert_stages, lowering.gpu.architecture,
+  kernel.int8_stages_ = expert_stages(lowering.options.value(kExpertStages), lowering.gpu.architecture,
                                       needs.weights.front().format, needs.weights.back().format);
   kernel.int8_operand_ =
       lowering.activations.scratch(Scratch::Int8Operand, int8_operand_bytes(needs.expert_lines, columns));

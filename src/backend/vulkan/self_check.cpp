@@ -66,7 +66,7 @@ double relative_error(const std::vector<float>& got, const std::vector<float>& e
 }
 
 BackendOptions without(BackendOptions options, Feature feature) {
-  options.disabled.set(static_cast<size_t>(feature));
+  options.disable(feature);
   return options;
 }
 
@@ -74,11 +74,11 @@ BackendOptions without(BackendOptions options, Feature feature) {
 
 Tuning checked_tuning(Gpu& gpu, BackendOptions options) {
   const auto tuning = [&](const BackendOptions& chosen) { return tuning_for(gpu.device.adapter(), chosen); };
-  if (!options.enabled(Feature::Fp16) && !options.texture_weights) return tuning(options);
+  if (!options.enabled(Feature::Fp16) && !options.is_on(kTextureWeights)) return tuning(options);
 
   const Layer layer;
   BackendOptions plain = without(options, Feature::Fp16);
-  plain.texture_weights = false;
+  plain.set(kTextureWeights, "off");
   const std::vector<float> expected = layer.run(gpu, tuning(plain));
   const auto passes = [&](std::string_view feature, const BackendOptions& tried) {
     try {
@@ -91,7 +91,9 @@ Tuning checked_tuning(Gpu& gpu, BackendOptions options) {
     }
   };
 
-  if (options.texture_weights) options.texture_weights = passes("--texture-weights", without(options, Feature::Fp16));
+  if (options.is_on(kTextureWeights) && !passes("--texture-weights", without(options, Feature::Fp16))) {
+    options.set(kTextureWeights, "off");
+  }
   if (tuning(options).coopmat) {
     if (passes("coopmat", options)) return tuning(options);
     options = without(options, Feature::Coopmat);

@@ -25,7 +25,7 @@ Tuning tuning_for(const Adapter& adapter, const BackendOptions& options) {
                 .fixes_shapes = options.enabled(Feature::Specialization) && !adapter.is_software(),
                 .splits_keys = options.enabled(Feature::FlashDecode),
                 .replays = options.enabled(Feature::Graphs),
-                .textures = options.texture_weights,
+                .textures = options.is_on(kTextureWeights),
                 .frugal = adapter.is_software(),
                 .most_slices = adapter.is_software() ? 2 : 32,
                 .shared_bytes = static_cast<int>(adapter.properties.limits.maxComputeSharedMemorySize),

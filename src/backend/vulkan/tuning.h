@@ -2,6 +2,7 @@
 
 #include "backend/backend.h"
 #include "backend/vulkan/device/adapter.h"
+#include "backend/vulkan/settings.h"
 
 namespace sluice::vulkan {
 

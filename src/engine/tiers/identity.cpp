@@ -64,7 +64,7 @@ Digest cache_identity(const Checkpoint& checkpoint, const Workload& model, const
   Fingerprint fingerprint;
   fingerprint.add(checksum(os::own_code()));
   fingerprint.add_text(backend.device().identity);
-  fingerprint.add_text(options.disabled.to_string());
+  for (const std::string& feature : options.disabled) fingerprint.add_text(feature);
   for (const KernelChoice& kernel : backend.assess(*model.plan, model.limits).kernels)
     fingerprint.add_text(kernel.prompt);
   add_plan(fingerprint, *model.plan);

@@ -79,7 +79,7 @@ TEST_F(Vulkan, TurnsOffWhatComputesWrongNumbers) {
 }
 
 TEST_F(Vulkan, TurnsOffTexturesThatHoldWrongWeights) {
-  EXPECT_TRUE(checked_tuning(*gpu, {.texture_weights = true}).textures);
+  EXPECT_TRUE(checked_tuning(*gpu, {.settings = {{"texture-weights", "on"}}}).textures);
   vk().CmdCopyBufferToImage = [](auto commands, auto from, auto to, auto layout, auto count,
                                  const VkBufferImageCopy* box) {
     VkBufferImageCopy shifted = *box;
@@ -88,7 +88,7 @@ TEST_F(Vulkan, TurnsOffTexturesThatHoldWrongWeights) {
   };
   std::string said;
   log::set_sink([&](log::Level /*level*/, std::string_view line) { said += line; });
-  const Tuning checked = checked_tuning(*gpu, {.texture_weights = true});
+  const Tuning checked = checked_tuning(*gpu, {.settings = {{"texture-weights", "on"}}});
   log::set_sink({});
   EXPECT_FALSE(checked.textures);
   EXPECT_TRUE(checked.half_operands);

@@ -2,6 +2,7 @@
 
 #include "backend/backend.h"
 #include "backend/cuda/device/runtime.h"
+#include "backend/cuda/settings.h"
 
 namespace sluice::cuda {
 
