@@ -38,8 +38,9 @@ void assign_buffers(Plan& plan) {
 }
 
 // The largest goes first, and each takes the lowest offset that is free.
-PackedBuffers pack_buffers(const Plan& plan, std::span<const int64_t> sizes, int64_t piece) {
-  const std::vector<OpRange> lives = lifetimes(plan);
+PackedBuffers pack_buffers(const Plan& plan, std::span<const int64_t> sizes, int64_t piece, int rest) {
+  std::vector<OpRange> lives = lifetimes(plan);
+  for (OpRange& life : lives) life.end += rest;
   std::vector<int> order(sizes.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, std::greater{}, [&](int buffer) { return sizes[buffer]; });

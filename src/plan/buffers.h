@@ -20,8 +20,9 @@ struct PackedBuffers {
 };
 
 // Places buffers of these sizes so that two overlap only if they are never live in the same op. None that fits within
-// `piece` crosses a multiple of it.
+// `piece` crosses a multiple of it. A buffer's place rests for `rest` ops more, so that ops which could run side by
+// side need not wait for each other.
 PackedBuffers pack_buffers(const Plan& plan, std::span<const int64_t> sizes,
-                           int64_t piece = std::numeric_limits<int64_t>::max());
+                           int64_t piece = std::numeric_limits<int64_t>::max(), int rest = 0);
 
 }  // namespace sluice

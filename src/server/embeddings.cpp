@@ -56,7 +56,7 @@ Embedder::Options read_options(const Field& body) {
   Embedder::Options options{.dimensions = body["dimensions"].integer()};
   const Field norm = body["embd_normalize"];
   if (const std::optional<int> kind = norm.integer()) {
-    if (kind != -1 && kind != 2) norm.refuse("must be -1 (none) or 2 (Euclidean)");
+    if (*kind != -1 && *kind != 2) norm.refuse("must be -1 (none) or 2 (Euclidean)");
     options.normalize = kind == 2;
   }
   return options;

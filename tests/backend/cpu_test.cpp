@@ -1,8 +1,6 @@
 // Choosing a device, and what the CPU back end promises beyond the op suite.
 
-#include <fcntl.h>
 #include <gmock/gmock.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -130,16 +128,14 @@ TEST_F(Cpu, DoesNotHoldAMappedWeightTwice) {
   Weight weight = random.matrix(Format::Q8_0, 16384, 2048);
   const std::string path = testing::TempDir() + "sluice-weights-" + std::to_string(getpid());
   std::ofstream(path).write(reinterpret_cast<const char*>(weight.data), weight.bytes());
-  const int file = open(path.c_str(), O_RDONLY);
-  void* mapping = mmap(nullptr, weight.bytes(), PROT_READ, MAP_PRIVATE, file, 0);
-  close(file);
+  const MappedFile file(path);
   unlink(path.c_str());
-  ASSERT_NE(mapping, MAP_FAILED);
-  weight.data = static_cast<const std::byte*>(mapping);
+  weight.data = file.bytes().data();
 
   PlanBuilder builder;
   const Value logits = builder.linear({builder.select_rows(builder.embed(random.table(1, 2048)))}, {{weight}});
-  const Plan plan = std::move(builder).finish(logits);
+  Plan plan = std::move(builder).finish(logits);
+  plan.files = {&file};
   Driver driver(*backend, {.int8_activations = true}, plan, distinct_texts({1}));
   int64_t resident_kib = -1;
   std::ifstream mappings("/proc/self/smaps");
@@ -149,7 +145,6 @@ TEST_F(Cpu, DoesNotHoldAMappedWeightTwice) {
   EXPECT_EQ(resident_kib, 0);
   // The reference reads the mapping again.
   EXPECT_TRUE(driver.right(driver.run(Role::Generated, {{0, 1}})));
-  munmap(mapping, weight.bytes());
 }
 
 TEST_F(Cpu, RefusesStepsOutsideItsLimits) {

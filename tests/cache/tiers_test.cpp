@@ -109,15 +109,15 @@ TEST(Tiers, ABusyArchiveLaterGetsWhatIsStillOnTheDeviceOrTheHost) {
     Rig rig(pools, pages, 60, &archive);
     rig.resume_points = {999};
     rig.archive_is_busy = true;
-    for (Token first = 0; first < 50000; first += 5000) rig.run(count_from(first, 1000));
+    for (Token first = 0; first < 500000; first += 5000) rig.run(count_from(first, 1000));
     EXPECT_FALSE(rig.cache.archive_from_backlog());
     EXPECT_TRUE(archive.empty());
 
     rig.archive_is_busy = false;
     while (rig.cache.has_backlog()) ASSERT_TRUE(rig.cache.archive_from_backlog());
     Rig later(pools, pages, 0, &archive);
-    EXPECT_EQ(later.run(count_from(45000, 1000)), 960);
-    EXPECT_EQ(later.run(count_from(40000, 1000)), 960);
+    EXPECT_EQ(later.run(count_from(495000, 1000)), 960);
+    EXPECT_EQ(later.run(count_from(490000, 1000)), 960);
     EXPECT_EQ(later.run(count_from(0, 1000)), 0) << "it had left the host too";
   }
 }

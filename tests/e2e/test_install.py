@@ -50,8 +50,8 @@ def test_example_answers_as_the_command_line_does(prefix, tiny, tmp_path, finder
     ("line", "choices"),
     [
         ("se", ["serve"]),
-        ("run --top", ["--top-k", "--top-p"]),
-        ("run -hf", ["-hf"]),
+        ("run --top", ["--top-k", "--top-p", "--top-n-sigma", "--top-nsigma"]),
+        ("run -hff", ["-hff"]),
         ("serve --por", ["--port"]),
         ("run -ctk q", ["q8_0", "q4_0"]),
         ("run -m mo", []),

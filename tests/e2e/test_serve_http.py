@@ -87,7 +87,7 @@ def test_what_is_over_a_limit_is_refused(serve):
         (b"[]", "must be a JSON object"),
     ]:
         assert complaint in server.json(CHAT, body, status=400)["error"]["message"]
-    server.json("/v1/embeddings", {}, status=404)
+    server.json("/v1/images/generations", {}, status=404)
     assert server.fetch(CHAT).headers["Allow"] == "POST"
 
 

@@ -25,7 +25,7 @@ Plan three_layers(bool tied = false) {
   for (int layer = 0; layer < 3; ++layer) {
     plan.ops.emplace_back(Linear{.parts = {{{.name = fmt::format("blk.{}.attn_q.weight", layer)}}}});
     plan.ops.emplace_back(
-        Experts{.gate = {std::vector<Weight>(4, {.name = fmt::format("model.layers.{}.mlp.experts.9.w1", layer)})}});
+        Experts{.up = {std::vector<Weight>(4, {.name = fmt::format("model.layers.{}.mlp.experts.9.w1", layer)})}});
   }
   plan.ops.emplace_back(Linear{.parts = {{{.name = "output.weight", .data = &kBytes[tied ? 0 : 1]}}}});
   plan.ops.emplace_back(Sample{{0}});

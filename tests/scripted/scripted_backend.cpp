@@ -295,8 +295,9 @@ Plan scripted_plan(int vocabulary, std::vector<Retention> pools) {
 }
 
 Plan with_head(Plan plan) {
-  plan.ops.push_back(plan.ops.back());
-  plan.passes.push_back({Pass::Kind::Draft, {1, 2}});
+  const Op sample = plan.ops.back();
+  plan.ops.insert(plan.ops.end(), {RopeAndStore{}, sample});  // so that it has a cache of its own
+  plan.passes.push_back({Pass::Kind::Draft, {1, 3}});
   plan.ports.push_back({.width = 1});
   return plan;
 }

@@ -9,7 +9,12 @@
 namespace sluice {
 
 HostHalf::HostHalf(const Plan& plan, Limits limits)
-    : plan_(plan), limits_(std::move(limits)), checker_(plan, limits_), flattener_(plan, limits_) {}
+    : plan_(plan), limits_(std::move(limits)), checker_(plan, limits_), flattener_(plan, limits_) {
+  for (auto& [keeps_logits, results] : flights_) {
+    keeps_logits.reserve(limits_.outputs);
+    results.reserve(limits_.outputs);
+  }
+}
 
 void HostHalf::submit(const Step& step) {
   require(submitted_ - collected_ < kMaxStepsInFlight, "more than {} steps are in flight", kMaxStepsInFlight);

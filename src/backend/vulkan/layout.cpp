@@ -5,6 +5,7 @@
 #include "backend/common/assessing.h"
 #include "base/error.h"
 #include "plan/buffers.h"
+#include "plan/properties.h"
 
 namespace sluice::vulkan {
 
@@ -45,7 +46,8 @@ void Layout::place_buffers(Lowering& lowering) {
   for (const ValueInfo& value : plan.values)
     sizes[value.buffer] = round_up(4 * lowering.most_rows(value.rows) * value.width, Arena::kAlignment);
   const int64_t piece = round_down(lowering.workspace.largest(), Arena::kAlignment);
-  const PackedBuffers packed = pack_buffers(plan, sizes, piece);
+  constexpr int kOpsSideBySide = 6;  // a router and a shared expert
+  const PackedBuffers packed = pack_buffers(plan, sizes, piece, kOpsSideBySide);
   std::vector<int64_t> piece_sizes(ceil_div(packed.size, piece));
   for (size_t buffer = 0; buffer < sizes.size(); ++buffer) {
     int64_t& size = piece_sizes[packed.offsets[buffer] / piece];
@@ -53,10 +55,13 @@ void Layout::place_buffers(Lowering& lowering) {
   }
   std::vector<Address> pieces;
   for (const int64_t size : piece_sizes) pieces.push_back(lowering.workspace.take(size).address);
-  for (size_t buffer = 0; buffer < sizes.size(); ++buffer) {
-    const Address address = pieces[packed.offsets[buffer] / piece] + packed.offsets[buffer] % piece;
-    lowering.buffers.push_back(address);
-    buffer_sizes[address] = std::max(buffer_sizes[address], sizes[buffer]);
+  for (const int64_t offset : packed.offsets) lowering.buffers.push_back(pieces[offset / piece] + offset % piece);
+
+  for (const Op& op : plan.ops) {
+    OpProperties used = properties(op);
+    if (used.result.value) used.reads.push_back(*used.result.value);
+    BufferSizes& of_op = buffer_sizes.emplace_back();
+    for (const Value value : used.reads) of_op[lowering.buffers[plan[value].buffer]] = sizes[plan[value].buffer];
   }
 }
 

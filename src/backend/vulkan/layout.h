@@ -27,8 +27,8 @@ struct Layout {
   PerScratch<Address> scratch{};
   const Pipeline* begin_step = nullptr;
   std::vector<Stage> stages;
-  BufferSizes buffer_sizes;
-  Assessment assessment;  // without the memory
+  std::vector<BufferSizes> buffer_sizes;  // one an op
+  Assessment assessment;                  // without the memory
 
   // Without pipelines and an uploader, it only counts.
   Layout(const Tuning& tuning, const Plan& plan, const Limits& limits, Arenas& arenas, Pipelines* pipelines = nullptr,

@@ -98,14 +98,17 @@ class VulkanProgram final : public HostHalf {
 
   void record(OpRange ops, const StepShape& shape, int place, Role role, std::span<const Run> runs,
               std::function<void(VkCommandBuffer)> deliver) {
-    Recorder recorder(stream_, gpu_.pipelines.layout(), tuning_.most_work, std::move(deliver), layout_->buffer_sizes);
+    Recorder recorder(stream_, gpu_.pipelines.layout(), tuning_.most_work, std::move(deliver));
     const Batch batch{layout_->mailbox.begin(recorder, layout_->begin_step, shape, place),
                       recorder,
                       layout_->scratch,
                       shape,
                       role,
                       runs};
-    for (int op = ops.begin; op < ops.end && shape.tokens > 0; ++op) layout_->stages[op].record(batch);
+    for (int op = ops.begin; op < ops.end && shape.tokens > 0; ++op) {
+      recorder.use_buffers(layout_->buffer_sizes[op]);
+      layout_->stages[op].record(batch);
+    }
     recorder.finish();
   }
 

@@ -7,12 +7,11 @@
 namespace sluice::vulkan {
 
 Recorder::Recorder(Stream& stream, VkPipelineLayout layout, int64_t most_work,
-                   std::function<void(VkCommandBuffer)> deliver, BufferSizes sizes)
+                   std::function<void(VkCommandBuffer)> deliver)
     : stream_(stream),
       layout_(layout),
       most_work_(most_work),
       deliver_(std::move(deliver)),
-      sizes_(std::move(sizes)),
       commands_(stream.begin()) {}
 
 void Recorder::wait_for_all() {
@@ -26,14 +25,16 @@ void Recorder::finish() {
   deliver_(commands_);
 }
 
-bool Recorder::overlap(std::initializer_list<Address> some, const std::vector<Address>& others) const {
-  const auto end_of = [&](Address start) {
-    const auto found = sizes_.find(start);
-    return start + (found == sizes_.end() ? 1 : found->second);
-  };
-  return std::ranges::any_of(some, [&](Address one) {
-    return one != 0 &&
-           std::ranges::any_of(others, [&](Address other) { return one < end_of(other) && other < end_of(one); });
+Recorder::Range Recorder::range_at(Address start) const {
+  const auto found = sizes_.find(start);
+  return {start, start + (found == sizes_.end() ? 1 : found->second)};
+}
+
+bool Recorder::overlap(std::initializer_list<Address> some, const std::vector<Range>& others) const {
+  return std::ranges::any_of(some, [&](Address start) {
+    const Range one = range_at(start);
+    return start != 0 &&
+           std::ranges::any_of(others, [&](Range other) { return one.begin < other.end && other.begin < one.end; });
   });
 }
 
@@ -42,8 +43,8 @@ void Recorder::admit(const Access& access) {
       (overlap(access.reads, written_) || overlap(access.writes, written_) || overlap(access.writes, read_))) {
     wait_for_all();
   }
-  read_.insert(read_.end(), access.reads);
-  written_.insert(written_.end(), access.writes);
+  for (const Address read : access.reads) read_.push_back(range_at(read));
+  for (const Address written : access.writes) written_.push_back(range_at(written));
 }
 
 void Recorder::dispatch(const Pipeline& pipeline, std::span<const std::byte> arguments, Grid grid, const Access& access,

@@ -33,8 +33,10 @@ using BufferSizes = std::map<Address, int64_t>;
 class Recorder {
  public:
   // `deliver` takes each command buffer as it is ended.
-  Recorder(Stream& stream, VkPipelineLayout layout, int64_t most_work, std::function<void(VkCommandBuffer)> deliver,
-           BufferSizes sizes = {});
+  Recorder(Stream& stream, VkPipelineLayout layout, int64_t most_work, std::function<void(VkCommandBuffer)> deliver);
+
+  // Of the dispatches that follow.
+  void use_buffers(const BufferSizes& sizes) { sizes_ = sizes; }
 
   // `work` counts multiplications. If it is more than a command buffer may have, the grid is cut along y.
   template <class Arguments>
@@ -49,7 +51,13 @@ class Recorder {
  private:
   void dispatch(const Pipeline& pipeline, std::span<const std::byte> arguments, Grid grid, const Access& access,
                 int64_t work);
-  bool overlap(std::initializer_list<Address> some, const std::vector<Address>& others) const;
+  struct Range {
+    Address begin = 0;
+    Address end = 0;
+  };
+
+  Range range_at(Address start) const;
+  bool overlap(std::initializer_list<Address> some, const std::vector<Range>& others) const;
   void admit(const Access& access);
 
   Stream& stream_;
@@ -59,8 +67,8 @@ class Recorder {
   BufferSizes sizes_;
   VkCommandBuffer commands_;
   int64_t work_ = 0;
-  std::vector<Address> read_;  // since the last barrier
-  std::vector<Address> written_;
+  std::vector<Range> read_;  // since the last barrier
+  std::vector<Range> written_;
 };
 
 }  // namespace sluice::vulkan
