@@ -64,8 +64,8 @@ def test_tokens_and_logprobs_keep_their_bits(sluice, serve, tmp_path, family):
         server = serve(*flags, model=model)
         alone = [server.json(CHAT, body) for body in bodies[:2]]
         assert choices(alone) == choices(expected[:2])
-        for reply in alone:
-            assert_some_accepted_and_some_rejected([reply])
+        assert all(reply["timings"]["draft_n_accepted"] > 0 for reply in alone)
+        assert_some_accepted_and_some_rejected(alone)  # a greedy reply may be a loop, with no wrong draft
         together = ask_all(server, bodies)
         assert choices(together) == choices(expected)
         metrics = server.wait_idle()

@@ -128,7 +128,7 @@ def test_the_oldest_model_gives_way_but_not_to_one_that_cannot_load(route):
 
 
 def test_models_share_the_memory(route, sluice, folder, device, tmp_path):
-    (tmp_path / "presets.ini").write_text(f"[huge]\nmodel = {folder / 'a.gguf'}\nc = 1000000\n[*]\nc = 4096\n")
+    (tmp_path / "presets.ini").write_text(f"[huge]\nmodel = {folder / 'a.gguf'}\nc = 4000000\n[*]\nc = 4096\n")
     *_, flag, room = room_for(2.5, sluice, folder, device, "-c", 4096, "-np", 4)
     server = route(flag, room, "--models-preset", tmp_path / "presets.ini")
     for name in "abc":
@@ -139,6 +139,8 @@ def test_models_share_the_memory(route, sluice, folder, device, tmp_path):
 
 
 def test_an_embedding_model_stays_beside_a_chat_model_that_takes_what_is_free(route, sluice, folder, device, tmp_path):
+    if device != "cpu":
+        pytest.skip("a GPU driver's share of each process is more than all that such small models leave free")
     TinyBert().gguf().write(tmp_path / "bert.gguf")
     tiny_model(context=1 << 20).write(tmp_path / "long.gguf")
     (tmp_path / "presets.ini").write_text(
