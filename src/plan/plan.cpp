@@ -23,7 +23,10 @@ bool Plan::needs_whole_runs() const {
                              [](const Op& op) { return properties(op).reach == OpProperties::Reach::WholeRun; });
 }
 
-int Plan::output_width() const { return (*this)[properties(ops[text().ops.end - 1]).reads.front()].width; }
+int Plan::output_width() const {
+  const Op& ending = ops[text().ops.end - 1];
+  return (*this)[generates() ? std::get<Sample>(ending).logits : std::get<Emit>(ending).in].width;
+}
 
 int Plan::vocabulary() const {
   return generates() ? output_width() : static_cast<int>(std::get<Embed>(ops.front()).table.rows);
