@@ -1,8 +1,9 @@
 # A component is a folder: its sources make one library, and the folder of the same name in tests/ one test program.
 
-# sluice_library(NAME [RECURSE] [USES targets...]) builds sluice_NAME from this folder's sources.
+# sluice_library(NAME [RECURSE] [STARTUP] [USES targets...]) builds sluice_NAME from this folder's sources.
+# STARTUP is for code that runs once, which is optimised less so that a first build is quicker.
 function(sluice_library name)
-  cmake_parse_arguments(ARG "RECURSE" "" "USES" ${ARGN})
+  cmake_parse_arguments(ARG "RECURSE;STARTUP" "" "USES" ${ARGN})
   if(ARG_RECURSE)
     file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp *.cu)
   else()
@@ -11,6 +12,9 @@ function(sluice_library name)
   add_library(sluice_${name} STATIC ${sources})
   target_include_directories(sluice_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(sluice_${name} PUBLIC ${ARG_USES})
+  if(ARG_STARTUP)
+    target_compile_options(sluice_${name} PRIVATE $<$<CONFIG:Release>:-O1>)
+  endif()
   sluice_precompile(sluice_${name} library_headers)
 endfunction()
 
