@@ -3,7 +3,8 @@
 
 A stand-in costs an engine the same memory traffic and arithmetic as the real model, so it serves
 for speed comparisons where the real file cannot be had. Its text is gibberish, its tokenizer is
-synthetic, and its experts are chosen almost evenly, where a trained router has favourites.
+synthetic, and its experts are chosen almost evenly, where a trained router has favourites. --skew S
+gives it some: a layer's expert of rank r is chosen in proportion to r ** -S, by at most 40% of tokens.
 
 The limits count weights only. Decode bytes leave out the KV cache, recurrent state and tables that
 are merely looked up. Prompt FLOPs leave out attention scores, recurrence and the output head, which
@@ -129,7 +130,8 @@ def write(model: Model, path: str, seed: int) -> None:
         t, std, offset, length = piece
         rng = np.random.default_rng([seed, offset])
         if t.format is F32:
-            data = (t.mean + std * rng.standard_normal(length // 4, np.float32)).astype("<f4")
+            gains = 1.0 if t.row_gains is None else np.repeat(t.row_gains, t.shape[0])
+            data = (t.mean + std * gains * rng.standard_normal(length // 4, np.float32)).astype("<f4")
         else:  # two random windows XORed: far cheaper than fresh noise, and rows do not repeat
             free, fixed = stencil(t.format, std)
             a, b = rng.integers(0, 2 * CHUNK_BYTES, 2)
@@ -178,7 +180,10 @@ def main() -> None:
     parser.add_argument("out", metavar="OUT.gguf", nargs="?", help="file to write")
     parser.add_argument("--layers", type=int, metavar="N", help="make the model only N layers deep")
     parser.add_argument("--seed", type=int, metavar="S", default=0, help="random seed (default 0)")
+    parser.add_argument("--skew", type=float, metavar="S", default=0.0, help="skew of routing (default 0: even)")
     args = parser.parse_args()
+    if not 0 <= args.skew <= 2:
+        parser.error("--skew must be from 0 to 2")
     if args.preset and not args.out:
         parser.error("OUT.gguf is missing")
     if args.seed < 0:
@@ -191,7 +196,7 @@ def main() -> None:
             facts = limits(build(args.limits, args.layers))
             print(json.dumps({"preset": args.limits, **facts}, indent=2))
         else:
-            model = build(args.preset, args.layers)
+            model = build(args.preset, args.layers, args.skew)
             started = time.perf_counter()
             write(model, args.out, args.seed)
             seconds = time.perf_counter() - started

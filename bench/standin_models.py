@@ -7,6 +7,7 @@ import math
 import string
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ import numpy as np
 # Projections into the residual stream are this much smaller than 1/sqrt(fan_in). The token's own
 # embedding then stays prominent in every layer, so different tokens choose different experts.
 RESIDUAL_GAIN = 0.125
+# A router without a bias can favour an expert only by spreading its logits, which wins half the time at best.
+MOST_EXPERT_SHARE = 0.4
 CONTROL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 QUIET_TOKENS = len(CONTROL_TOKENS) + 256
 CHAT_TEMPLATE = (
@@ -74,6 +77,7 @@ class Tensor:
     format: Format
     std: float
     mean: float | np.ndarray = 0.0  # F32 only
+    row_gains: np.ndarray | None = None  # F32 only: a further factor of each row's std
     share: float = 1.0  # the fraction of it that one token reads
     matmul: bool = False
     head: bool = False
@@ -83,11 +87,21 @@ class Tensor:
         return math.prod(self.shape) // self.format.block_weights * self.format.block_bytes
 
 
+def router_gains(count: int, used: int, skew: float, seed: int) -> np.ndarray:
+    """A length for each row of a router, such that the expert of rank r is chosen in proportion to r ** -skew."""
+    shares = np.arange(1.0, count + 1) ** -skew
+    for _ in range(100):  # what the favourites cannot take goes to the others
+        shares = np.minimum(shares * used / shares.sum(), MOST_EXPERT_SHARE)
+    quantile = NormalDist().inv_cdf
+    gains = [quantile(used / count) / quantile(share) for share in shares]
+    return np.random.default_rng(seed).permutation(gains)
+
+
 class Model:
     """Collects an architecture's metadata and tensors."""
 
-    def __init__(self, mix: Mix, layers: int) -> None:
-        self.mix, self.layers = mix, layers
+    def __init__(self, mix: Mix, layers: int, skew: float = 0.0) -> None:
+        self.mix, self.layers, self.skew = mix, layers, skew
         self.arch, self.splitter, self.width, self.vocab = "", "", 0, 0
         self.layer: int | None = None
         self.metadata: dict[str, object] = {}
@@ -176,16 +190,19 @@ class Model:
 
     def experts(self, hidden: int, count: int, used: int) -> None:
         self.keys(expert_count=count, expert_used_count=used, expert_feed_forward_length=hidden)
-        self.matrix("ffn_gate_inp", self.width, count, fmt=F32)
+        router = self.matrix("ffn_gate_inp", self.width, count, fmt=F32)
+        if self.skew:
+            router.row_gains = router_gains(count, used, self.skew, self.layer or 0)
         self.ffn(hidden, "_exps", count, share=used / count)
 
 
 def describe(model: Model, name: str) -> Model:
     """Adds the metadata that every file has."""
+    routing = f", routing skew {model.skew:g}" if model.skew else ""
     model.metadata = {
         "general.architecture": model.arch,
         "general.type": "model",
-        "general.name": f"{name} stand-in (random weights)",
+        "general.name": f"{name} stand-in (random weights{routing})",
         "general.file_type": model.mix.file_type,
         "general.quantization_version": 2,
         **model.metadata,

@@ -248,10 +248,12 @@ PRESETS: dict[str, tuple[Callable[[Model], None], Mix, int, int]] = {
 }
 
 
-def build(preset: str, layers: int | None = None) -> Model:
+def build(preset: str, layers: int | None = None, skew: float = 0.0) -> Model:
     lay_out, mix, depth, least = PRESETS[preset]
     if layers is not None and not least <= layers <= depth:
         raise ValueError(f"{preset} takes --layers from {least} to {depth}")
-    model = Model(mix, layers or depth)
+    model = Model(mix, layers or depth, skew)
     lay_out(model)
+    if skew and all(tensor.row_gains is None for tensor in model.tensors):
+        raise ValueError(f"{preset} has no experts for --skew to favour")
     return describe(model, preset)
