@@ -1,11 +1,10 @@
-// A mixture of experts is the dense products again, on operands whose blocks each belong to one expert. Routing stays
-// on the device, so a generated step is still one graph.
+// Loads a layer of experts, and runs it for generated tokens. Routing stays on the device, so a step is still one
+// graph.
 
 #include <algorithm>
 #include <bit>
 
-#include "backend/cuda/ops/experts.h"
-#include "backend/cuda/product.h"
+#include "backend/cuda/expert_layer.h"
 #include "base/error.h"
 
 namespace sluice::cuda {
@@ -55,192 +54,169 @@ ProductKernel kernel_for(Lowering& lowering, const Experts& op) {
                         {lowering.plan[op.out].rows, weights, op.in.norm.has_value(), most_lines(lowering, op)});
 }
 
-class ExpertLayer {
- public:
-  ExpertLayer(Lowering& lowering, const Experts& op)
-      : in_(lowering, op.in),
-        routes_(lowering.activations[op.routes]),
-        out_(lowering.activations[op.out]),
-        experts_(op.count()),
-        used_(routes_.width / 2),
-        hidden_width_(static_cast<int>(op.up.matrices.front().rows)),
-        has_gate_(op.has_gate()),
-        accumulate_(op.residual.has_value()),
-        gating_(op.gating),
-        kernel_(kernel_for(lowering, op)) {
-    const std::vector<float> biases = gate_and_up_biases(op);
-    const std::vector<float> scales = matrix_scales(op);
-    fuses_gate_ = has_gate_ && biases.empty() && scales.empty() &&
-                  can_fuse_gate(lowering, op.in, op.gate.matrices.front(), op.up.matrices.front(), op.gating);
-    if (fuses_gate_) {
-      gated_ = lowering.weights.interleaved(op.gate.matrices, op.up.matrices);
-      hidden_scale_ = scale_for_f16(lowering.weights.gated_bound(gated_, experts_, op.in.norm->weight));
-    } else if (has_gate_) {
-      gated_ = lowering.weights.of_experts({op.gate.matrices, op.up.matrices});
-    } else {
-      gated_ = lowering.weights.of_experts({op.up.matrices});
-    }
-    matrix_scales_ = reinterpret_cast<const GateArgs::ExpertScales*>(lowering.weights.floats(scales));
-    down_ = lowering.weights.of_experts({op.down.matrices});
-    gated_bias_ = lowering.weights.floats(biases);
-    down_bias_ = lowering.weights.floats(op.down.bias);
-    reserve(lowering.activations, most_lines(lowering, op));
-
-    // Profiles and placement cover the model's own experts, and a drafting head's stay on the device.
-    if (lowering.plan.text().ops.contains(lowering.op))
-      counts_ = lowering.traffic.add_layer(experts_, lowering.weights.residence());
-    if (lowering.traffic.cpu_computes() && lowering.weights.residence() != nullptr) {
-      resident_gated_ = lowering.offloaded.resident_only(gated_);
-      resident_down_ = lowering.offloaded.resident_only(down_);
-      cpu_ = {.exchange = lowering.traffic.exchange(),
-              .op = lowering.op,
-              .resident = resident_gated_.parts.front().expert_tiles,
-              .in = lowering.floats(op.in.value),
-              .in_width = in_.operand().width,
-              .out = outputs_,
-              .out_width = out_.width};
-    }
-  }
-
-  KernelChoice names() const {
-    if (!has_gate_) return kernel_.names(" by expert, activation, combine");
-    return kernel_.names(fuses_gate_ ? " by expert + gate, combine" : " by expert, gate, combine");
-  }
-
-  void launch(const Batch& batch) const {
-    const int tokens = out_.rows(batch);
-    const bool prefill = out_.is_prefill(batch);
-    const bool direct = is_direct(batch);
-    int block_rows = prefill ? kGemmBlockRows : std::min(gemv_block_rows(batch.queue.gpu, tokens), kGemvBlockRows);
-    if (direct) block_rows = 1;
-    const int blocks = GroupArgs::blocks_for(tokens * used_, experts_, block_rows);
-    const auto in_lines = [&](std::byte* data, int width) {
-      return Operand{data, std::countr_zero(static_cast<unsigned>(block_rows)), round_up(width, kSlabColumns)};
-    };
-    const Operand hidden = in_lines(hidden_, hidden_width_);
-
-    const Assignments assignments{routes_.floats(), tokens, used_, direct ? nullptr : lines_};
-    const bool generated = batch.shape.role == Role::Generated;
-    if (generated && counts_ != nullptr) count_assignments(batch.queue, {assignments, batch.of(out_.extent), counts_});
-    std::optional<HostExpertArgs> cpu = generated ? cpu_ : std::nullopt;
-    if (cpu) {
-      cpu->assignments = assignments;
-      cpu->rows = batch.of(out_.extent);
-      ask_cpu(batch.queue, *cpu);
-    }
-
-    ProductArgs product{.matrix = cpu ? resident_gated_ : gated_,
-                        .in = in_lines(inputs_, in_.operand().width),
-                        .tokens = blocks * block_rows,
-                        .blocks = direct ? ExpertBlocks{.experts = routes_.floats(), .routes_per_token = used_}
-                                         : ExpertBlocks{block_experts_, block_tokens_, filled_blocks_}};
-    if (!direct) {
-      group_by_expert(batch.queue,
-                      {assignments, experts_, block_rows, blocks, block_experts_, block_tokens_, filled_blocks_});
-      in_.prepare(batch);
-      scatter_to_lines(batch.queue, {assignments, in_.operand().operand(batch), product.in, in_.operand().token_scales,
-                                     line_scales_});
-    } else if (tokens > 1) {
-      in_.prepare(batch);  // for later products of the same input, unless an earlier one has
-    }
-
-    product.epilogue =
-        fuses_gate_ ? Epilogue{.gated = hidden, .gated_scale = hidden_scale_, .gate_activation = gating_.activation}
-                    : Epilogue{.out = gate_and_up_, .width = gate_and_up_width(), .bias = gated_bias_};
-    product.epilogue.scale = 1 / in_.operand().scale;
-    product.epilogue.token_scales = in_.operand().token_scales != nullptr ? line_scales_ : nullptr;
-    if (direct) {
-      gemv(batch.queue, product, in_.source());
-    } else {
-      kernel_.launch(batch, product);
-    }
-    if (!fuses_gate_) {
-      gate_to_f16(batch.queue, {gate_and_up_, hidden_width_, hidden, line_scales_, product.tokens, gating_, has_gate_,
-                                matrix_scales_, experts_, product.blocks.experts});
-    }
-
-    product.matrix = cpu ? resident_down_ : down_;
-    product.in = hidden;
-    product.blocks.settled = !prefill;
-    product.epilogue = {.scale = 1 / hidden_scale_,
-                        .token_scales = fuses_gate_ ? nullptr : line_scales_,
-                        .out = outputs_,
-                        .width = out_.width,
-                        .bias = down_bias_};
-    kernel_.launch(batch, product);
-    if (cpu) wait_for_cpu(batch.queue, *cpu);
-    combine_experts(batch.queue, {assignments, outputs_, out_.width, out_.floats(), accumulate_});
-  }
-
- private:
-  // Few tokens seldom share an expert, so they are not grouped: each route is a block, which normalises its own row.
-  bool is_direct(const Batch& batch) const {
-    const int tokens = out_.rows(batch);
-    if (tokens == 1) return in_.normalizes_in_product(batch);
-    return fuses_gate_ && !out_.is_prefill(batch) && gemv_can_normalize(1, in_.operand().width) &&
-           tokens <= kGemvBlockRows && 2 * tokens * used_ <= batch.queue.gpu.multiprocessors;
-  }
-
-  int gate_and_up_width() const { return has_gate_ ? 2 * hidden_width_ : hidden_width_; }
-
-  void reserve(Activations& activations, int64_t lines) {
-    const int assignments = activations.capacity(out_.extent) * used_;
-    const auto floats = [&](Scratch kind, int width) {
-      return reinterpret_cast<float*>(activations.scratch(kind, lines * width * 4));
-    };
-    inputs_ = activations.scratch(Scratch::ExpertInputs, lines * round_up(in_.operand().width, kSlabColumns) * 2);
-    hidden_ = activations.scratch(Scratch::ExpertHidden, lines * round_up(hidden_width_, kSlabColumns) * 2);
-    outputs_ = floats(Scratch::ExpertOutputs, out_.width);
-    if (!fuses_gate_) gate_and_up_ = floats(Scratch::GateAndUp, gate_and_up_width());
-
-    activations.lay_out_scratch(Scratch::ExpertTables, [&](Arena& arena) {
-      lines_ = arena.take<int32_t>(assignments);
-      block_experts_ = arena.take<float>(assignments);
-      block_tokens_ = arena.take<int32_t>(assignments);
-      filled_blocks_ = arena.take<int32_t>(1);
-      line_scales_ = arena.take<float>(lines);
-    });
-  }
-
-  ProductInput in_;
-  DeviceValue routes_;
-  DeviceValue out_;
-  int experts_;
-  int used_;
-  int hidden_width_;
-  bool has_gate_;
-  bool accumulate_;
-  Gating gating_;
-  ProductKernel kernel_;
-
-  bool fuses_gate_ = false;
-  Matrix gated_;
-  Matrix down_;
-  const float* gated_bias_ = nullptr;
-  const float* down_bias_ = nullptr;
-  const GateArgs::ExpertScales* matrix_scales_ = nullptr;
-  float hidden_scale_ = 1;
-
-  uint32_t* counts_ = nullptr;
-  // If the CPU computes the experts that are not on the device.
-  std::optional<HostExpertArgs> cpu_;
-  Matrix resident_gated_;
-  Matrix resident_down_;
-
-  // A row a line.
-  std::byte* inputs_ = nullptr;
-  float* line_scales_ = nullptr;
-  float* gate_and_up_ = nullptr;
-  std::byte* hidden_ = nullptr;
-  float* outputs_ = nullptr;
-
-  int32_t* lines_ = nullptr;
-  float* block_experts_ = nullptr;
-  int32_t* block_tokens_ = nullptr;
-  int32_t* filled_blocks_ = nullptr;
-};
-
 }  // namespace
+
+ExpertLayer::ExpertLayer(Lowering& lowering, const Experts& op)
+    : in_(lowering, op.in),
+      routes_(lowering.activations[op.routes]),
+      out_(lowering.activations[op.out]),
+      experts_(op.count()),
+      used_(routes_.width / 2),
+      hidden_width_(static_cast<int>(op.up.matrices.front().rows)),
+      has_gate_(op.has_gate()),
+      accumulate_(op.residual.has_value()),
+      gating_(op.gating),
+      kernel_(kernel_for(lowering, op)) {
+  const std::vector<float> biases = gate_and_up_biases(op);
+  const std::vector<float> scales = matrix_scales(op);
+  fuses_gate_ = has_gate_ && biases.empty() && scales.empty() &&
+                can_fuse_gate(lowering, op.in, op.gate.matrices.front(), op.up.matrices.front(), op.gating);
+  if (fuses_gate_) {
+    gated_ = lowering.weights.interleaved(op.gate.matrices, op.up.matrices);
+    hidden_scale_ = scale_for_f16(lowering.weights.gated_bound(gated_, experts_, op.in.norm->weight));
+  } else if (has_gate_) {
+    gated_ = lowering.weights.of_experts({op.gate.matrices, op.up.matrices});
+  } else {
+    gated_ = lowering.weights.of_experts({op.up.matrices});
+  }
+  matrix_scales_ = reinterpret_cast<const GateArgs::ExpertScales*>(lowering.weights.floats(scales));
+  down_ = lowering.weights.of_experts({op.down.matrices});
+  gated_bias_ = lowering.weights.floats(biases);
+  down_bias_ = lowering.weights.floats(op.down.bias);
+  reserve(lowering.activations, most_lines(lowering, op));
+
+  // Profiles and placement cover the model's own experts, and a drafting head's stay on the device.
+  if (lowering.plan.text().ops.contains(lowering.op))
+    counts_ = lowering.traffic.add_layer(experts_, lowering.weights.residence());
+  if (lowering.traffic.cpu_computes() && lowering.weights.residence() != nullptr) {
+    resident_gated_ = lowering.offloaded.resident_only(gated_);
+    resident_down_ = lowering.offloaded.resident_only(down_);
+    cpu_ = {.exchange = lowering.traffic.exchange(),
+            .op = lowering.op,
+            .resident = resident_gated_.parts.front().expert_tiles,
+            .in = lowering.floats(op.in.value),
+            .in_width = in_.operand().width,
+            .out = outputs_,
+            .out_width = out_.width};
+  }
+}
+
+KernelChoice ExpertLayer::names() const {
+  if (!has_gate_) return kernel_.names(" by expert, activation, combine");
+  return kernel_.names(fuses_gate_ ? " by expert + gate, combine" : " by expert, gate, combine");
+}
+
+void ExpertLayer::launch(const Batch& batch) const {
+  if (out_.is_prefill(batch)) return launch_prefill(batch);
+  launch_decode(batch);
+}
+
+void ExpertLayer::launch_decode(const Batch& batch) const {
+  const int tokens = out_.rows(batch);
+  const bool direct = is_direct(batch);
+  const Assignments assignments{routes_.floats(), tokens, used_, direct ? nullptr : lines_};
+  const bool generated = batch.shape.role == Role::Generated;
+  if (generated && counts_ != nullptr) count_assignments(batch.queue, {assignments, batch.of(out_.extent), counts_});
+  std::optional<HostExpertArgs> cpu = generated ? cpu_ : std::nullopt;
+  if (cpu) {
+    cpu->assignments = assignments;
+    cpu->rows = batch.of(out_.extent);
+    ask_cpu(batch.queue, *cpu);
+  }
+
+  const Matrix& gated = cpu ? resident_gated_ : gated_;
+  ProductArgs product;
+  if (direct) {
+    if (tokens > 1) in_.prepare(batch);  // for later products of the same input, unless an earlier one has
+    product = gate_and_up({.matrix = gated,
+                           .in = in_lines(inputs_, in_.operand().width, 1),
+                           .tokens = assignments.count(),
+                           .blocks = {.experts = routes_.floats(), .routes_per_token = used_}});
+    gemv(batch.queue, product, in_.source());
+  } else {
+    const int block_rows = std::min(gemv_block_rows(batch.queue.gpu, tokens), kGemvBlockRows);
+    product = gate_and_up(group(batch, assignments, gated, block_rows));
+    kernel_.launch(batch, product);
+  }
+  product = down(batch, product, cpu ? resident_down_ : down_);
+  product.blocks.settled = true;
+  kernel_.launch(batch, product);
+  if (cpu) wait_for_cpu(batch.queue, *cpu);
+  combine_experts(batch.queue, {assignments, outputs_, out_.width, out_.floats(), accumulate_});
+}
+
+// Few tokens seldom share an expert, so they are not grouped: each route is a block, which normalises its own row.
+bool ExpertLayer::is_direct(const Batch& batch) const {
+  const int tokens = out_.rows(batch);
+  if (tokens == 1) return in_.normalizes_in_product(batch);
+  return fuses_gate_ && !out_.is_prefill(batch) && gemv_can_normalize(1, in_.operand().width) &&
+         tokens <= kGemvBlockRows && 2 * tokens * used_ <= batch.queue.gpu.multiprocessors;
+}
+
+ProductArgs ExpertLayer::group(const Batch& batch, const Assignments& assignments, const Matrix& matrix,
+                               int block_rows) const {
+  const int blocks = GroupArgs::blocks_for(assignments.count(), experts_, block_rows);
+  const Operand lines = in_lines(inputs_, in_.operand().width, block_rows);
+  group_by_expert(batch.queue,
+                  {assignments, experts_, block_rows, blocks, block_experts_, block_tokens_, filled_blocks_});
+  in_.prepare(batch);
+  scatter_to_lines(batch.queue,
+                   {assignments, in_.operand().operand(batch), lines, in_.operand().token_scales, line_scales_});
+  return {.matrix = matrix,
+          .in = lines,
+          .tokens = blocks * block_rows,
+          .blocks = {block_experts_, block_tokens_, filled_blocks_}};
+}
+
+ProductArgs ExpertLayer::gate_and_up(ProductArgs product) const {
+  const Operand hidden = in_lines(hidden_, hidden_width_, product.in.block_rows());
+  product.epilogue =
+      fuses_gate_ ? Epilogue{.gated = hidden, .gated_scale = hidden_scale_, .gate_activation = gating_.activation}
+                  : Epilogue{.out = gate_and_up_, .width = gate_and_up_width(), .bias = gated_bias_};
+  product.epilogue.scale = 1 / in_.operand().scale;
+  product.epilogue.token_scales = in_.operand().token_scales != nullptr ? line_scales_ : nullptr;
+  return product;
+}
+
+ProductArgs ExpertLayer::down(const Batch& batch, ProductArgs first, const Matrix& matrix) const {
+  const Operand hidden = in_lines(hidden_, hidden_width_, first.in.block_rows());
+  if (!fuses_gate_) {
+    gate_to_f16(batch.queue, {gate_and_up_, hidden_width_, hidden, line_scales_, first.tokens, gating_, has_gate_,
+                              matrix_scales_, experts_, first.blocks.experts});
+  }
+  return {.matrix = matrix,
+          .in = hidden,
+          .tokens = first.tokens,
+          .epilogue = {.scale = 1 / hidden_scale_,
+                       .token_scales = fuses_gate_ ? nullptr : line_scales_,
+                       .out = outputs_,
+                       .width = out_.width,
+                       .bias = down_bias_},
+          .blocks = first.blocks};
+}
+
+Operand ExpertLayer::in_lines(std::byte* data, int width, int block_rows) {
+  return {data, std::countr_zero(static_cast<unsigned>(block_rows)), round_up(width, kSlabColumns)};
+}
+
+void ExpertLayer::reserve(Activations& activations, int64_t lines) {
+  const int assignments = activations.capacity(out_.extent) * used_;
+  const auto floats = [&](Scratch kind, int width) {
+    return reinterpret_cast<float*>(activations.scratch(kind, lines * width * 4));
+  };
+  inputs_ = activations.scratch(Scratch::ExpertInputs, lines * round_up(in_.operand().width, kSlabColumns) * 2);
+  hidden_ = activations.scratch(Scratch::ExpertHidden, lines * round_up(hidden_width_, kSlabColumns) * 2);
+  outputs_ = floats(Scratch::ExpertOutputs, out_.width);
+  if (!fuses_gate_) gate_and_up_ = floats(Scratch::GateAndUp, gate_and_up_width());
+
+  activations.lay_out_scratch(Scratch::ExpertTables, [&](Arena& arena) {
+    lines_ = arena.take<int32_t>(assignments);
+    block_experts_ = arena.take<float>(assignments);
+    block_tokens_ = arena.take<int32_t>(assignments);
+    filled_blocks_ = arena.take<int32_t>(1);
+    line_scales_ = arena.take<float>(lines);
+  });
+}
 
 Stage lower(Lowering& lowering, const Route& op) {
   const DeviceValue logits = lowering.activations[op.logits];
