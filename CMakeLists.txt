@@ -34,7 +34,7 @@ endif()
 include(cmake/Precompile.cmake)
 
 # In include order: a component may use only those before it.
-foreach(component base checkpoint plan models backend cache text engine setup server cli api)
+foreach(component base image checkpoint plan models backend cache text engine setup server cli api)
   add_subdirectory(src/${component})
 endforeach()
 

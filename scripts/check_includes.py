@@ -12,7 +12,7 @@ from pathlib import Path
 # A component may include itself and those of earlier layers, but none beside it.
 LAYERS = [
     {"base"},
-    {"checkpoint"},
+    {"image", "checkpoint"},
     {"plan"},
     {"models", "backend", "cache", "text"},
     {"engine"},
@@ -25,7 +25,8 @@ BACKENDS = {"cpu", "cuda", "vulkan"}
 INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')
 # Of the headers named <....h>, these are portable libraries' and the processors'. Any other is taken for the system's.
 PORTABLE_HEADER = re.compile(
-    r"(fmt|curl|openssl|vulkan|sluice|unicode)/.*|(cuda\w*|mma|cooperative_groups|\w+intrin|arm_neon|pcre2|utf8proc|histedit|xxhash)\.h"
+    r"(fmt|curl|openssl|vulkan|sluice|unicode|webp)/.*|"
+    r"(cuda\w*|mma|cooperative_groups|\w+intrin|arm_neon|pcre2|utf8proc|histedit|xxhash|jpeglib|jerror|png)\.h"
 )
 SYSTEM_HEADER = re.compile(r"\s*#\s*include\s*<([^>]+\.h|csignal)>")
 FAMILY = re.compile(r"llama(?!\.cpp)|mistral|qwen|gemma|deepseek", re.IGNORECASE)

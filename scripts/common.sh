@@ -48,7 +48,7 @@ install_build_packages() {
   if grep -qsx 'VERSION_CODENAME=bookworm' /etc/os-release; then boost=libboost1.81-dev; fi
   install_packages g++=g++ cmake=cmake ninja-build=ninja pkgconf=pkg-config ca-certificates "$boost" \
     libcurl4-openssl-dev libedit-dev libfmt-dev libpcre2-dev libssl-dev libutf8proc-dev libxxhash-dev \
-    nlohmann-json3-dev libjs-highlight.js libjs-katex libjs-marked "$@"
+    libjpeg-dev libpng-dev libwebp-dev nlohmann-json3-dev libjs-highlight.js libjs-katex libjs-marked "$@"
 }
 
 install_test_packages() { install_build_packages python3=python3 libgmock-dev libgtest-dev "$@"; }
