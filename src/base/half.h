@@ -1,6 +1,6 @@
 #pragma once
 
-// 16-bit floats as their bits, converted without any special instruction.
+// 16-bit and 8-bit floats as their bits, converted without any special instruction.
 
 #include <bit>
 #include <cstdint>
@@ -36,6 +36,13 @@ constexpr uint16_t float_to_bf16(float value) {
   const auto bits = std::bit_cast<uint32_t>(value);
   if ((bits & 0x7fffffffU) > 0x7f800000U) return static_cast<uint16_t>(bits >> 16 | 0x40U);
   return static_cast<uint16_t>((bits + 0x7fffU + (bits >> 16 & 1U)) >> 16);
+}
+
+// E4M3 has no infinity, and one NaN of each sign. In an F16's place, its other codes are worth 256 times less.
+constexpr float e4m3_to_float(uint8_t bits) {
+  const uint32_t magnitude = bits & 0x7fU;
+  return 256 *
+         f16_to_float(static_cast<uint16_t>((bits & 0x80U) << 8 | (magnitude == 0x7f ? 0x7e00U : magnitude << 7)));
 }
 
 }  // namespace sluice

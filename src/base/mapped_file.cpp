@@ -1,5 +1,6 @@
 #include "base/mapped_file.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/error.h"
@@ -34,6 +35,20 @@ MappedFile& MappedFile::operator=(MappedFile&& other) noexcept {
 MappedFile::~MappedFile() {
   source_.reset();  // first, so that the guard never covers addresses that have passed to another mapping
   os::unmap(bytes_);
+}
+
+void MappedFile::read_ahead(std::span<const std::byte> part) const {
+  source_->file.read_ahead(part.data() - bytes_.data(), part.size());
+}
+
+void MappedFile::copy(std::span<const std::byte> part, std::byte* to) const {
+  size_t done = 0;
+  try {
+    done = source_->file.read_at(part.data() - bytes_.data(), {to, part.size()});
+  } catch (const Error&) {
+    // The mapping fails likewise, which its guard notes for require_unchanged.
+  }
+  std::ranges::copy(part.subspan(done), to + done);
 }
 
 void MappedFile::release(std::span<const std::byte> part) const { os::release_pages(bytes_, part); }

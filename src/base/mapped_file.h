@@ -24,6 +24,10 @@ class MappedFile {
   std::span<const std::byte> bytes() const { return bytes_; }
   std::string_view text() const { return {reinterpret_cast<const char*>(bytes_.data()), bytes_.size()}; }
 
+  // For small scattered parts. Touching one would map much around it, and these leave resident memory as it is.
+  void read_ahead(std::span<const std::byte> part) const;
+  void copy(std::span<const std::byte> part, std::byte* to) const;
+
   // Takes `part` of the bytes, and its neighbours, out of resident memory. A later read finds them in the file again.
   void release(std::span<const std::byte> part) const;
 

@@ -157,9 +157,9 @@ struct Q6_K {
   static constexpr float offset(int /*group*/) { return 0; }
 };
 
-// The ternary formats have one scale for the whole block.
-struct Ternary {
-  static constexpr int kWeights = 256, kGroup = 32, kBits = 2, kZero = 1;
+// These have one scale for the whole block, and their codes start at -1.
+struct WholeScale {
+  static constexpr int kGroup = 32, kBits = 2, kZero = 1;
 
   static constexpr int group_scale(int /*group*/) { return 1; }
   static constexpr float offset(int /*group*/) { return 0; }
@@ -170,7 +170,8 @@ constexpr int power_of_three(int place) { return static_cast<int>(0x511b090301UL
 constexpr int trit(int byte, int place) { return (byte * power_of_three(place) & 255) * 3 >> 8; }
 constexpr uint32_t trits_as_byte(uint32_t number) { return (number * 256 + 242) / 243; }
 
-struct TQ1_0 : Ternary {
+struct TQ1_0 : WholeScale {
+  static constexpr int kWeights = 256;
   std::array<uint8_t, 52> trits;
   uint16_t d;
 
@@ -181,13 +182,32 @@ struct TQ1_0 : Ternary {
   }
 };
 
-struct TQ2_0 : Ternary {
+struct TQ2_0 : WholeScale {
+  static constexpr int kWeights = 256;
   std::array<uint8_t, 64> low;
   uint16_t d;
 
   constexpr int code(int i) const { return two_bits(low, i); }
 };
 
+struct Q2_0 : WholeScale {
+  static constexpr int kWeights = 64;
+  uint16_t d;
+  std::array<uint8_t, 16> low;
+
+  constexpr int code(int i) const { return field<2>(low, i); }
+};
+
+// A weight is -1 or 1, so its code's low bit is always 0, and no back end stores that.
+struct Q1_0 : WholeScale {
+  static constexpr int kWeights = 128;
+  uint16_t d;
+  std::array<uint8_t, 16> signs;
+
+  constexpr int code(int i) const { return 2 * field<1>(signs, i); }
+};
+
+static_assert(sizeof(Q1_0) == 18 && sizeof(Q2_0) == 18);
 static_assert(sizeof(Q2_K) == 84 && sizeof(Q3_K) == 110 && sizeof(TQ1_0) == 54 && sizeof(TQ2_0) == 66);
 static_assert(sizeof(Q4_0) == 18 && sizeof(Q4_1) == 20 && sizeof(Q5_0) == 22 && sizeof(Q5_1) == 24);
 static_assert(sizeof(Q8_0) == 34 && sizeof(Q4_K) == 144 && sizeof(Q5_K) == 176 && sizeof(Q6_K) == 210);

@@ -25,12 +25,22 @@ bool has_integer_codes(const Settings& settings) {
          std::ranges::count(kFloatFormats, setting(settings, "format")) == 0;
 }
 
+// An FP8 table in shards has one scale for them all, so it can stay in its files as it is.
+void keep_fp8_tables(Tensors& stored) {
+  for (auto& [name, tensor] : stored) {
+    const size_t shard = name.rfind(".shard_");
+    if (tensor.type == "F8_E4M3" && shard != std::string::npos &&
+        stored.contains(name.substr(0, shard) + ".weight_scale"))
+      tensor.format = Format::F8_E4M3;
+  }
+}
+
 // Memory that runs out under a file in RAM gives no error: the kernel kills a process.
 void require_room(const Tensors& stored) {
   int64_t bytes = 0;
   for (const auto& [name, tensor] : stored) {
     const int64_t elements = tensor.rows * tensor.columns;
-    if (tensor.type == "F8_E4M3") bytes += name.ends_with("_scale") ? elements : 2 * elements;
+    if (tensor.type == "F8_E4M3" && !tensor.format) bytes += name.ends_with("_scale") ? elements : 2 * elements;
     if (tensor.type == "U8" && name.find(".weight") != std::string::npos) bytes += elements;
     if (tensor.type == "I32") bytes += elements * 9 / 2;
   }
@@ -56,6 +66,7 @@ void convert_weights(const Settings& settings, Contents& stored) {
     require(!key.starts_with(kConfig) || key.find(".transform_config.config_groups.") == std::string::npos,
             "the model's quantization_config has transforms, which sluice does not implement");
   }
+  keep_fp8_tables(stored.tensors);
   require_room(stored.tensors);
   ConvertedTensors converted;
   if (has_integer_codes(settings)) {

@@ -83,13 +83,9 @@ using HalfTable = std::array<uint16_t, 256>;
 
 // Each E4M3 code times `scale`, in F16.
 HalfTable scaled_codes(float scale) {
-  constexpr uint16_t kNan = 0x7e00;
   HalfTable table{};
-  for (uint32_t code = 0; code < table.size(); ++code) {
-    // In an F16's place, the same bits are worth 256 times less.
-    const float value = 256 * f16_to_float(static_cast<uint16_t>((code & 0x80) << 8 | (code & 0x7f) << 7));
-    table[code] = (code & 0x7f) == 0x7f ? kNan : float_to_f16(value * scale);
-  }
+  for (size_t code = 0; code < table.size(); ++code)
+    table[code] = float_to_f16(e4m3_to_float(static_cast<uint8_t>(code)) * scale);
   return table;
 }
 

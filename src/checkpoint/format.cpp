@@ -42,6 +42,9 @@ constexpr std::array kFormats = {
     quantized<blocks::NVFP4>(Format::NVFP4, "NVFP4", 40),
     quantized<blocks::TQ1_0>(Format::TQ1_0, "TQ1_0", 34),
     quantized<blocks::TQ2_0>(Format::TQ2_0, "TQ2_0", 35),
+    quantized<blocks::Q1_0>(Format::Q1_0, "Q1_0", 41),
+    quantized<blocks::Q2_0>(Format::Q2_0, "Q2_0", 42),
+    FormatTraits{Format::F8_E4M3, "F8_E4M3", 43, 1, 1},
 };
 
 template <class T>
@@ -52,9 +55,9 @@ T read_and_advance(const std::byte*& stored) {
   return value;
 }
 
-template <float (*kWiden)(uint16_t)>
-void decode_halves(const std::byte* stored, std::span<float> values) {
-  for (float& value : values) value = kWiden(read_and_advance<uint16_t>(stored));
+template <class Bits, float (*kWiden)(Bits)>
+void decode_floats(const std::byte* stored, std::span<float> values) {
+  for (float& value : values) value = kWiden(read_and_advance<Bits>(stored));
 }
 
 template <class Block>
@@ -110,8 +113,8 @@ int64_t stored_bytes(Format format, int64_t weights) {
 void decode(Format format, const std::byte* stored, std::span<float> values) {
   switch (format) {
     case Format::F32: std::memcpy(values.data(), stored, values.size_bytes()); return;
-    case Format::F16: return decode_halves<f16_to_float>(stored, values);
-    case Format::BF16: return decode_halves<bf16_to_float>(stored, values);
+    case Format::F16: return decode_floats<uint16_t, f16_to_float>(stored, values);
+    case Format::BF16: return decode_floats<uint16_t, bf16_to_float>(stored, values);
     case Format::Q4_0: return decode_blocks<blocks::Q4_0>(stored, values);
     case Format::Q4_1: return decode_blocks<blocks::Q4_1>(stored, values);
     case Format::Q5_0: return decode_blocks<blocks::Q5_0>(stored, values);
@@ -135,6 +138,9 @@ void decode(Format format, const std::byte* stored, std::span<float> values) {
     case Format::NVFP4: return decode_blocks<blocks::NVFP4>(stored, values);
     case Format::TQ1_0: return decode_blocks<blocks::TQ1_0>(stored, values);
     case Format::TQ2_0: return decode_blocks<blocks::TQ2_0>(stored, values);
+    case Format::Q1_0: return decode_blocks<blocks::Q1_0>(stored, values);
+    case Format::Q2_0: return decode_blocks<blocks::Q2_0>(stored, values);
+    case Format::F8_E4M3: return decode_floats<uint8_t, e4m3_to_float>(stored, values);
   }
 }
 

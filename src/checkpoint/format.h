@@ -34,7 +34,10 @@ enum class Format : uint8_t {
   MXFP4,
   NVFP4,
   TQ1_0,
-  TQ2_0
+  TQ2_0,
+  Q1_0,
+  Q2_0,
+  F8_E4M3
 };
 
 struct FormatTraits {

@@ -43,7 +43,6 @@ constexpr auto kOtherTypes = std::to_array<TensorType>({
     {26, "I32", 1, 4},
     {27, "I64", 1, 8},
     {28, "F64", 1, 8},
-    {41, "Q1_0", 128, 18},
 });
 
 std::optional<TensorType> find_type(uint32_t id) {

@@ -47,9 +47,9 @@ Tensor read_tensor(const std::string& name, const json& entry, std::span<const s
   const auto begin = offsets[0].get<uint64_t>();
   const auto end = offsets[1].get<uint64_t>();
   const int64_t elements = tensor.rows * tensor.columns;
-  const bool is_sized = tensor.format || tensor.type == "U8" || tensor.type == "F8_E4M3" || tensor.type == "I32";
-  const int64_t bytes =
-      tensor.format ? stored_bytes(*tensor.format, elements) : elements * (tensor.type == "I32" ? 4 : 1);
+  const int integer_bytes = tensor.type == "I64" ? 8 : tensor.type == "I32" ? 4 : 1;
+  const bool is_sized = tensor.format || tensor.type == "U8" || tensor.type == "F8_E4M3" || integer_bytes > 1;
+  const int64_t bytes = tensor.format ? stored_bytes(*tensor.format, elements) : elements * integer_bytes;
   require(begin <= end && (!is_sized || std::cmp_equal(end - begin, bytes)),
           "{} is corrupt: the size of the tensor {} does not match its shape", path, tensor.source_name);
   require(end <= data.size(), "{} is truncated: it ends before the end of the tensor {}; download it again", path,

@@ -36,6 +36,8 @@ constexpr std::string_view kDescription<std::string> = "a string";
 template <>
 constexpr std::string_view kDescription<std::vector<int>> = "an array of 32-bit integers";
 template <>
+constexpr std::string_view kDescription<std::vector<int64_t>> = "an array of integers";
+template <>
 constexpr std::string_view kDescription<std::vector<float>> = "an array of numbers";
 template <>
 constexpr std::string_view kDescription<std::vector<std::string_view>> = "an array of strings";
@@ -89,6 +91,7 @@ template std::optional<int64_t> Settings::find(std::string_view) const;
 template std::optional<float> Settings::find(std::string_view) const;
 template std::optional<std::string> Settings::find(std::string_view) const;
 template std::optional<std::vector<int>> Settings::find(std::string_view) const;
+template std::optional<std::vector<int64_t>> Settings::find(std::string_view) const;
 template std::optional<std::vector<float>> Settings::find(std::string_view) const;
 template std::optional<std::vector<std::string_view>> Settings::find(std::string_view) const;
 

@@ -20,7 +20,7 @@ class Settings {
                              std::vector<float>, std::vector<std::string_view>>;
   using Entries = std::map<std::string, Entry, std::less<>>;
 
-  // T is bool, int, int64_t, float, std::string, or a std::vector of int, float or std::string_view.
+  // T is bool, int, int64_t, float, std::string, or a std::vector of int, int64_t, float or std::string_view.
   // A setting of another type, or outside T's range, is an Error that names the key.
   template <class T>
   std::optional<T> find(std::string_view key) const;

@@ -111,7 +111,8 @@ OpSummary summarise(const Plan& plan, const Op& op) {
             return OpSummary{"attention",
                              show(attention.heads) +
                                  (attention.window > 0 ? fmt::format(", window {}", attention.window) : "") +
-                                 (attention.visibility == Visibility::Run ? ", bidirectional" : "")};
+                                 (attention.visibility == Visibility::Run ? ", bidirectional" : "") +
+                                 (attention.blocks ? ", chosen blocks" : "")};
           },
           [&](const RopeAndStoreLatent& store) {
             return OpSummary{"store_latent", fmt::format("{} {}", store.keys.width, format_of(store.keys))};
@@ -126,6 +127,27 @@ OpSummary summarise(const Plan& plan, const Op& op) {
           [](const SelectiveScan& scan) {
             return OpSummary{"selective_scan", fmt::format("{} heads of {}x{}", scan.heads.heads, scan.heads.state_size,
                                                            scan.heads.size)};
+          },
+          [](const NgramEmbed& embed) {
+            return OpSummary{"ngram_embed", fmt::format("{} heads, up to {} tokens, {}", embed.hash.heads.size(),
+                                                        embed.hash.order(), show(embed.table.front()))};
+          },
+          [&](const MixStreams& mix) {
+            return OpSummary{"mix_streams",
+                             fmt::format("{} of {}", plan[mix.in].width / plan[mix.out].width, plan[mix.out].width)};
+          },
+          [](const SpreadStreams& spread) {
+            return OpSummary{"spread_streams",
+                             std::string(spread.gates ? "gated" : "copies") + (spread.residual ? ", residual" : "")};
+          },
+          [](const MatchStreams&) { return OpSummary{"match_streams"}; },
+          [](const StoreBlockKeys& store) {
+            return OpSummary{"store_block_keys",
+                             fmt::format("{} heads of {}", store.indexer.heads, store.indexer.size)};
+          },
+          [&](const SelectBlocks& select) {
+            return OpSummary{"select_blocks",
+                             fmt::format("{} of {} positions", plan[select.out].width, select.indexer.block)};
           },
           [](const Hadamard& transform) {
             return OpSummary{"hadamard", fmt::format("order {}", transform.order)};

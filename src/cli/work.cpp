@@ -28,7 +28,8 @@ Work step_work(const Plan& plan, int sequences, int depth, int tokens, int outpu
     }
   };
   const auto attend = [&](const Attention& attention) {
-    const int window = attention.window > 0 ? attention.window : depth + tokens;
+    int window = attention.window > 0 ? attention.window : depth + tokens;
+    if (attention.blocks) window = plan[attention.blocks->numbers].width * attention.blocks->block;
     const int rows = plan[attention.out].rows == ValueInfo::Rows::Outputs ? outputs : tokens;
     if (rows == 0) return;
     double pairs = 0;
@@ -49,6 +50,10 @@ Work step_work(const Plan& plan, int sequences, int depth, int tokens, int outpu
       mix(*experts);
     } else if (const auto* attention = std::get_if<Attention>(&each)) {
       attend(*attention);
+    } else if (const auto* select = std::get_if<SelectBlocks>(&each)) {
+      const int blocks = (depth + tokens) / select->indexer.block;
+      const double elements = blocks > plan[select->out].width ? 1.0 * sequences * blocks * select->indexer.size : 0;
+      work += {2 * elements, 2 * elements * tokens * select->indexer.heads};
     } else if (const auto* delta = std::get_if<GatedDelta>(&each)) {
       const double state = 1.0 * sequences * plan.slots[delta->slot].heads * plan.slots[delta->slot].width;
       work += {state * sizeof(float), 6 * state * tokens};

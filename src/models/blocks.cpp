@@ -178,13 +178,16 @@ std::vector<std::vector<float>> read_taps(const Layer& layer, std::string_view n
 }
 
 Value gated_feed_forward(PlanBuilder& plan, const Layer& layer, Value x, std::string_view norm) {
+  return gated_feed_forward(plan, layer, plan.norm(x, layer.norm(norm)), x);
+}
+
+Value gated_feed_forward(PlanBuilder& plan, const Layer& layer, const Input& in, std::optional<Value> residual) {
   Reader& model = layer.model();
   require_silu(model);
   const Weight gate = layer.matrix("ffn_gate");
   model.expect("feed_forward_length", gate.rows, gate.name);
-  const Input in = plan.norm(x, layer.norm(norm));
-  const Value hidden = plan.gated_linear(in, gate, layer.matrix("ffn_up"));       // [tokens, feed_forward_length]
-  return plan.linear({hidden}, {layer.projection("ffn_down")}, {.residual = x});  // [tokens, width]
+  const Value hidden = plan.gated_linear(in, gate, layer.matrix("ffn_up"));  // [tokens, feed_forward_length]
+  return plan.linear({hidden}, {layer.projection("ffn_down")}, {.residual = residual});  // [tokens, width]
 }
 
 Value output_head(PlanBuilder& plan, Reader& model, Value x) {

@@ -69,6 +69,8 @@ std::vector<std::vector<float>> read_taps(const Layer& layer, std::string_view n
 
 // x + down(silu(gate(norm(x))) * up(norm(x)))
 Value gated_feed_forward(PlanBuilder& plan, const Layer& layer, Value x, std::string_view norm = "ffn_norm");
+// residual + down(silu(gate(in)) * up(in))
+Value gated_feed_forward(PlanBuilder& plan, const Layer& layer, const Input& in, std::optional<Value> residual);
 
 // A model with no output matrix uses its embeddings.
 Projection output_projection(Reader& model);

@@ -49,7 +49,7 @@ void require_made_for(Reader& model, Reader& head) {
 
 bool has_prediction_layer(Reader& model) {
   const std::vector<Layer> layers = model.drafting_layers();
-  return !layers.empty() && layers.front().has("nextn.eh_proj");
+  return !layers.empty() && (layers.front().has("nextn.eh_proj") || layers.front().has("nextn.h_proj"));
 }
 
 Layer prediction_layer(Reader& model, Reader& head) {

@@ -100,9 +100,13 @@ Value choose_experts(PlanBuilder& plan, const Layer& layer, const Input& in, Rou
 
 Value mixed_feed_forward(PlanBuilder& plan, const Layer& layer, Value x, const Routing& routing,
                          std::string_view norm) {
-  if (!has_experts(layer)) return gated_feed_forward(plan, layer, x, norm);
+  return mixed_feed_forward(plan, layer, plan.norm(x, layer.norm(norm)), routing, x);
+}
+
+Value mixed_feed_forward(PlanBuilder& plan, const Layer& layer, const Input& in, const Routing& routing,
+                         std::optional<Value> residual) {
+  if (!has_experts(layer)) return gated_feed_forward(plan, layer, in, residual);
   require_silu(layer.model());
-  const Input in = plan.norm(x, layer.norm(norm));
   std::optional<Value> share;
   if (layer.has("ffn_gate_inp_shexp")) share = plan.linear(in, {{layer.matrix("ffn_gate_inp_shexp")}});  // [tokens, 1]
   const Value routes = choose_experts(plan, layer, in, routing);
@@ -110,7 +114,7 @@ Value mixed_feed_forward(PlanBuilder& plan, const Layer& layer, Value x, const R
   const auto shared =
       layer.has("ffn_gate_shexp") ? std::optional(shared_hidden_layer(plan, layer, in, share)) : std::nullopt;
   auto [gate, up, down] = read_experts(layer);
-  x = plan.experts(in, routes, std::move(gate), std::move(up), std::move(down), {.residual = x});  // [tokens, width]
+  const Value x = plan.experts(in, routes, std::move(gate), std::move(up), std::move(down), {.residual = residual});
   return shared ? plan.linear({*shared}, {{layer.matrix("ffn_down_shexp")}}, {.residual = x}) : x;
 }
 

@@ -38,5 +38,8 @@ Value choose_experts(PlanBuilder& plan, const Layer& layer, const Input& in, Rou
 // x + the chosen experts + any shared one, all of norm(x). For a layer without experts, its dense feed-forward.
 Value mixed_feed_forward(PlanBuilder& plan, const Layer& layer, Value x, const Routing& routing,
                          std::string_view norm = "ffn_norm");
+// The same of any input, with any residual.
+Value mixed_feed_forward(PlanBuilder& plan, const Layer& layer, const Input& in, const Routing& routing,
+                         std::optional<Value> residual);
 
 }  // namespace sluice::models

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <cstring>
 
 #include "models/folder_settings.h"
 #include "models/names.h"
@@ -74,6 +75,13 @@ std::optional<InLayer> in_layer(std::string_view prefix, std::string_view name) 
   return InLayer{layer, rest.substr(1)};
 }
 
+// A short list of integers, such as the constants of a hash, which GGUF has among its settings.
+bool is_setting(std::string_view name, const Tensor& tensor) {
+  constexpr int64_t kLongest = 4096;
+  return tensor.type == "I64" && tensor.rows == 1 && tensor.columns <= kLongest && !name.ends_with(".weight") &&
+         !name.ends_with(".bias");
+}
+
 class WeightNamer {
  public:
   WeightNamer(const FolderLayout& layout, int layers)
@@ -122,7 +130,17 @@ NamedContents name_folder(const Checkpoint& checkpoint, const FolderLayout& layo
 
   WeightNamer name_of(layout, layers);
   for (const auto& [stored, tensor] : checkpoint.tensors()) {
-    if (std::optional<std::string> name = name_of(stored)) contents.add(*std::move(name), tensor);
+    std::optional<std::string> name = name_of(stored);
+    if (!name) continue;
+    if (!is_setting(*name, tensor)) {
+      contents.add(*std::move(name), tensor);
+      continue;
+    }
+    std::vector<int64_t> numbers(tensor.columns);
+    std::memcpy(numbers.data(), tensor.data, numbers.size() * sizeof(int64_t));
+    const std::string key = fmt::format("{}.{}", architecture, *name);
+    settings.set(key, std::move(numbers));
+    settings.set_source_name(key, stored);
   }
   // Of two tied tensors, a writer may keep either.
   Tensors& tensors = contents.tensors;

@@ -31,6 +31,12 @@ struct ExpertOptions {
   Gating gating;
 };
 
+struct SpreadOptions {
+  std::optional<Value> gates;
+  float gain = 1;
+  std::optional<Value> residual;
+};
+
 struct HeadNorms {
   std::optional<Norm> query;
   std::optional<Norm> key;
@@ -42,6 +48,7 @@ struct AttentionOptions {
   float softcap = 0;
   std::vector<float> sinks;
   Visibility visibility = Visibility::Causal;
+  std::optional<ChosenBlocks> blocks;
 };
 
 struct ConvolutionOptions {
@@ -57,13 +64,19 @@ class PlanBuilder {
 
   // Declares a slot for keys and one for values.
   KvViews kv_cache(const Heads& heads, Retention retention = {});
+  // Declares its slot.
+  Indexer indexer(int heads, int size, int block);
 
   // Gives a rearranged weight bytes that live as long as the plan.
   Weight own(Weight weight, std::vector<std::byte> bytes);
+  // A copy of some of its columns.
+  Weight columns_of(const Weight& weight, int64_t first, int64_t count);
   int width(Value value) const { return plan_[value].width; }
 
   Value embed(Weight table, float scale = 1);
   Value add_embedding(Value residual, Weight table, Embed::Index index);
+  // Declares its slot.
+  Value ngram_embed(NgramHash hash, std::vector<Weight> table);
   // The product that takes the result applies a plain norm. Any other becomes a Combine.
   Input norm(Value in, Norm norm);
   Value linear(Input in, std::vector<Projection> parts, LinearOptions options = {});
@@ -73,6 +86,9 @@ class PlanBuilder {
   Value head_linear(Value in, std::vector<Weight> matrices);
   // `columns` is the width of the result; 0: that of `in`.
   Value combine(Value in, Combination combination, int columns = 0);
+  Value mix_streams(Value in, Value gates, int streams);
+  Value spread_streams(Value in, int streams, SpreadOptions options = {});
+  Value match_streams(Value first, Value second, int streams);
   Value route(Value logits, Routing routing);
   // `gate` may be empty.
   Value experts(Input in, Value routes, ExpertWeights gate, ExpertWeights up, ExpertWeights down,
@@ -82,6 +98,8 @@ class PlanBuilder {
   Queries rope_queries(Value queries, const Heads& heads, Rope rope, KvViews cache, std::optional<Norm> norm);
   // Declares its slot. The values are the normalised part of the latent.
   Queries rope_and_store_latent(Value queries, Value latent, Norm norm, Rope rope);
+  Value store_block_keys(Value in, const Indexer& indexer, Norm query_norm, Norm key_norm, Rope rope);
+  ChosenBlocks select_blocks(Value queries, const Indexer& indexer, int count);
   // The window is that of the cache's retention.
   Value attention(const Queries& queries, AttentionOptions options = {});
   // These four declare their slots.
@@ -119,7 +137,6 @@ class PlanBuilder {
   Plan checked_plan();
   Value add_value(int64_t width, ValueInfo::Rows rows);
   CacheView add_slot(const Heads& heads, Format format, Retention retention);
-  Weight columns_of(const Weight& weight, int64_t first, int64_t count);
   Queries add_rope(RopeAndStore op);
   void check_columns(const Weight& weight, Value in) const;
   void check_residual(const Weight& weight, int64_t width, std::optional<Value> residual) const;

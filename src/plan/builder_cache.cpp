@@ -113,6 +113,59 @@ Queries PlanBuilder::rope_and_store_latent(Value queries, Value latent, Norm nor
   return {out, heads, {keys, {.slot = keys.slot, .width = rank, .hadamard = keys.hadamard}}};
 }
 
+Indexer PlanBuilder::indexer(int heads, int size, int block) {
+  require(heads > 0 && size > 0 && block > 0, "an indexer cannot have {} heads of {} for blocks of {}", heads, size,
+          block);
+  return {heads, size, block, add_slot({.kv = 1, .size = size}, Format::F16, {}).slot};
+}
+
+Value PlanBuilder::store_block_keys(Value in, const Indexer& indexer, Norm query_norm, Norm key_norm, Rope rope) {
+  require(width(in) == (indexer.heads + int64_t{1}) * indexer.size,
+          "an indexer's weights have {} rows in all, which is not {} query heads and a key of size {}", width(in),
+          indexer.heads, indexer.size);
+  for (const Norm* norm : {&query_norm, &key_norm}) {
+    require(std::ssize(norm->weight) == indexer.size && norm->is_plain(), "an indexer needs RMS norms of its size, {}",
+            indexer.size);
+  }
+  require(2 * std::ssize(rope.frequencies) <= indexer.size && rope.query_period == 0,
+          "an indexer of size {} cannot take a RoPE that turns {} elements, or that scales queries", indexer.size,
+          2 * rope.frequencies.size());
+  const Value out = add_value(int64_t{indexer.heads} * indexer.size, ValueInfo::Rows::Tokens);
+  plan_.ops.emplace_back(StoreBlockKeys{in, indexer, std::move(query_norm), std::move(key_norm), std::move(rope), out});
+  return out;
+}
+
+ChosenBlocks PlanBuilder::select_blocks(Value queries, const Indexer& indexer, int count) {
+  require(width(queries) == int64_t{indexer.heads} * indexer.size, "{} columns are not {} query heads of size {}",
+          width(queries), indexer.heads, indexer.size);
+  const Value out = add_value(count, ValueInfo::Rows::Tokens);
+  plan_.ops.emplace_back(SelectBlocks{queries, indexer, out});
+  return {out, indexer.block};
+}
+
+Value PlanBuilder::ngram_embed(NgramHash hash, std::vector<Weight> table) {
+  const int64_t heads = std::ssize(hash.heads);
+  require(hash.order() >= 2 && hash.order() <= NgramHash::kMaxOrder && heads > 0 && heads % (hash.order() - 1) == 0,
+          "{} heads cannot share n-grams of 2 to {} tokens equally; the longest may have {}", heads, hash.order(),
+          NgramHash::kMaxOrder);
+  const int64_t columns = table.at(0).columns;
+  int64_t rows = 0;
+  for (const Weight& part : table) {
+    require(part.columns == columns, "weight {} has {} columns, but {} has {}", part.name, part.columns,
+            table.front().name, columns);
+    rows += part.rows;
+  }
+  for (const NgramHash::Head& head : hash.heads) {
+    require(head.first_row >= 0 && head.rows > 0 && head.rows <= rows - head.first_row,
+            "a head takes {} rows from {} on, but the table {} has {}", head.rows, head.first_row, table.front().name,
+            rows);
+  }
+  const Value out = add_value(heads * columns, ValueInfo::Rows::Tokens);
+  const int slot = add_slot({.kv = 1, .size = 2}, Format::F16, {}).slot;
+  plan_.ops.emplace_back(NgramEmbed{std::move(hash), std::move(table), slot, out});
+  return out;
+}
+
 Value PlanBuilder::attention(const Queries& queries, AttentionOptions options) {
   const auto& [value, heads, cache] = queries;
   require(options.sinks.empty() || std::ssize(options.sinks) == heads.queries, "a layer has {} sinks for {} heads",
@@ -121,9 +174,12 @@ Value PlanBuilder::attention(const Queries& queries, AttentionOptions options) {
   const int window = plan_.pools[plan_.slots[cache.keys.slot].pool].window;
   require(options.visibility == Visibility::Causal || (window == 0 && plan_[value].rows == ValueInfo::Rows::Tokens),
           "bidirectional attention takes all of a step's tokens, and no window");
+  require(!options.blocks || (options.visibility == Visibility::Causal && window == 0 && options.softcap == 0 &&
+                              options.sinks.empty() && cache.keys.slot != cache.values.slot),
+          "attention to chosen blocks is causal, and has no window, cap, sinks or latent");
   const Value mixed = add_value(int64_t{heads.queries} * cache.values.width, plan_[value].rows);
   plan_.ops.emplace_back(Attention{value, heads, cache.keys, cache.values, scale, window, options.softcap, mixed,
-                                   std::move(options.sinks), options.visibility});
+                                   std::move(options.sinks), options.visibility, options.blocks});
   if (cache.values.hadamard == 0) return mixed;
   // A mix of transformed values is the transform of their mix.
   const Value out = add_value(width(mixed), plan_[mixed].rows);

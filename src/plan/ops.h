@@ -2,6 +2,7 @@
 
 // The closed set of ops. Each comment is the op's definition, which tests/reference follows in F64.
 
+#include <cstdint>
 #include <optional>
 #include <variant>
 #include <vector>
@@ -81,6 +82,32 @@ struct Embed {
   std::optional<Value> residual;
 };
 
+// How the latest tokens pick rows of a table. With t[0] the token and t[i] the one i positions before it, the hash of
+// order n is the XOR of t[i] * multipliers[i] for i < n, in 64 bits. What lies before the first position, or at or
+// before an earlier `boundary` token, counts as that token. The heads form an equal run for each order from 2 on, and
+// a head picks row first_row + hash % rows.
+struct NgramHash {
+  static constexpr int kMaxOrder = 8;
+  struct Head {
+    int64_t first_row = 0;
+    int64_t rows = 0;
+  };
+  std::vector<uint64_t> multipliers;
+  std::vector<Head> heads;
+  int boundary = 0;
+
+  int order() const { return static_cast<int>(multipliers.size()); }
+};
+
+// out = the row that each head picks, side by side. The table may be larger than memory, so it stays in its files. The
+// slot has each position's token, in the 32 bits of its row.
+struct NgramEmbed {
+  NgramHash hash;
+  std::vector<Weight> table;  // its consecutive parts
+  int slot = 0;
+  Value out;
+};
+
 // out = the parts' weight * in + bias, side by side, + residual. With a residual, `out` takes over its buffer.
 struct Linear {
   Input in;
@@ -120,6 +147,32 @@ struct Combination {
 
 struct Combine : Combination {
   Value in;
+  Value out;
+};
+
+// The next three ops are for a model with several residual streams (hyper-connections), which lie side by side.
+
+// out = the mean over the streams of in * sigmoid(gates)
+struct MixStreams {
+  Value in;
+  Value gates;  // as wide as `in`
+  Value out;
+};
+
+// Stream s of out = in * gain * sigmoid(gates[s]) + residual. Without gates each stream takes `in` as it is. With a
+// residual, `out` takes over its buffer.
+struct SpreadStreams {
+  Value in;
+  std::optional<Value> gates;
+  float gain = 1;
+  std::optional<Value> residual;
+  Value out;
+};
+
+// out[s] = sign(d) * sqrt(max(|d|, 1e-6)), where d = stream s of `first` . that of `second` / sqrt(a stream's width)
+struct MatchStreams {
+  Value first;
+  Value second;
   Value out;
 };
 
@@ -206,6 +259,43 @@ struct RopeAndStoreLatent {
   Value out;
 };
 
+// What chooses the blocks of sparse attention. A block is `block` positions from a multiple of that, and is complete
+// from its last position on.
+struct Indexer {
+  int heads = 0;  // of queries; there is one of keys
+  int size = 0;
+  int block = 0;
+  int slot = 0;  // F16. A block's last position has the block's key, and the others have their own.
+};
+
+// `in` has the query heads and then the token's key. A block's key is the mean of its tokens' keys, each rounded to
+// F16, which is then normalised, and rotated as at the block's first position. out = the queries, normalised and
+// rotated.
+struct StoreBlockKeys {
+  Value in;
+  Indexer indexer;
+  Norm query_norm;
+  Norm key_norm;
+  Rope rope;
+  Value out;
+};
+
+// A block scores the sum over the heads of max(0, query . the block's key). out = the numbers of the best complete
+// blocks as floats, in ascending order. A tie goes to the lower number. Until there are too many, it is 0, 1, 2 and so
+// on.
+struct SelectBlocks {
+  Value queries;
+  Indexer indexer;
+  Value out;
+};
+
+// Of the complete blocks a token sees only the chosen ones, even if that leaves out the token itself. It sees all
+// positions after them.
+struct ChosenBlocks {
+  Value numbers;  // a SelectBlocks' output
+  int block = 0;
+};
+
 // The last position that a token sees. Here and in Pool, each generated token is a run of its own.
 enum class Visibility {
   Causal,  // its own
@@ -225,6 +315,7 @@ struct Attention {
   Value out;
   std::vector<float> sinks;  // empty, or for each head one more score in its softmax, whose value is 0
   Visibility visibility = Visibility::Causal;
+  std::optional<ChosenBlocks> blocks;  // only for plain causal attention, with values in a slot of their own
 };
 
 // Each `order` consecutive columns are multiplied by the matrix H[i][j] = (-1)^popcount(i & j) / sqrt(order), which is
@@ -323,8 +414,9 @@ struct Sample {
   Value logits;
 };
 
-using Op = std::variant<Embed, Feed, Linear, GatedLinear, HeadLinear, Combine, Route, Experts, RopeAndStore,
-                        RopeAndStoreLatent, Attention, Hadamard, ShortConvolution, GatedDelta, SelectiveScan,
-                        SelectRows, Pool, Emit, Sample>;
+using Op =
+    std::variant<Embed, Feed, Linear, GatedLinear, HeadLinear, Combine, Route, Experts, RopeAndStore,
+                 RopeAndStoreLatent, Attention, Hadamard, ShortConvolution, GatedDelta, SelectiveScan, SelectRows, Pool,
+                 Emit, Sample, NgramEmbed, MixStreams, SpreadStreams, MatchStreams, StoreBlockKeys, SelectBlocks>;
 
 }  // namespace sluice

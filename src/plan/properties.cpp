@@ -16,6 +16,9 @@ OpProperties of(const Embed& op) {
   return {{}, Result::over(op.residual, op.out), Reach::Rows, {Use::LookedUp, {&op.table}}};
 }
 
+// Its table is neither placed nor repacked.
+OpProperties of(const NgramEmbed& op) { return {{}, Result::fresh(op.out), Reach::FillsCache, Matrices::none()}; }
+
 OpProperties of(const Feed& op) { return {{}, Result::fresh(op.out), Reach::Rows, Matrices::none()}; }
 
 OpProperties of(const Linear& op) {
@@ -40,6 +43,20 @@ OpProperties of(const Combine& op) {
   return {reads, Result::over(op.residual, op.out), Reach::Rows, Matrices::none()};
 }
 
+OpProperties of(const MixStreams& op) {
+  return {{op.in, op.gates}, Result::fresh(op.out), Reach::Rows, Matrices::none()};
+}
+
+OpProperties of(const SpreadStreams& op) {
+  OpProperties::Values reads{op.in};
+  if (op.gates) reads.push_back(*op.gates);
+  return {reads, Result::over(op.residual, op.out), Reach::Rows, Matrices::none()};
+}
+
+OpProperties of(const MatchStreams& op) {
+  return {{op.first, op.second}, Result::fresh(op.out), Reach::Rows, Matrices::none()};
+}
+
 OpProperties of(const Route& op) { return {{op.logits}, Result::fresh(op.out), Reach::Rows, Matrices::none()}; }
 
 OpProperties of(const Experts& op) {
@@ -56,9 +73,19 @@ OpProperties of(const RopeAndStoreLatent& op) {
   return {{op.queries, op.latent}, Result::fresh(op.out), Reach::FillsCache, Matrices::none()};
 }
 
+OpProperties of(const StoreBlockKeys& op) {
+  return {{op.in}, Result::fresh(op.out), Reach::FillsCache, Matrices::none()};
+}
+
+OpProperties of(const SelectBlocks& op) {
+  return {{op.queries}, Result::fresh(op.out), Reach::ReadsCache, Matrices::none()};
+}
+
 OpProperties of(const Attention& op) {
   const Reach reach = op.visibility == Visibility::Run ? Reach::WholeRun : Reach::ReadsCache;
-  return {{op.queries}, Result::fresh(op.out), reach, Matrices::none()};
+  OpProperties::Values reads{op.queries};
+  if (op.blocks) reads.push_back(op.blocks->numbers);
+  return {reads, Result::fresh(op.out), reach, Matrices::none()};
 }
 
 OpProperties of(const Hadamard& op) { return {{op.in}, Result::fresh(op.out), Reach::Rows, Matrices::none()}; }

@@ -87,6 +87,7 @@ std::vector<float> decoded(const Weight& weight) {
 class ReferenceBlocks : public ::testing::Test {
  protected:
   static constexpr const char* kPath = "../shared/oracle/quants.gguf";
+  static constexpr uint32_t kLastType = 40;  // that the file has
 
   void SetUp() override {
     if (!std::filesystem::exists(kPath)) GTEST_SKIP() << kPath << " is absent";
@@ -96,7 +97,7 @@ class ReferenceBlocks : public ::testing::Test {
 TEST_F(ReferenceBlocks, DecodeExactly) {
   const Checkpoint file = Checkpoint::open(kPath);
   for (const FormatTraits& format : all_formats()) {
-    if (format.format == Format::F32 || format.format == Format::F16) continue;
+    if (format.format == Format::F32 || format.format == Format::F16 || format.gguf_type > kLastType) continue;
     const std::string name(format.name);
     EXPECT_EQ(file.weight(name + ".q").format, format.format);
     EXPECT_EQ(decoded(file.weight(name + ".q")), decoded(file.weight(name + ".f32"))) << name;

@@ -83,6 +83,11 @@ void round_for_cache(Row& row, Format format) {
   }
 }
 
+bool is_chosen(int key, int position, int block, const Row& numbers) {
+  const int number = key / block;
+  return (number + 1) * block > position + 1 || std::ranges::count(numbers, number, &Estimate::value) > 0;
+}
+
 }  // namespace
 
 void Interpreter::rotate(const Rope& rope, int position, std::span<Estimate> head) const {
@@ -171,6 +176,7 @@ Row Interpreter::evaluate(const Attention& op, Place place) {
   const int last = op.visibility == Visibility::Run ? length(place.sequence) - 1 : place.position;
   std::vector<const Stored*> seen;
   for (int key = op.window > 0 ? std::max(0, place.position - op.window + 1) : 0; key <= last; ++key) {
+    if (op.blocks && !is_chosen(key, place.position, op.blocks->block, value(op.blocks->numbers, place))) continue;
     seen.push_back(&stored(op.keys.slot, {place.sequence, key}));
   }
   const Row& queries = value(op.queries, place);
@@ -209,6 +215,9 @@ Row Interpreter::evaluate(const Attention& op, Place place) {
     }
     for (const Estimate& x : mixed) out.push_back(rounded(x, value_precision));
   }
+  if (!op.blocks) return out;
+  // If a device may choose other blocks, nothing is known of the result.
+  for (Estimate& x : out) x.spread += value(op.blocks->numbers, place).front().spread;
   return out;
 }
 

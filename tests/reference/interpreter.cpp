@@ -47,6 +47,7 @@ Interpreter::Interpreter(const Plan& plan, Rounding rounding, std::vector<std::v
     if (const std::optional<Value> written = properties(op).result.value) writers_[written->id] = &op;
     if (const auto* store = std::get_if<RopeAndStore>(&op); store != nullptr && store->stores)
       storers_[store->keys.slot] = &op;
+    if (const auto* store = std::get_if<StoreBlockKeys>(&op)) storers_[store->indexer.slot] = &op;
     if (const auto* store = std::get_if<RopeAndStoreLatent>(&op)) storers_[store->keys.slot] = &op;
   }
 }

@@ -57,6 +57,12 @@ class Interpreter {
   Row evaluate(const ShortConvolution& op, Place place);
   Row evaluate(const GatedDelta& op, Place place);
   Row evaluate(const SelectiveScan& op, Place place);
+  Row evaluate(const NgramEmbed& op, Place place);
+  Row evaluate(const MixStreams& op, Place place);
+  Row evaluate(const SpreadStreams& op, Place place);
+  Row evaluate(const MatchStreams& op, Place place);
+  Row evaluate(const StoreBlockKeys& op, Place place);
+  Row evaluate(const SelectBlocks& op, Place place);
   Row evaluate(const Hadamard& op, Place place);
   Row evaluate(const Pool& op, Place place);
   Row evaluate(const SelectRows& op, Place place) { return value(op.in, place); }
@@ -74,6 +80,7 @@ class Interpreter {
   Row rotated_heads(const RopeAndStore& op, const std::optional<Norm>& norm, int first, int count, Place place);
   void rotate(const Rope& rope, int position, std::span<Estimate> head) const;
   const Stored& stored(int key_slot, Place place);
+  const Row& block_key(const Indexer& indexer, int sequence, int block);
 
   const Plan& plan_;
   Rounding rounding_;

@@ -43,6 +43,9 @@ BlockShape block_shape(Format format) {
     case Format::NVFP4: return {0, 5.9F, 0};
     case Format::TQ1_0: return {52, 0.82F, 0};
     case Format::TQ2_0: return {64, 1.2F, 0};
+    case Format::Q1_0: return {0, 1, 0};
+    case Format::Q2_0: return {0, 1.2F, 0};
+    case Format::F8_E4M3:
     case Format::F32:
     case Format::F16:
     case Format::BF16: break;
@@ -51,6 +54,12 @@ BlockShape block_shape(Format format) {
 }
 
 void put(std::byte* to, uint16_t bits) { std::memcpy(to, &bits, sizeof bits); }
+
+std::byte nearest_e4m3(float value) {
+  uint8_t code = 0;
+  while (code < 0x7e && e4m3_to_float(code) + e4m3_to_float(code + 1) < 2 * std::abs(value)) ++code;
+  return static_cast<std::byte>(value < 0 ? code | 0x80 : code);
+}
 
 }  // namespace
 
@@ -101,6 +110,10 @@ Weight RandomWeights::from_values(Format format, int64_t columns, std::span<cons
   const std::span<std::byte> bytes = allocate(weight);
   if (format == Format::F32) {
     std::memcpy(bytes.data(), values.data(), bytes.size());
+    return weight;
+  }
+  if (format == Format::F8_E4M3) {
+    std::ranges::transform(values, bytes.begin(), nearest_e4m3);
     return weight;
   }
   for (size_t i = 0; i < values.size(); ++i) {

@@ -23,7 +23,7 @@ class RandomWeights {
 
   // Any valid blocks, scaled so that an input of deviation 1 gives an output of about `gain`.
   Weight matrix(Format format, int64_t rows, int64_t columns, float gain = 1);
-  // `format` is F32, F16 or BF16.
+  // `format` is F32, F16, BF16 or F8_E4M3.
   Weight from_values(Format format, int64_t columns, std::span<const float> values);
   Weight table(int64_t rows, int64_t columns, float deviation = 1);
   Weight identity(Format format, int64_t size);

@@ -2,6 +2,7 @@
 // results are merged in order. So a query has the same bits whether one thread does it all or many share its segments.
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 
@@ -63,6 +64,26 @@ int first_visible(const Attention& op, int position) {
 
 int last_visible(const Context& context, const Attention& op, const FlatRow& token) {
   return op.visibility == Visibility::Run ? token.position + context.run_around(token).after : token.position;
+}
+
+// A bit for each position of the page that begins at `page`, set if the row's chosen blocks let it see that position.
+uint64_t chosen_in_page(const Context& context, const ChosenBlocks& blocks, int64_t row, int page) {
+  const auto bits = [page](int begin, int end) {
+    const int count = std::min(end, page + kPageTokens) - std::max(begin, page);
+    return count > 0 ? ~uint64_t{0} >> (kPageTokens - count) << std::max(begin - page, 0) : 0;
+  };
+  const int end = context.token(blocks.numbers, row).position + 1;
+  const int size = blocks.block;
+  const float* first = context[blocks.numbers][row];
+  const float* last = first + std::min(context.plan[blocks.numbers].width, end / size);
+  const int first_block = page / size;
+  uint64_t chosen = bits(round_down(end, size), end);
+  for (const float* at = std::lower_bound(first, last, static_cast<float>(first_block)); at < last; ++at) {
+    const int begin = static_cast<int>(*at) * size;
+    if (begin >= page + kPageTokens) break;
+    chosen |= bits(begin, begin + size);
+  }
+  return chosen;
 }
 
 }  // namespace
@@ -144,6 +165,20 @@ class FlashAttention::Worker {
     }
   }
 
+  // Finds what each query sees of the page. Returns whether any sees something.
+  bool narrow_to_chosen(int page, std::span<uint64_t> chosen, HeadPage::Visit& visit) const {
+    uint64_t any = 0;
+    for (int query = 0; query < block_.queries; ++query) {
+      const int64_t line = block_.first + query;
+      const bool is_new_row = query == 0 || line % ratio_ == 0;
+      chosen[query] = is_new_row ? chosen_in_page(context_, *op_.blocks, line / ratio_, page) : chosen[query - 1];
+      any |= chosen[query];
+    }
+    visit.begin = std::countr_zero(any);
+    visit.end = kPageTokens - std::countl_zero(any);
+    return any != 0;
+  }
+
   void attend(int segment, const Partials& partials) const {
     const Kernels& kernels = context_.kernels;
     const Run& run = *token(0).run;
@@ -161,13 +196,18 @@ class FlashAttention::Worker {
 
     partials.clear(block_.queries);
     for (int page = std::max(start, round_down(block_.begin, kPageTokens)); page < stop; page += kPageTokens) {
-      const HeadPage::Visit visit{kernels, block_.queries, std::max(block_.begin - page, 0),
-                                  std::min(stop - page, kPageTokens), spare_};
+      HeadPage::Visit visit{kernels, block_.queries, std::max(block_.begin - page, 0),
+                            std::min(stop - page, kPageTokens), spare_};
+      std::array<uint64_t, kBlockQueries> chosen;
+      if (op_.blocks && !narrow_to_chosen(page, chosen, visit)) continue;
       HeadPage values = context_.page(op_.values, run, page, head_);
       const HeadPage keys =
           context_.page(op_.keys, run, page, head_).unpacked(kernels, key_room, HeadPage::Holds::Keys);
       keys.score(visit, queries_, scores_, values);
       for (int query = 0; query < block_.queries; ++query) {
+        for (int key = 0; op_.blocks && key < kPageTokens; ++key) {
+          if ((chosen[query] >> key & 1) == 0) scores_[query][key] = -std::numeric_limits<float>::infinity();
+        }
         const float shrink = kernels.weigh_page(scores_[query], begins[query] - page, ends[query] - page, op_.softcap,
                                                 partials.softmax(query));
         if (shrink != 1) partials.shrink(query, shrink);

@@ -25,6 +25,12 @@ class HeadPage {
 
   static int64_t bytes(Format format, int width);
 
+  // For a slot that its ops lay out themselves.
+  template <class T>
+  T* elements() const {
+    return reinterpret_cast<T*>(data_);
+  }
+
   // `row` is padded with zeros to a multiple of 16.
   void store_key(const Kernels& kernels, int position, const float* row) const;
   void store_value(const Kernels& kernels, int position, const float* row) const;

@@ -36,7 +36,8 @@ struct QuantizedSpan {
 // One column of an unquantized panel.
 template <Format kStored>
 struct FloatTile {
-  using Block = std::conditional_t<kStored == Format::F32, float, uint16_t>;
+  using Block = std::conditional_t<kStored == Format::F32, float,
+                                   std::conditional_t<kStored == Format::F8_E4M3, int8_t, uint16_t>>;
   static constexpr Format kFormat = kStored;
   static constexpr int kColumns = 1;
   Lanes<Block> values;
@@ -222,6 +223,21 @@ struct TritTile {
   }
 };
 
+// Q1_0: bit q of a span's bytes is quad q.
+struct SignTile {
+  using Block = blocks::Q1_0;
+  static constexpr int kColumns = Block::kWeights, kBits = Block::kBits, kZero = Block::kZero;
+  OneScale scales;
+  std::array<Lanes<uint32_t>, kColumns / kSpan> spans;
+
+  void set(int row, const Block& block) {
+    const auto quads = std::bit_cast<std::array<uint32_t, kColumns / kQuad>>(codes_of(block));
+    for (auto& span : spans) span[row] = 0;
+    for (int quad = 0; quad < kColumns / kQuad; ++quad) spans[quad / 8][row] |= quads[quad] >> 1 << quad % 8;
+    scales.set(row, block);
+  }
+};
+
 // A byte of each entry's index, four to a word; a plane for each further bit; and the signs. Those are a word for each
 // span, in which byte i has column i of every quad. The IQ1 formats have instead a plane of the lowered entries.
 template <class StoredBlock>
@@ -292,6 +308,9 @@ constexpr auto visit_tile(Format format, const Visitor& visit) {
     case Format::NVFP4: return visit(type_identity<LevelTile<blocks::NVFP4, Float8Scales<blocks::NVFP4>>>{});
     case Format::TQ1_0: return visit(type_identity<TritTile>{});
     case Format::TQ2_0: return visit(type_identity<QuantizedTile<blocks::TQ2_0, OneScale>>{});
+    case Format::Q1_0: return visit(type_identity<SignTile>{});
+    case Format::Q2_0: return visit(type_identity<QuantizedTile<blocks::Q2_0, OneScale>>{});
+    case Format::F8_E4M3: return visit(type_identity<FloatTile<Format::F8_E4M3>>{});
   }
   return visit(type_identity<FloatTile<Format::F32>>{});
 }

@@ -2,10 +2,12 @@
 
 // What the ops share. An op that needs memory of its own is a class that takes it from a Carver when it is made.
 
+#include <map>
 #include <span>
 #include <vector>
 
 #include "backend/common/host_half.h"
+#include "backend/common/ngram_table.h"
 #include "backend/cpu/cache.h"
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/product.h"
@@ -67,6 +69,9 @@ void run(const Context& context, const SelectRows& select);
 void run(const Context& context, const Pool& op);
 void run(const Context& context, const Combine& op);
 void run(const Context& context, const Hadamard& op);
+void run(const Context& context, const MixStreams& op);
+void run(const Context& context, const SpreadStreams& op);
+void run(const Context& context, const MatchStreams& op);
 
 // The Hadamard op on one row, in place. Order 0 does nothing.
 void transform_hadamard(std::span<float> row, int order);
@@ -78,6 +83,16 @@ class Lookups {
 
  private:
   Rows scratch_;  // a row a thread, for what is added to a residual
+};
+
+class Ngrams {
+ public:
+  Ngrams(const Capacity& capacity, Carver& carver);
+  void run(const Context& context, const NgramEmbed& op) const;
+
+ private:
+  std::map<int, NgramTable> tables_;  // by slot
+  Ngram* ngrams_;
 };
 
 class Ports {
@@ -174,6 +189,17 @@ class Rotations {
   const Table* find(const Rope& rope) const;
 
   std::vector<Table> tables_;
+};
+
+class BlockIndex {
+ public:
+  BlockIndex(const Capacity& capacity, Carver& carver);
+  void run(const Context& context, const StoreBlockKeys& op) const;
+  void run(const Context& context, const SelectBlocks& op) const;
+
+ private:
+  Rows scores_;  // of every block, for as many tokens as there are threads
+  Rows ranked_;  // a row a thread
 };
 
 class FlashAttention {

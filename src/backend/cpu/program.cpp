@@ -22,10 +22,12 @@ struct Place {
 struct Workspace {
   Workspace(const Capacity& capacity, Carver&& carver)
       : lookups(capacity, carver),
+        ngrams(capacity, carver),
         products(capacity, carver),
         router(capacity, carver),
         mixture(capacity, carver),
         rotations(capacity, carver),
+        block_index(capacity, carver),
         attention(capacity, carver),
         recurrences(capacity, carver),
         ports(capacity, carver),
@@ -52,10 +54,12 @@ struct Workspace {
   }
 
   Lookups lookups;
+  Ngrams ngrams;
   Products products;
   Router router;
   Mixture mixture;
   Rotations rotations;
+  BlockIndex block_index;
   FlashAttention attention;
   Recurrences recurrences;
   Ports ports;
@@ -139,6 +143,12 @@ class CpuProgram final : public HostHalf {
         [&](const ShortConvolution& op) { workspace_.recurrences.run(context, op); },
         [&](const GatedDelta& op) { workspace_.recurrences.run(context, op); },
         [&](const SelectiveScan& op) { workspace_.recurrences.run(context, op); },
+        [&](const NgramEmbed& op) { workspace_.ngrams.run(context, op); },
+        [&](const StoreBlockKeys& op) { workspace_.block_index.run(context, op); },
+        [&](const SelectBlocks& op) { workspace_.block_index.run(context, op); },
+        [&](const MixStreams& op) { run(context, op); },
+        [&](const SpreadStreams& op) { run(context, op); },
+        [&](const MatchStreams& op) { run(context, op); },
         [&](const Hadamard& op) { run(context, op); },
         [&](const Pool& op) { run(context, op); },
         [&](const SelectRows& op) { run(context, op); },

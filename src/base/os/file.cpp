@@ -79,6 +79,10 @@ size_t File::read_at(uint64_t offset, std::span<std::byte> bytes) const {
   return done;
 }
 
+void File::read_ahead(uint64_t offset, size_t bytes) const {
+  posix_fadvise(descriptor_.number(), static_cast<off_t>(offset), static_cast<off_t>(bytes), POSIX_FADV_WILLNEED);
+}
+
 void File::write_at(uint64_t offset, std::span<const std::byte> bytes) {
   for (size_t done = 0; done < bytes.size();) {
     const auto at = static_cast<off_t>(offset + done);

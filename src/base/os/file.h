@@ -40,6 +40,8 @@ class File {
 
   // Returns how many bytes it read, which is fewer than asked only at the file's end.
   size_t read_at(uint64_t offset, std::span<std::byte> bytes) const;
+  // Starts to fetch these bytes from the disk, and does not wait for them.
+  void read_ahead(uint64_t offset, size_t bytes) const;
   void write_at(uint64_t offset, std::span<const std::byte> bytes);
   void resize(uint64_t size);
   // Returns once what was written is on the disk.

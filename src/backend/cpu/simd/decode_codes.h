@@ -52,6 +52,11 @@ template <class S>
   return (even >> 8 & kEvenBytes) | (odd & ~kEvenBytes);
 }
 
+template <class S>
+[[gnu::always_inline]] inline typename S::Words decode_quad(const SignTile& tile, unsigned span, int quad, int lane) {
+  return (load<typename S::Words>(&tile.spans[span][lane]) >> quad & kEachByte) << 1;
+}
+
 // The codebook as quads of codes, before signs and shifts.
 template <class Block>
 alignas(64) inline constexpr auto kCodebookQuads = [] {

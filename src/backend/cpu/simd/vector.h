@@ -62,6 +62,15 @@ template <class S, Format kFormat>
     return load<typename S::Floats>(&tile.values[lane]);
   } else if constexpr (kFormat == Format::F16) {
     return S::load_f16(&tile.values[lane]);
+  } else if constexpr (kFormat == Format::F8_E4M3) {
+    using Words = typename S::Words;
+    const auto byte = S::widen(&tile.values[lane]);
+    const auto magnitude = byte & 0x7f;
+    // Subnormal F32s are slow, so the subnormal codes are converted as integers.
+    const auto small = reinterpret_cast<Words>(to_floats<S>(magnitude) * 0x1p-9F);
+    const Words finite = magnitude < 8 ? small : reinterpret_cast<Words>((magnitude << 20) + (120 << 23));
+    const auto nan = reinterpret_cast<Words>(magnitude == 0x7f) >> 1;
+    return reinterpret_cast<typename S::Floats>(finite | nan | (reinterpret_cast<Words>(byte) & 0x80000000));
   } else {
     return reinterpret_cast<typename S::Floats>(S::widen(&tile.values[lane]) << 16);
   }

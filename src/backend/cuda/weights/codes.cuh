@@ -188,6 +188,29 @@ struct LevelCodes : Codes<4> {
   static constexpr uint32_t kMagnitudes = magnitudes(kFirst);
 };
 
+// Q1_0: a bit that is set for -1, and that a shift makes the sign of an F16.
+struct SignCodes {
+  static constexpr int kBytes = 32 * 4, kSharedBytes = 0;
+
+  uint32_t negatives;
+
+  static constexpr SlabPlace place(unsigned lane) { return {lane * 4}; }
+
+  SLUICE_DEVICE static SignCodes read(const std::byte* tile, const SlabPlace& place) {
+    return {load<uint32_t>(tile + place.codes)};
+  }
+
+  SLUICE_DEVICE void write(std::byte* tile, const SlabPlace& place) const { store(tile + place.codes, negatives); }
+
+  SLUICE_DEVICE half2 pair(int step, int index, int /*zero*/) const {
+    return bits_as<half2>(mask_into(negatives << (4 * step + index), 0x80008000, 0x3c003c00));
+  }
+
+  SLUICE_DEVICE void set(int step, int index, uint32_t first, uint32_t second) {
+    negatives |= ((first == 0 ? 0x8000U : 0) | (second == 0 ? 0x80000000U : 0)) >> (4 * step + index);
+  }
+};
+
 // TQ1_0: fifteen pairs as the base-3 digits of three pairs of bytes, and the last pair in a nibble.
 struct TritCodes {
   static constexpr int kBytes = 32 * 6, kSharedBytes = 2;

@@ -26,9 +26,10 @@ struct TileGeometry {
   constexpr int bytes(int slabs) const { return slabs * slab_bytes + slabs / kSpanSlabs * header_bytes; }
 };
 
-// Tensor cores take F16, so F32 and BF16 matrices become F16 at load, scaled by a power of two to suit its range.
+// Tensor cores take F16, so other floating-point matrices become F16 at load, scaled by a power of two to suit its
+// range.
 constexpr Format tiled_format(Format stored) {
-  return stored == Format::F32 || stored == Format::BF16 ? Format::F16 : stored;
+  return stored == Format::F32 || stored == Format::BF16 || stored == Format::F8_E4M3 ? Format::F16 : stored;
 }
 
 TileGeometry tile_geometry(Format tiled);

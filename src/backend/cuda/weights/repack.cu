@@ -12,6 +12,7 @@ SLUICE_DEVICE void repack_slab(std::type_identity<HalfSlab>, const RepackArgs& a
     const std::byte* from = rows + row * args.row_bytes;
     if (args.format == Format::F32) return load<float>(from + column * 4) * args.scale;
     if (args.format == Format::BF16) return __bfloat162float(load<bfloat16>(from + column * 2)) * args.scale;
+    if (args.format == Format::F8_E4M3) return e4m3_to_float(load<uint8_t>(from + column));
     return __half2float(load<half>(from + column * 2));
   };
   for (int step = 0; step < kSteps; ++step) {

@@ -100,6 +100,21 @@ struct BlockScales {
   SLUICE_DEVICE PlainFactor scale(int step) const { return {bits_as<half2>(step < 2 ? scales.x : scales.y)}; }
 };
 
+// Q1_0, Q2_0: one scale for the slab.
+struct SlabScale {
+  static constexpr int kBytes = 4, kHeaderBytes = 0;
+  static constexpr bool kHasOffset = false;
+  uint32_t both;
+
+  SLUICE_DEVICE static SlabScale read(const std::byte* /*header*/, const std::byte* own) {
+    return {load<uint32_t>(own)};
+  }
+  SLUICE_DEVICE static void write(std::byte* /*header*/, std::byte* own, auto blocks, int /*slab*/) {
+    store(own, both_d(blocks));
+  }
+  SLUICE_DEVICE PlainFactor scale(int /*step*/) const { return {bits_as<half2>(both)}; }
+};
+
 // Q4_1, Q5_1: a scale and an offset for every 32 columns.
 struct BlockScalesAndOffsets {
   static constexpr int kBytes = 16, kHeaderBytes = 0;

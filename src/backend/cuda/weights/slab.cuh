@@ -43,9 +43,10 @@ struct QuantizedSlab {
   static constexpr TileGeometry kGeometry{.slab_bytes = SlabCodes::kBytes + 8 * kRowBytes,
                                           .header_bytes = 8 * Scales::kHeaderBytes,
                                           .codebook_bytes = blocks::HasCodebook<Block> ? kCodebookBytes : 0};
-  // People choose a format to fit their card.
+  // People choose a format to fit their card. Only Q1_0, whose scale is in both of a block's slabs, grows further.
+  static constexpr double kMostGrowth = std::is_same_v<Block, blocks::Q1_0> ? 1.12 : 1.05;
   static_assert(kGeometry.bytes(kSpanSlabs) * Block::kWeights <=
-                1.05 * kTileRows * kSpanSlabs * kSlabColumns * sizeof(Block));
+                kMostGrowth * kTileRows * kSpanSlabs * kSlabColumns * sizeof(Block));
   SlabCodes codes;
   Scales scales;
 
@@ -125,6 +126,7 @@ __host__ __device__ __forceinline__ void with_slab_type(Format format, Visitor v
   switch (format) {
     case Format::F32:
     case Format::BF16:
+    case Format::F8_E4M3:
     case Format::F16: return visit(type_identity<HalfSlab>{});
     case Format::Q4_0: return visit(type_identity<QuantizedSlab<blocks::Q4_0, BlockScales>>{});
     case Format::Q5_0: return visit(type_identity<QuantizedSlab<blocks::Q5_0, BlockScales>>{});
@@ -149,6 +151,8 @@ __host__ __device__ __forceinline__ void with_slab_type(Format format, Visitor v
     case Format::NVFP4: return visit(type_identity<LevelSlab<blocks::NVFP4, Float8Scales<blocks::NVFP4>>>{});
     case Format::TQ1_0: return visit(type_identity<QuantizedSlab<blocks::TQ1_0, SpanScales, TritCodes>>{});
     case Format::TQ2_0: return visit(type_identity<QuantizedSlab<blocks::TQ2_0, SpanScales>>{});
+    case Format::Q1_0: return visit(type_identity<QuantizedSlab<blocks::Q1_0, SlabScale, SignCodes>>{});
+    case Format::Q2_0: return visit(type_identity<QuantizedSlab<blocks::Q2_0, SlabScale>>{});
   }
 }
 

@@ -51,7 +51,7 @@ void WeightStore::add_part(Matrix& matrix, std::span<const Weight> weights, int 
   const Offloaded::Homes homes =
       residence_ != nullptr ? offloaded_.add_part(matrix, *residence_) : Offloaded::Homes{part.tiles};
   if (!uploader_) return;
-  if (part.format != like.format) {
+  if (part.format != like.format && like.format != Format::F8_E4M3) {  // F16 holds that one as it is
     float largest = 0;
     for (const Weight& weight : weights) largest = std::max(largest, uploader_->largest_magnitude(weight));
     part.scale = 1 / scale_for_f16(largest);

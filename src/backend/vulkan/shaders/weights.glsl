@@ -10,7 +10,8 @@ layout(constant_id = 7) const uint kShorts = 0;
 layout(constant_id = 8) const uint kGroup = 0;  // or kAnyGroup
 layout(constant_id = 9) const uint kTableWords = 0;
 
-const uint kF32 = 0, kF16 = 1, kBF16 = 2, kEven = 3, kLevels = 4, kBookOf4 = 5, kBookOf8 = 6, kTernaryBook = 7;
+const uint kF32 = 0, kF16 = 1, kBF16 = 2, kEven = 3, kLevels = 4, kBookOf4 = 5, kBookOf8 = 6, kTernaryBook = 7,
+           kF8 = 8;
 const uint kUnscaled = 0, kPerGroup = 1, kHalf = 2, kBrainFloat = 3, kTwoSigned = 4, kScaleAndMin = 5,
            kTwoScalesAndMins = 6, kTwoFp8 = 7, kOddInShort = 8, kOddInWord = 9;
 
@@ -101,6 +102,7 @@ vec4 scales_of(Unit unit, uint row) {
 // Four codes, a byte each.
 uint codes_of(Unit unit, uint four) {
   if (kBits == 8) return unit.quads[four / 4][four % 4];
+  if (kBits == 1) return (unit.words.x >> four & 0x01010101u) << 1;
   const uint pairs = unit.words[four / 4] >> four % 4 * 2 & 0x03030303u;
   if (kBits == 2) return pairs;
   if (kBits == 3) return pairs | (unit.words.z >> four & 0x01010101u) << 2;
@@ -136,6 +138,15 @@ vec4 book_levels(Unit unit, uint row, uint four) {
 
 vec4 widened(uvec4 quad, uint four) {
   if (kCodes == kF32) return uintBitsToFloat(quad);
+  if (kCodes == kF8) {
+    // A device may flush subnormal F16s, so the subnormal codes are converted as integers.
+    const uvec4 bytes = uvec4(quad[four % 4]) >> uvec4(0, 8, 16, 24);
+    const uvec4 magnitudes = bytes & 127;
+    const vec4 finite = mix(uintBitsToFloat((magnitudes << 20) + (120 << 23)), vec4(magnitudes) * (1.0 / 512),
+                            lessThan(magnitudes, uvec4(8)));
+    const uvec4 nans = (magnitudes + 1 >> 7) * 0x7fc00000u;
+    return uintBitsToFloat(floatBitsToUint(finite) | nans | bytes >> 7 << 31);
+  }
   const uvec2 bits = four % 2 == 0 ? quad.xy : quad.zw;
   return kCodes == kF16 ? from_halves(bits) : from_brain_floats(bits);
 }

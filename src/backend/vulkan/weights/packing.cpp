@@ -29,6 +29,9 @@ concept HasOffset = requires(Block block) {
 };
 
 template <class Block>
+constexpr int kStoredBits = std::is_same_v<Block, blocks::Q1_0> ? 1 : Block::kBits;
+
+template <class Block>
 constexpr Packing book_packing() {
   Packing packing{.codes = Block::kWidth == 4 ? Codes::BookOf4 : Codes::BookOf8,
                   .bits = std::countr_zero(static_cast<unsigned>(1 / Block::kUnit)),
@@ -50,7 +53,7 @@ template <class Block>
 constexpr Scales scales_of() {
   if (std::is_same_v<Block, blocks::MXFP4>) return Scales::BrainFloat;
   if (std::is_same_v<Block, blocks::NVFP4>) return Scales::TwoFp8;
-  if (HasOffset<Block> || std::is_base_of_v<blocks::Ternary, Block>) return Scales::PerGroup;
+  if (HasOffset<Block> || std::is_base_of_v<blocks::WholeScale, Block>) return Scales::PerGroup;
   if (HasMins<Block>) return Block::kGroup == kUnitColumns ? Scales::ScaleAndMin : Scales::TwoScalesAndMins;
   return Block::kWeights == kUnitColumns ? Scales::Half : Scales::TwoSigned;
 }
@@ -63,11 +66,11 @@ constexpr Packing block_packing() {
     constexpr Scales kScales = scales_of<Block>();
     constexpr bool kAlone = kScales == Scales::Half || kScales == Scales::BrainFloat || kScales == Scales::TwoFp8;
     return {.codes = blocks::HasLevels<Block> ? Codes::Levels : Codes::Even,
-            .bits = Block::kBits,
+            .bits = kStoredBits<Block>,
             .zero = Block::kZero,
             .scales = kScales,
             .quads = Block::kBits / 4,
-            .words = Block::kBits % 4,
+            .words = kStoredBits<Block> % 4,
             .shorts = kScales == Scales::PerGroup ? 0 : 1,
             .group = kAlone ? 0 : Block::kWeights,
             .table_words = blocks::HasLevels<Block> ? 16 : 0};
@@ -93,8 +96,9 @@ void put_codes(const Block& block, int first, Unit& unit) {
   uint32_t* words = unit.words.data();
   if constexpr ((Block::kBits & 8) != 0) words = put_bits<8>(fours, 0, words);
   if constexpr ((Block::kBits & 4) != 0) words = put_bits<4>(fours, 0, words);
-  if constexpr ((Block::kBits & 2) != 0) words = put_bits<2>(fours, Block::kBits & 4, words);
+  if constexpr ((kStoredBits<Block> & 2) != 0) words = put_bits<2>(fours, Block::kBits & 4, words);
   if constexpr ((Block::kBits & 1) != 0) put_bits<1>(fours, Block::kBits & 6, words);
+  if constexpr (kStoredBits<Block> == 1) put_bits<1>(fours, 1, words);
 }
 
 template <class Block>
@@ -232,6 +236,9 @@ Packer packer_of(Format format) {
     case Format::NVFP4: return kPacker<blocks::NVFP4>;
     case Format::TQ1_0: return kPacker<blocks::TQ1_0>;
     case Format::TQ2_0: return kPacker<blocks::TQ2_0>;
+    case Format::Q1_0: return kPacker<blocks::Q1_0>;
+    case Format::Q2_0: return kPacker<blocks::Q2_0>;
+    case Format::F8_E4M3: return {{.codes = Codes::F8, .quads = 2}};
   }
   return {{.codes = Codes::F32, .quads = 8}};
 }

@@ -18,7 +18,7 @@ constexpr int kTileRows = 8;
 constexpr int kUnitColumns = 32;
 
 struct Packing {
-  enum class Codes { F32, F16, BF16, Even, Levels, BookOf4, BookOf8, TernaryBook };
+  enum class Codes { F32, F16, BF16, Even, Levels, BookOf4, BookOf8, TernaryBook, F8 };
   enum class Scales {
     None,
     PerGroup,    // the group's word is an F16 scale and an F16 offset
@@ -34,7 +34,7 @@ struct Packing {
   };
 
   Codes codes = Codes::F32;
-  int bits = 0;  // of a code; for a codebook, of the fraction in its levels
+  int bits = 0;  // of a code, of which a lone one is the second; for a codebook, of the fraction in its levels
   int zero = 0;
   Scales scales = Scales::None;
   int quads = 0;
