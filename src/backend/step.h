@@ -54,6 +54,7 @@ struct Step {
   std::vector<Output> outputs;  // by ascending row; may be empty
   // A Draft step is Generated. It leaves states alone, and needs no pages for them.
   Pass::Kind pass = Pass::Kind::Text;
+  VocabularyGap gap;  // empty, or in a Draft step one of Plan::shortlists
 };
 
 struct OutputResult {
@@ -61,7 +62,7 @@ struct OutputResult {
   Status status = Status::Ok;
   Token token = 0;                // of a draw; 0 if it failed
   std::span<const float> logits;  // if kept: the model's own, before biases and penalties
-  std::span<const float> vector;  // if the plan does not generate
+  std::span<const float> vector;  // if the pass does not end in logits
 };
 
 // The part of that which a sampler writes.

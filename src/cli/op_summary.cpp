@@ -155,6 +155,13 @@ OpSummary summarise(const Plan& plan, const Op& op) {
           [](const Pool& pool) {
             return OpSummary{"pool", show(pool.kind)};
           },
+          [&](const BlockConvolution& convolution) {
+            return OpSummary{"convolution", fmt::format("{} taps, within a block",
+                                                        convolution.taps.size() / plan[convolution.in].width)};
+          },
+          [](const Candidates& candidates) {
+            return OpSummary{"candidates", fmt::format("best {}", candidates.count)};
+          },
           [](const SelectRows&) { return OpSummary{"select_rows"}; },
           [](const Feed& feed) {
             return OpSummary{"feed", fmt::format("port {}", feed.port)};

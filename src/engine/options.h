@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string>
 
 #include "backend/backend.h"
 #include "cache/digest.h"
@@ -25,8 +26,10 @@ struct DraftOptions {
   bool with_lookup = false;  // beside a model or a head, for where the reply copies
   // For benchmarks on random weights: the mean tokens that a round yields, whatever its drafts are.
   std::optional<double> synthetic_length;
+  std::string head_type;  // that was asked for, as --spec-type names it; empty: any
 
   int most_tokens() const { return source == Source::None ? 0 : max_tokens; }
+  bool wants_block_drafter() const { return head_type.starts_with("draft-dflash"); }
   bool uses_lookup() const { return source == Source::Lookup || (source != Source::None && with_lookup); }
 };
 

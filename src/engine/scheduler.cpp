@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/drafting/block_drafter.h"
 #include "engine/drafting/head_drafter.h"
 #include "engine/drafting/model_drafter.h"
 
@@ -10,10 +11,11 @@ namespace sluice {
 namespace {
 
 std::unique_ptr<Drafter> trained_drafter(Backend& backend, Program& program, Cache& cache, const Workload& model,
-                                         const Workload& draft_model, DraftOptions::Source source) {
-  if (source == DraftOptions::Source::Model) return std::make_unique<ModelDrafter>(backend, draft_model);
-  if (source == DraftOptions::Source::Head) return std::make_unique<HeadDrafter>(program, cache, model);
-  return nullptr;
+                                         const Workload& draft_model, const DraftOptions& options) {
+  if (options.source == DraftOptions::Source::Model) return std::make_unique<ModelDrafter>(backend, draft_model);
+  if (options.source != DraftOptions::Source::Head) return nullptr;
+  if (model.plan->blocks) return std::make_unique<BlockDrafter>(program, cache, model, options.max_tokens);
+  return std::make_unique<HeadDrafter>(program, cache, model, options);
 }
 
 std::shared_ptr<TieredCache> tiers_for(Program& program, const Workload& model, const EngineOptions& options,
@@ -36,7 +38,7 @@ Scheduler::Scheduler(Backend& backend, const Workload& model, const EngineOption
     : options_(options),
       program_(backend.compile(*model.plan, model.limits)),
       tiers_(tiers_for(*program_, model, options, std::move(kept))),
-      drafting_(trained_drafter(backend, *program_, cache_, model, draft_model, options.draft.source), options,
+      drafting_(trained_drafter(backend, *program_, cache_, model, draft_model, options.draft), options,
                 model.limits.sequences),
       roster_(model.limits.sequences, backend.device().roles_agree, *tiers_, drafting_, counters_),
       builder_(model, backend.device().roles_agree, cache_, roster_, drafting_) {}

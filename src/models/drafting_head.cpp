@@ -29,8 +29,6 @@ double likeness(const Weight& one, const Weight& other) {
   return sum / kSamples;
 }
 
-// Shapes do not tell two models of one size apart, but a head's file has a copy of its model's embeddings. Quantizing
-// or fine-tuning leaves their cosines near 1, and those of another training run are near 0.
 void require_made_for(Reader& model, Reader& head) {
   const std::string path = head.checkpoint().path().string();
   require(head.architecture() == model.architecture() && head.width() == model.width() &&
@@ -38,14 +36,20 @@ void require_made_for(Reader& model, Reader& head) {
           "the drafting head {} was made for another model: a {} of {} layers of {}, and not a {} of {} layers of {}",
           path, head.architecture(), head.layer_count(), head.width(), model.architecture(), model.layer_count(),
           model.width());
+  require_same_embeddings(model, head);
+}
+
+}  // namespace
+
+// Quantizing or fine-tuning leaves the cosines near 1, and those of another training run are near 0.
+void require_same_embeddings(Reader& model, Reader& head) {
   if (!head.top().has("token_embd")) return;
   const Weight ours = model.top().matrix("token_embd");
   const Weight theirs = head.top().matrix("token_embd");
   require(ours.rows == theirs.rows && ours.columns == theirs.columns && likeness(ours, theirs) > 0.5,
-          "the drafting head {} was made for another model: their token embeddings differ", path);
+          "the drafting head {} was made for another model: their token embeddings differ",
+          head.checkpoint().path().string());
 }
-
-}  // namespace
 
 bool has_prediction_layer(Reader& model) {
   const std::vector<Layer> layers = model.drafting_layers();

@@ -222,11 +222,11 @@ Weight Reader::take(const std::string& full_name) {
   return as_weight(found->second);
 }
 
-const Tensor* Reader::take_bytes(const std::string& full_name) {
+const Tensor* Reader::take_bytes(const std::string& full_name, std::string_view type) {
   const auto found = tensors().find(full_name);
   if (found == tensors().end()) return nullptr;
-  require(found->second.type == "U8", "weight {} is {}, but should be U8", found->second.source_name,
-          found->second.type);
+  require(found->second.type == type, "weight {} is {}, but should be {}", found->second.source_name,
+          found->second.type, type);
   used_tensors_.insert(full_name);
   return &found->second;
 }

@@ -150,7 +150,7 @@ class Reader {
   std::vector<Layer> drafting_layers();
   Layer layer(int index) { return {{*this, fmt::format("blk.{}.", index)}, index}; }
   Weight take(const std::string& full_name);
-  const Tensor* take_bytes(const std::string& full_name);
+  const Tensor* take_bytes(const std::string& full_name, std::string_view type = "U8");
 
   void require_all_used() const;
 

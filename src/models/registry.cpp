@@ -5,6 +5,7 @@
 
 #include "checkpoint/conversion.h"
 #include "checkpoint/printable.h"
+#include "models/block_drafter.h"
 #include "models/drafting_head.h"
 #include "models/family.h"
 #include "models/reader.h"
@@ -163,6 +164,13 @@ GenerationDefaults generation_defaults(const Checkpoint& checkpoint) {
 
 HeadPresence drafting_head_in(const Checkpoint& checkpoint) { return with_reader(checkpoint, head_presence); }
 
+std::string_view drafting_head_type(const Checkpoint& checkpoint) {
+  return with_reader(checkpoint, [](Reader& head) -> std::string_view {
+    if (head.architecture() != models::kBlockDrafter) return "draft-mtp";
+    return models::has_selector(head) ? "draft-dflash2" : "draft-dflash";
+  });
+}
+
 Plan build_plan(const Checkpoint& checkpoint, Format key_format, Format value_format, const EmbeddingOptions& embedding,
                 const Checkpoint* head) {
   return with_reader(checkpoint, [&](Reader& model) {
@@ -177,16 +185,19 @@ Plan build_plan(const Checkpoint& checkpoint, Format key_format, Format value_fo
             "sluice's {} only generates text, and does not pool it into vectors or scores", model.architecture());
 
     std::optional<Reader> apart;
-    if (head != nullptr) {
+    if (head != nullptr && head != &checkpoint) apart.emplace(open_reader(*head));
+    const bool drafts_blocks = apart && apart->architecture() == models::kBlockDrafter;
+    if (head != nullptr && !drafts_blocks) {
       require(model.family().runs_drafting_head, "sluice runs no drafting head for {} models", model.architecture());
-      if (head != &checkpoint) apart.emplace(open_reader(*head));
       model.set_head(apart ? &*apart : &model);
     }
 
     PlanBuilder plan(key_format, value_format);
     const Value result = model.family().forward(plan, model);
     model.require_all_used();
-    Plan done = model.embedding() ? std::move(plan).finish_with_vectors(result) : std::move(plan).finish(result);
+    Plan done = drafts_blocks       ? models::finish_with_block_drafter(std::move(plan), result, model, *apart)
+                : model.embedding() ? std::move(plan).finish_with_vectors(result)
+                                    : std::move(plan).finish(result);
     for (const MappedFile& file : checkpoint.files()) done.files.push_back(&file);
     if (!apart) return done;
     for (const MappedFile& file : head->files()) done.files.push_back(&file);

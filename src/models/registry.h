@@ -47,6 +47,8 @@ GenerationDefaults generation_defaults(const Checkpoint& checkpoint);
 // Whether a checkpoint has a drafting head that sluice runs.
 enum class HeadPresence { None, WithModel, Alone };
 HeadPresence drafting_head_in(const Checkpoint& checkpoint);
+// That head's name in --spec-type.
+std::string_view drafting_head_type(const Checkpoint& checkpoint);
 
 // The model's forward pass, with keys and values cached in the given formats. It reads only norms, biases and the few
 // matrices that it must transpose.

@@ -117,7 +117,6 @@ Value PlanBuilder::linear(Input in, std::vector<Projection> parts, LinearOptions
   return activates ? combine(out, {.activation = options.activation, .residual = options.residual}) : out;
 }
 
-// Where the cut would go through a block, the columns become F32.
 Weight PlanBuilder::columns_of(const Weight& weight, int64_t first, int64_t count) {
   // Two passes share one copy.
   if (const auto found = cut_weights_.find({weight.data, first}); found != cut_weights_.end()) return found->second;

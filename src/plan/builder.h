@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <vector>
@@ -69,7 +70,7 @@ class PlanBuilder {
 
   // Gives a rearranged weight bytes that live as long as the plan.
   Weight own(Weight weight, std::vector<std::byte> bytes);
-  // A copy of some of its columns.
+  // A copy of those columns. Where the cut would go through a block, they become F32.
   Weight columns_of(const Weight& weight, int64_t first, int64_t count);
   int width(Value value) const { return plan_[value].width; }
 
@@ -109,12 +110,21 @@ class PlanBuilder {
   Value gated_delta(Value qkv, Value gates, const DeltaHeads& heads, std::vector<float> decay_rates);
   Value selective_scan(Value in, Value steps, const ScanHeads& heads, std::vector<float> decay_rates,
                        std::vector<float> skips);
+  // Its `out` is set here.
+  Value block_convolution(BlockConvolution op);
+  Value candidates(Value logits, int count, std::optional<Value> extra = {});
   Value select_rows(Value in);
   Value pool(Value in, Pool::Kind kind);
 
   // The ops between these two calls are one of the model's layers.
   void begin_layer();
   void end_layer();
+  // For a drafter that reads a finished text pass. The ops that `add` appends go to the end of that layer, whose result
+  // it is given, or else to where the pass still has the rows of all tokens.
+  void extend_layer(int layer, const std::function<void(Value)>& add);
+  void insert_before_selection(const std::function<void()>& add);
+  // Lets Draft steps leave out rare tokens, if the vocabulary is large. `logits` is the result of a Linear of one part.
+  void allow_shortlists(Value logits);
 
   // Declares a port, for rows that one pass emits and another is fed.
   int port(int width);
@@ -137,6 +147,7 @@ class PlanBuilder {
   Plan checked_plan();
   Value add_value(int64_t width, ValueInfo::Rows rows);
   CacheView add_slot(const Heads& heads, Format format, Retention retention);
+  void move_ops(int first, int to);
   Queries add_rope(RopeAndStore op);
   void check_columns(const Weight& weight, Value in) const;
   void check_residual(const Weight& weight, int64_t width, std::optional<Value> residual) const;

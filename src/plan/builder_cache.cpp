@@ -172,8 +172,8 @@ Value PlanBuilder::attention(const Queries& queries, AttentionOptions options) {
           options.sinks.size(), heads.queries);
   const float scale = options.scale != 0 ? options.scale : 1 / std::sqrt(static_cast<float>(heads.size));
   const int window = plan_.pools[plan_.slots[cache.keys.slot].pool].window;
-  require(options.visibility == Visibility::Causal || (window == 0 && plan_[value].rows == ValueInfo::Rows::Tokens),
-          "bidirectional attention takes all of a step's tokens, and no window");
+  require(options.visibility == Visibility::Causal || plan_[value].rows == ValueInfo::Rows::Tokens,
+          "bidirectional attention takes all of a step's tokens");
   require(!options.blocks || (options.visibility == Visibility::Causal && window == 0 && options.softcap == 0 &&
                               options.sinks.empty() && cache.keys.slot != cache.values.slot),
           "attention to chosen blocks is causal, and has no window, cap, sinks or latent");

@@ -296,7 +296,8 @@ struct ChosenBlocks {
   int block = 0;
 };
 
-// The last position that a token sees. Here and in Pool, each generated token is a run of its own.
+// The last position that a token sees. A window starts from the token's own position in either case. Here and in Pool,
+// each token that the text pass generates is a run of its own.
 enum class Visibility {
   Causal,  // its own
   Run,     // the last of its run, which makes attention bidirectional
@@ -382,6 +383,27 @@ struct SelectiveScan {
   Value out;  // [heads * size]
 };
 
+// A convolution within a run, whose weights depend on the token. With `in` 0 before the run's first token,
+//   out[c] = the sum over t of (taps[t][c] + offsets[first_offset + (t * width + c) / group]) * `in`[c] t tokens before
+struct BlockConvolution {
+  Value in;
+  Value offsets;
+  int first_offset = 0;
+  int group = 1;            // columns that share an offset
+  std::vector<float> taps;  // [taps][width]
+  Value out;
+};
+
+// out = the indices of the `count` largest logits as floats, then those logits, and then `extra`. The largest is first,
+// and among equals the lowest index. Logits that are not finite still give indices in range.
+struct Candidates {
+  static constexpr int kMaxCount = 256;
+  Value logits;
+  int count = 0;
+  std::optional<Value> extra;
+  Value out;
+};
+
 // out = the rows of `in` that the step lists as outputs. Any op that fills no cache may run on those alone.
 struct SelectRows {
   Value in;
@@ -414,9 +436,9 @@ struct Sample {
   Value logits;
 };
 
-using Op =
-    std::variant<Embed, Feed, Linear, GatedLinear, HeadLinear, Combine, Route, Experts, RopeAndStore,
-                 RopeAndStoreLatent, Attention, Hadamard, ShortConvolution, GatedDelta, SelectiveScan, SelectRows, Pool,
-                 Emit, Sample, NgramEmbed, MixStreams, SpreadStreams, MatchStreams, StoreBlockKeys, SelectBlocks>;
+using Op = std::variant<Embed, Feed, Linear, GatedLinear, HeadLinear, Combine, Route, Experts, RopeAndStore,
+                        RopeAndStoreLatent, Attention, Hadamard, ShortConvolution, GatedDelta, SelectiveScan,
+                        SelectRows, Pool, Emit, Sample, NgramEmbed, MixStreams, SpreadStreams, MatchStreams,
+                        StoreBlockKeys, SelectBlocks, BlockConvolution, Candidates>;
 
 }  // namespace sluice

@@ -28,6 +28,11 @@ int Plan::output_width() const {
   return (*this)[generates() ? std::get<Sample>(ending).logits : std::get<Emit>(ending).in].width;
 }
 
+int Plan::vector_width(const Pass& pass) const {
+  const auto* emit = std::get_if<Emit>(&ops[pass.ops.end - 1]);
+  return emit != nullptr && ports[emit->port].to_host ? ports[emit->port].width : 0;
+}
+
 int Plan::vocabulary() const {
   return generates() ? output_width() : static_cast<int>(std::get<Embed>(ops.front()).table.rows);
 }

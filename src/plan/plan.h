@@ -1,10 +1,12 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "base/mapped_file.h"
+#include "plan/drafting.h"
 #include "plan/ops.h"
 #include "plan/retention.h"
 
@@ -45,7 +47,7 @@ struct OpRange {
 struct Pass {
   enum class Kind {
     Text,   // the model itself
-    Draft,  // a head that guesses the token after next, one row for each sequence
+    Draft,  // a head that guesses the token after next, one row for each sequence, or else Plan::blocks
   };
   Kind kind = Kind::Text;
   OpRange ops;
@@ -62,6 +64,8 @@ struct Plan {
   std::vector<CacheSlot> slots;
   // Slots with the same retention share page ids, and so one page table a sequence.
   std::vector<Retention> pools;
+  Shortlists shortlists;
+  std::optional<BlockDrafting> blocks;
   // Where the weights lie. A back end that has copied some may release their pages.
   std::vector<const MappedFile*> files;
   // The bytes of weights that the checkpoint has in another arrangement.
@@ -86,6 +90,8 @@ struct Plan {
   // Of those logits, or of that vector.
   int output_width() const;
   int vocabulary() const;
+  // Of the vectors that the pass gives the host; 0 if it ends in logits.
+  int vector_width(const Pass& pass) const;
 };
 
 }  // namespace sluice

@@ -107,6 +107,16 @@ OpProperties of(const Pool& op) {
       {op.in}, Result::fresh(op.out), op.kind == Pool::Kind::Last ? Reach::Rows : Reach::WholeRun, Matrices::none()};
 }
 
+OpProperties of(const BlockConvolution& op) {
+  return {{op.in, op.offsets}, Result::fresh(op.out), Reach::WholeRun, Matrices::none()};
+}
+
+OpProperties of(const Candidates& op) {
+  OpProperties::Values reads{op.logits};
+  if (op.extra) reads.push_back(*op.extra);
+  return {reads, Result::fresh(op.out), Reach::Rows, Matrices::none()};
+}
+
 OpProperties of(const SelectRows& op) { return {{op.in}, Result::fresh(op.out), Reach::Rows, Matrices::none()}; }
 
 OpProperties of(const Emit& op) { return {{op.in}, Result::none(), Reach::Rows, Matrices::none()}; }

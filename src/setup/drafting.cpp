@@ -22,25 +22,29 @@ Source source_named(std::string_view name) {
   if (name == "none") return Source::None;
   if (name == "lookup") return Source::Lookup;
   if (name == "model") return Source::Model;
-  require(name == "mtp", "--draft takes none, lookup, model or mtp, not '{}'", name);
+  require(name == "mtp" || name == "dflash", "--draft takes none, lookup, model, mtp or dflash, not '{}'", name);
   return Source::Head;
 }
 
 // llama.cpp's list names every source that is to be used.
 void take_types(std::string_view list, DraftOptions& options) {
   constexpr std::array kLookups{"ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache"};
+  constexpr std::array kHeads{"draft-mtp", "draft-dflash", "draft-dflash2"};
   options.source = Source::None;
   options.with_lookup = false;
   for (const std::string& type : split_list(list, ',')) {
     if (std::ranges::count(kLookups, type) > 0) {
       options.with_lookup = true;
     } else if (type != "none") {
-      require(type == "draft-simple" || type == "draft-mtp",
-              "sluice has no --spec-type {}; it has none, ngram-*, draft-simple and draft-mtp", type);
-      const Source trained = type == "draft-simple" ? Source::Model : Source::Head;
-      require(options.source == Source::None || options.source == trained,
+      require(type == "draft-simple" || std::ranges::count(kHeads, type) > 0,
+              "sluice has no --spec-type {}; it has none, ngram-*, draft-simple, draft-mtp, draft-dflash and "
+              "draft-dflash2",
+              type);
+      const std::string head_type = type == "draft-simple" ? "" : type;
+      require(options.source == Source::None || options.head_type == head_type,
               "--spec-type takes one draft- type, not several");
-      options.source = trained;
+      options.source = head_type.empty() ? Source::Model : Source::Head;
+      options.head_type = head_type;
     }
   }
   if (options.source == Source::None && options.with_lookup) options.source = Source::Lookup;
@@ -50,14 +54,16 @@ void take_types(std::string_view list, DraftOptions& options) {
 
 void declare_drafting(OptionTable& table, DraftArguments& draft) {
   table.heading("Drafting");
-  table.add("--draft", "SOURCE", draft.source, "none, lookup, model or mtp (default: the best that the model has)")
-      .offers("none|lookup|model|mtp");
+  table
+      .add("--draft", "SOURCE", draft.source,
+           "none, lookup, model, mtp or dflash (default: the best that the model has)")
+      .offers("none|lookup|model|mtp|dflash");
   table.add("--spec-type", "LIST", draft.types, "The same in llama.cpp's words")
-      .offers("none|ngram-mod|draft-simple|draft-mtp")
+      .offers("none|ngram-mod|draft-simple|draft-mtp|draft-dflash|draft-dflash2")
       .variable("LLAMA_ARG_SPEC_TYPE");
   table
       .add("-md,--model-draft,--spec-draft-model", "PATH", draft.model,
-           "A drafting head, or a smaller model with the same vocabulary")
+           "A drafting head, a DFlash drafter, or a smaller model with the same vocabulary")
       .key("draft_path")
       .variable("LLAMA_ARG_SPEC_DRAFT_MODEL");
   table.add("--draft-min,--spec-draft-n-min", "N", draft.min_tokens, "Draft this many even where it does not pay")
@@ -77,6 +83,7 @@ DraftOptions draft_options(const DraftArguments& arguments) {
   if (!length && !arguments.source.empty()) {
     require(arguments.types.empty(), "--draft and --spec-type both choose the source of drafts; give one");
     options.source = source_named(arguments.source);
+    if (options.source == Source::Head) options.head_type = "draft-" + arguments.source;
   } else if (!arguments.types.empty()) {
     take_types(arguments.types, options);
     // There, a draft model is used whatever else the list names.

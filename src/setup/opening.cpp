@@ -18,6 +18,7 @@ std::unique_ptr<Model> fetch_and_open(ModelSource source, ModelOptions options) 
   }
   source.hub.with_head =
       options.draft_path.empty() && (drafts == DraftOptions::Source::Best || drafts == DraftOptions::Source::Head);
+  source.hub.head_is_block_drafter = options.engine.draft.wants_block_drafter();
   const hub::LocalModel local =
       source.repository.empty() ? hub::LocalModel{source.path} : hub::pull(source.repository, source.hub);
   options.path = local.path;

@@ -77,6 +77,23 @@ def test_a_head_that_computes_what_the_model_does_is_always_right(serve, tmp_pat
     assert acceptance(replies[1]) > 0.9
 
 
+def test_a_head_drafts_from_the_part_of_a_large_vocabulary_that_the_text_uses(serve, tmp_path):
+    model = with_head(blocks_add_nothing=True)
+    rows = np.random.default_rng(0).standard_normal((170_000, WIDTH), np.float32)
+    model.tensors |= {"token_embd.weight": store(rows, "Q8_0")}
+    model.tensors.pop("output.weight", None)
+    server = serve(*THREE_DRAFTS, model=model.write(tmp_path / "model.gguf"))
+
+    def accepted(said, prompt):
+        """The model repeats the last token of its prompt, as its two tables are the same."""
+        body = {"prompt": [*prompt, said], "max_tokens": 65, "temperature": 0, "ignore_eos": True}
+        return acceptance(server.json(COMPLETIONS, body))
+
+    for token in (300, 120_000, 160_000, 169_990):
+        assert accepted(token, [token] * 20) == 1
+    assert 0.3 < accepted(160_000, [300] * 200) < 1, "it has to learn that the language has changed"
+
+
 def test_a_head_made_for_another_model_is_refused(sluice, tiny, tmp_path):
     trunk, _ = split(with_head(), tmp_path / "ours")
     _, same_shapes = split(with_head(seed=1), tmp_path / "same")

@@ -101,6 +101,32 @@ Row Interpreter::evaluate(const Pool& op, Place place) {
   return out;
 }
 
+Row Interpreter::evaluate(const BlockConvolution& op, Place place) {
+  const int width = plan_[op.in].width;
+  const Row& offsets = value(op.offsets, place);
+  std::vector<Sum> sums(width);
+  for (int tap = 0; tap < std::ssize(op.taps) / width && tap <= place.position; ++tap) {
+    const Row& in = value(op.in, {place.sequence, place.position - tap});
+    for (int i = 0; i < width; ++i)
+      sums[i].add(Estimate{op.taps[tap * width + i]} + offsets[op.first_offset + (tap * width + i) / op.group], in[i]);
+  }
+  Row out;
+  for (const Sum& sum : sums) out.push_back(sum.total());
+  return out;
+}
+
+Row Interpreter::evaluate(const Candidates& op, Place place) {
+  const Row& logits = value(op.logits, place);
+  std::vector<double> scores(logits.size());
+  std::ranges::transform(logits, scores.begin(), &Estimate::value);
+  const std::vector<size_t> best = best_of(scores, op.count);
+  Row out;
+  for (const size_t id : best) out.push_back({static_cast<double>(id)});
+  for (const size_t id : best) out.push_back(logits[id]);
+  if (op.extra) std::ranges::copy(value(*op.extra, place), std::back_inserter(out));
+  return out;
+}
+
 Row Interpreter::input(const Input& input, Place place) {
   Row in = value(input.value, place);
   if (input.norm) normalise(in, *input.norm);

@@ -64,6 +64,8 @@ class Interpreter {
   Row evaluate(const StoreBlockKeys& op, Place place);
   Row evaluate(const SelectBlocks& op, Place place);
   Row evaluate(const Hadamard& op, Place place);
+  Row evaluate(const BlockConvolution& op, Place place);
+  Row evaluate(const Candidates& op, Place place);
   Row evaluate(const Pool& op, Place place);
   Row evaluate(const SelectRows& op, Place place) { return value(op.in, place); }
   Row evaluate(const Feed& op, Place place);

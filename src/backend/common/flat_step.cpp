@@ -71,11 +71,12 @@ void Flattener::list_outputs(const Step& step) {
   flat_.outputs.clear();
   int run = 0;
   FlatOutput* last_draw = nullptr;
+  const bool to_host = plan_.vector_width(*plan_.find(step.pass)) > 0;
   for (const Output& output : step.outputs) {
     while (output.row >= flat_.runs[run].first_row + flat_.runs[run].rows) ++run;
     const int index = static_cast<int>(flat_.outputs.size());
     FlatOutput& flat = flat_.outputs.emplace_back(
-        FlatOutput{&output, output.row, run, plan_.generates() ? output.port_row : flat_.place * outputs_ + index});
+        FlatOutput{&output, output.row, run, to_host ? flat_.place * outputs_ + index : output.port_row});
     if (!output.draw) continue;
     if (last_draw != nullptr && last_draw->run == run) last_draw->is_last_draw = false;
     flat.is_last_draw = true;

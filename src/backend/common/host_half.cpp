@@ -10,9 +10,9 @@ namespace sluice {
 
 HostHalf::HostHalf(const Plan& plan, Limits limits)
     : plan_(plan), limits_(std::move(limits)), checker_(plan, limits_), flattener_(plan, limits_) {
-  for (auto& [keeps_logits, results] : flights_) {
-    keeps_logits.reserve(limits_.outputs);
-    results.reserve(limits_.outputs);
+  for (Flight& flight : flights_) {
+    flight.keeps_logits.reserve(limits_.outputs);
+    flight.results.reserve(limits_.outputs);
   }
 }
 
@@ -24,6 +24,7 @@ void HostHalf::submit(const Step& step) {
   std::vector<bool>& keeps_logits = flights_[place].keeps_logits;
   keeps_logits.clear();
   for (const Output& output : step.outputs) keeps_logits.push_back(output.keep_logits);
+  flights_[place].vector_width = plan_.vector_width(*plan_.find(step.pass));
   ++submitted_;
 }
 
@@ -31,12 +32,12 @@ std::span<const OutputResult> HostHalf::collect() {
   require(collected_ < submitted_, "no step is in flight");
   const auto place = static_cast<int>(collected_++ % kMaxStepsInFlight);
   const Delivery delivery = wait(place);
-  const size_t width = plan_.output_width();
-  auto& [keeps_logits, results] = flights_[place];
+  auto& [keeps_logits, results, vector_width] = flights_[place];
+  const size_t width = vector_width > 0 ? vector_width : plan_.vocabulary();
   results.assign(keeps_logits.size(), {});
   for (size_t index = 0; index < results.size(); ++index) {
     OutputResult& result = results[index];
-    if (plan_.generates()) {
+    if (vector_width == 0) {
       result.status = delivery.draws[index].status;
       result.token = delivery.draws[index].token;
       if (keeps_logits[index]) result.logits = {delivery.logits + index * width, width};

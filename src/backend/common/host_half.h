@@ -44,6 +44,7 @@ class HostHalf : public Program {
   struct Flight {
     std::vector<bool> keeps_logits;  // one an output
     std::vector<OutputResult> results;
+    size_t vector_width = 0;
   };
 
   const Plan& plan_;

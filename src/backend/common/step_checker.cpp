@@ -32,6 +32,9 @@ void StepChecker::check(const Step& step) const {
   require(plan_.find(step.pass) != nullptr, "the plan has no such pass");
   require(step.role == Role::Generated ? plan_.generates() : step.pass == Pass::Kind::Text,
           "a step's pass does not take its role");
+  require(step.gap == VocabularyGap{} ||
+              (step.pass == Pass::Kind::Draft && std::ranges::count(plan_.shortlists.gaps, step.gap) > 0),
+          "a step's gap is not one of its pass");
   int64_t rows = 0;
   int64_t drafted = 0;
   for (const Run& run : step.runs) {
@@ -81,7 +84,7 @@ void StepChecker::check_run(const Step& step, const Run& run) const {
   require(run.drafted == 0 || (may_draft && run.drafted > 0 && run.drafted < std::ssize(run.tokens)),
           "a run of {} tokens cannot have {} drafts", run.tokens.size(), run.drafted);
   require(run.accepted == 0 || (may_draft && run.accepted > 0), "a run cannot accept {} drafts", run.accepted);
-  require(step.pass == Pass::Kind::Text ||
+  require(step.pass == Pass::Kind::Text || plan_.blocks ||
               (run.port_row >= 0 && run.port_row + std::ssize(run.tokens) <= limits_.port_rows),
           "a port has no row {}", run.port_row);
 }

@@ -86,7 +86,7 @@ void Products::run(const Context& context, const Linear& linear) const {
   }
   const Operand operand = prepare(context, linear.in, reads);
 
-  share_product(context.pool, operand, panel_total, [&](PanelRange range, int token, const Operand& in) {
+  const auto multiply_panels = [&](PanelRange range, int token, const Operand& in) {
     Rows out{context[linear.out][token], context[linear.out].stride};
     for (const auto& [weight, bias] : linear.parts) {
       const int64_t panels = panel_count(weight);
@@ -98,6 +98,14 @@ void Products::run(const Context& context, const Linear& linear) const {
       range = {range.begin - panels, range.end - panels};
       out.data += weight.rows;
     }
+  };
+  const VocabularyGap gap = linear.out == context.plan.shortlists.logits ? context.step.gap : VocabularyGap{};
+  const int64_t first_skipped = gap.begin / kPanelRows;
+  const int64_t skipped = gap.size() / kPanelRows;
+  share_product(context.pool, operand, panel_total - skipped, [&](PanelRange range, int token, const Operand& in) {
+    if (range.begin < first_skipped) multiply_panels({range.begin, std::min(range.end, first_skipped)}, token, in);
+    if (range.end > first_skipped)
+      multiply_panels({std::max(range.begin, first_skipped) + skipped, range.end + skipped}, token, in);
   });
 }
 

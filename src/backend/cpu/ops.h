@@ -50,13 +50,13 @@ struct Context {
     return plan[value].rows == ValueInfo::Rows::Tokens ? row : step.outputs[row].row;
   }
   const FlatRow& token(Value value, int64_t row) const { return tokens[token_index(value, row)]; }
-  // How many tokens of its run come before a token, and after it. A generated token is a run of its own.
+  // How many tokens of its run come before a token, and after it. The text pass generates each in a run of its own.
   struct Neighbours {
     int before = 0;
     int after = 0;
   };
   Neighbours run_around(const FlatRow& token) const {
-    if (step.role == Role::Generated) return {};
+    if (step.role == Role::Generated && step.pass == Pass::Kind::Text) return {};
     const int before = token.position - token.run->position;
     return {before, static_cast<int>(token.run->tokens.size()) - before - 1};
   }
@@ -72,6 +72,8 @@ void run(const Context& context, const Hadamard& op);
 void run(const Context& context, const MixStreams& op);
 void run(const Context& context, const SpreadStreams& op);
 void run(const Context& context, const MatchStreams& op);
+void run(const Context& context, const BlockConvolution& op);
+void run(const Context& context, const Candidates& op);
 
 // The Hadamard op on one row, in place. Order 0 does nothing.
 void transform_hadamard(std::span<float> row, int order);

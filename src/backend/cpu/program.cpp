@@ -150,6 +150,8 @@ class CpuProgram final : public HostHalf {
         [&](const SpreadStreams& op) { run(context, op); },
         [&](const MatchStreams& op) { run(context, op); },
         [&](const Hadamard& op) { run(context, op); },
+        [&](const BlockConvolution& op) { run(context, op); },
+        [&](const Candidates& op) { run(context, op); },
         [&](const Pool& op) { run(context, op); },
         [&](const SelectRows& op) { run(context, op); },
         [&](const Emit& op) { workspace_.ports.run(context, op); },

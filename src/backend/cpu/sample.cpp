@@ -240,9 +240,11 @@ void Sampler::run(const Context& context, const Sample& sample, std::span<Token>
   context.pool.for_each(std::ssize(outputs), [&](int64_t index, int thread) {
     const Output& output = outputs[index];
     const FlatRow& row = context.tokens[output.row];
-    const std::span<const float> logits(context[sample.logits][index], context.plan.vocabulary());
+    const std::span<float> logits(context[sample.logits][index], context.plan.vocabulary());
+    const VocabularyGap gap = context.step.gap;
+    std::ranges::fill(logits.subspan(gap.begin, gap.size()), kDropped);
     DrawResult result;
-    if (!all_finite(logits)) {
+    if (!all_finite(logits.first(gap.begin)) || !all_finite(logits.subspan(gap.end))) {
       result.status = OutputResult::Status::NotFinite;
     } else if (output.draw) {
       result = draw_token(*output.draw, row.position + output.noise_shift, last_drawn[row.run->sequence], logits,

@@ -72,6 +72,8 @@ std::string kernel_name(const Kernels& kernels, const Op& op) {
                         [](const SpreadStreams&) -> std::string { return "row pass"; },
                         [](const MatchStreams&) -> std::string { return "row pass"; },
                         [](const Hadamard&) -> std::string { return "row pass"; },
+                        [](const BlockConvolution&) -> std::string { return "row pass"; },
+                        [](const Candidates&) -> std::string { return "selection"; },
                         [](const Pool&) -> std::string { return "row pass"; },
                         [](const SelectRows&) -> std::string { return "row copy"; },
                         [](const Feed&) -> std::string { return "row copy"; },

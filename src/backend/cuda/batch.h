@@ -30,8 +30,11 @@ struct BatchShape {
   int sequences = 0;  // each generated token counts as a sequence of its own
   int longest = 0;    // the most rows that one sequence has
   int outputs = 0;
+  VocabularyGap gap;
 
-  static constexpr BatchShape generated(int bucket) { return {Role::Generated, bucket, bucket, 1, bucket}; }
+  static constexpr BatchShape generated(int bucket, VocabularyGap gap = {}) {
+    return {Role::Generated, bucket, bucket, 1, bucket, gap};
+  }
 };
 
 // A step as kernels see it.
@@ -47,8 +50,9 @@ struct Batch {
   Sequences sequences;
   Sequences output_sequences;
   int64_t pool_stride = 0;
-  // Both are by sequence, and a generated run has the entry of its first token.
+  // These three are by sequence, and a generated run has the entry of its first token.
   const int32_t* run_rows = nullptr;
+  const int32_t* run_ends = nullptr;
   const Journal* journals = nullptr;
   const int32_t* output_rows = nullptr;
   const int32_t* output_port_rows = nullptr;
@@ -59,6 +63,13 @@ struct Batch {
   Sequences of(ValueInfo::Rows extent, int pool = 0) const {
     Sequences view = extent == ValueInfo::Rows::Tokens ? sequences : output_sequences;
     view.pages += pool * pool_stride;
+    return view;
+  }
+  // In a Generated step too, each run is one sequence here. Its later tokens leave empty ones.
+  Sequences whole_runs(int pool = 0) const {
+    Sequences view = of(ValueInfo::Rows::Tokens, pool);
+    view.total = run_ends;
+    if (shape.role == Role::Generated) view.tokens = shape.rows;
     return view;
   }
 };

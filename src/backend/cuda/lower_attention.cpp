@@ -123,7 +123,8 @@ Stage lower(Lowering& lowering, const Attention& op) {
   const DeviceValue out = result.operand();
   require(op.scale > 0, "an attention scale of {} is not positive", op.scale);
 
-  const bool splits = lowering.options.enabled(Feature::FlashDecode);
+  const bool whole_runs = op.visibility == Visibility::Run && !lowering.plan.text().ops.contains(lowering.op);
+  const bool splits = lowering.options.enabled(Feature::FlashDecode) && !whole_runs;
   const DecodeWorkspace workspace = splits ? decode_workspace(lowering, op.heads, out.extent) : DecodeWorkspace{};
   const AttentionArgs fixed{.heads = op.heads,
                             .cache = layer.cache,
@@ -140,7 +141,7 @@ Stage lower(Lowering& lowering, const Attention& op) {
     if (!given.is_operand)
       floats_to_operand(batch.queue, {queries.view(batch), fixed.cache.element, given.floats(), given.rows(batch)});
     AttentionArgs args = fixed;
-    args.sequences = batch.of(queries.extent, pool);
+    args.sequences = whole_runs ? batch.whole_runs(pool) : batch.of(queries.extent, pool);
     args.queries = queries.operand(batch);
     args.out = out.operand_with_cleared_padding(batch);
     if (splits && !out.is_prefill(batch)) return decode_attention(batch.queue, args, workspace);

@@ -10,6 +10,20 @@ std::vector<Weight> weights_of(const Linear& op) {
   return weights;
 }
 
+// The tiles before the gap, and those after it. An offloaded matrix finds its tiles through a table, and stays whole.
+Matrix without_rows(Matrix matrix, VocabularyGap gap) {
+  Part& before = matrix.parts[0];
+  if (gap.size() == 0 || before.expert_tiles != nullptr) return matrix;
+  Part& after = matrix.parts[matrix.part_count++] = before;
+  after.tiles = matrix.tile(before, gap.end / kTileRows);
+  after.tile_count -= gap.end / kTileRows;
+  after.first_row = gap.end;
+  after.rows -= gap.end;
+  before.tile_count = gap.begin / kTileRows;
+  before.rows = gap.begin;
+  return matrix;
+}
+
 }  // namespace
 
 size_t linears_in_one_product(std::span<const Op> ops) {
@@ -49,15 +63,17 @@ Stage lower(Lowering& lowering, std::span<const Linear* const> ops) {
                     .width = lowering.plan[first.out].width,
                     .bias = lowering.weights.floats(bias),
                     .accumulate = first.residual.has_value()};
-  for (int op = 0, part = 0; op < std::ssize(ops) && epilogue.out != nullptr; ++op) {
+  const bool has_gaps = ops.size() == 1 && first.out == lowering.plan.shortlists.logits;
+  for (int op = 0, part = 0; op < std::ssize(ops) && epilogue.out != nullptr && !has_gaps; ++op) {
     const DeviceValue& out = lowering.activations[ops[op]->out];
     for (int column = 0; column < out.width; column += matrix.parts.at(part++).rows) {
       epilogue.places.at(part) = {out.floats() + column, out.width};
     }
   }
   const ProductKernel kernel = choose_product(lowering, {in.operand().extent, weights, first.in.norm.has_value()});
-  return {kernel.names(first.residual ? " + residual" : ""),
-          [=](const Batch& batch) { in.multiply(batch, kernel, matrix, epilogue); }};
+  return {kernel.names(first.residual ? " + residual" : ""), [=](const Batch& batch) {
+            in.multiply(batch, kernel, has_gaps ? without_rows(matrix, batch.shape.gap) : matrix, epilogue);
+          }};
 }
 
 Stage lower(Lowering& lowering, const Linear& op) { return lower(lowering, std::array{&op}); }

@@ -96,8 +96,8 @@ Stage lower(Lowering& lowering, const Sample& op) {
   std::byte* workspace =
       lowering.workspace.take(SampleArgs::workspace_bytes(lowering.activations.capacity(logits.extent), logits.width));
   return {{"summarize, choose", "summarize, choose"}, [=](const Batch& batch) {
-            sample(batch.queue,
-                   {batch.outputs, batch.shape.outputs, logits.floats(), logits.width, batch.last_drawn, workspace});
+            sample(batch.queue, {batch.outputs, batch.shape.outputs, logits.floats(), logits.width, batch.last_drawn,
+                                 workspace, batch.shape.gap});
           }};
 }
 

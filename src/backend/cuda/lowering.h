@@ -89,6 +89,8 @@ Stage lower(Lowering& lowering, const MatchStreams& op);
 Stage lower(Lowering& lowering, const StoreBlockKeys& op);
 Stage lower(Lowering& lowering, const SelectBlocks& op);
 Stage lower(Lowering& lowering, const Hadamard& op);
+Stage lower(Lowering& lowering, const BlockConvolution& op);
+Stage lower(Lowering& lowering, const Candidates& op);
 Stage lower(Lowering& lowering, const Pool& op);
 Stage lower(Lowering& lowering, const SelectRows& op);
 Stage lower(Lowering& lowering, const Feed& op);

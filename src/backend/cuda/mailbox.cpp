@@ -45,6 +45,7 @@ class Description {
         port_rows(take(shape.rows)),
         first_rows(take(shape.sequences)),
         run_rows(take(shape.sequences)),
+        run_ends(take(shape.sequences)),
         spans{take(shape.sequences), take(shape.sequences), take(shape.sequences), take(shape.sequences)},
         output_rows(take(shape.outputs)),
         output_port_rows(take(shape.outputs)),
@@ -63,6 +64,7 @@ class Description {
   int32_t* port_rows;
   int32_t* first_rows;
   int32_t* run_rows;
+  int32_t* run_ends;
   Spans spans;
   int32_t* output_rows;
   int32_t* output_port_rows;
@@ -71,7 +73,7 @@ class Description {
 
 BatchShape shape_of(const FlatStep& step) {
   const auto rows = static_cast<int>(step.rows.size());
-  if (step.step->role == Role::Generated) return BatchShape::generated(bucket_for(rows));
+  if (step.step->role == Role::Generated) return BatchShape::generated(bucket_for(rows), step.step->gap);
   BatchShape shape{
       .rows = rows, .sequences = static_cast<int>(step.runs.size()), .outputs = static_cast<int>(step.outputs.size())};
   for (const FlatRun& run : step.runs) shape.longest = std::max(shape.longest, run.rows);
@@ -91,6 +93,7 @@ void describe_rows(const FlatStep& step, const Description& description) {
     const int each = step.step->role == Role::Prompt ? run.rows : 1;
     if (run.rows == 0) continue;
     description.run_rows[sequence] = run.rows;
+    description.run_ends[sequence] = run.run->position + run.rows;
     description.journals[sequence] = run.journal;
     for (int first = 0; first < run.rows; first += each, ++sequence) {
       description.spans.set(sequence, *run.run, run.run->position + first, each);
@@ -224,6 +227,7 @@ Batch Mailbox::begin(const Queue& queue, const BatchShape& shape) const {
           .output_sequences = sequences(description.output_spans, shape.outputs, 1, nullptr),
           .pool_stride = tables_.pool_entries(),
           .run_rows = description.run_rows,
+          .run_ends = description.run_ends,
           .journals = description.journals,
           .output_rows = description.output_rows,
           .output_port_rows = description.output_port_rows,

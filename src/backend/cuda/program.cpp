@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <tuple>
 
 #include "backend/common/assessing.h"
 #include "backend/common/host_half.h"
@@ -100,7 +101,7 @@ class CudaProgram final : public HostHalf {
     }
     if (shape.role == Role::Prompt) {
       launch_ops(step.ops, shape);
-    } else if (const auto graph = graphs_.find({step.step->pass, shape.rows}); graph != graphs_.end()) {
+    } else if (const auto graph = graphs_.find({step.step->pass, shape.rows, shape.gap}); graph != graphs_.end()) {
       check(cudaGraphLaunch(graph->second.get(), stream_.get()), "launching a step");
     } else {
       launch_ops(plan().find(step.step->pass)->ops, shape);
@@ -136,9 +137,13 @@ class CudaProgram final : public HostHalf {
 
   void record_graphs() {
     for (const Pass& pass : plan().passes) {
-      const int most = pass.kind == Pass::Kind::Text ? limits().generated_rows : limits().sequences;
+      const bool drafts = pass.kind == Pass::Kind::Draft;
+      const int most = drafts && !plan().blocks ? limits().sequences : limits().generated_rows;
+      std::vector<VocabularyGap> gaps = drafts ? plan().shortlists.gaps : std::vector<VocabularyGap>();
+      gaps.emplace_back();
       for (int rows = 1; rows <= most; rows = bucket_for(rows) + 1) {
-        graphs_[{pass.kind, bucket_for(rows)}] = record(pass.ops, BatchShape::generated(bucket_for(rows)));
+        for (const VocabularyGap gap : gaps)
+          graphs_[{pass.kind, bucket_for(rows), gap}] = record(pass.ops, BatchShape::generated(bucket_for(rows), gap));
       }
     }
   }
@@ -162,7 +167,7 @@ class CudaProgram final : public HostHalf {
   PinnedMemory host_memory_;
   std::unique_ptr<CpuExperts> cpu_;
   Layout layout_;
-  std::map<std::pair<Pass::Kind, int>, Graph> graphs_;  // by bucket
+  std::map<std::tuple<Pass::Kind, int, VocabularyGap>, Graph> graphs_;  // by bucket
   std::array<Event, kMaxStepsInFlight> finished_;
 };
 

@@ -116,7 +116,8 @@ Stage lower(Lowering& lowering, const Attention& op) {
   return {names, [=, visibility = op.visibility](const Batch& batch) {
             AttentionArguments arguments = fixed;
             arguments.rows = batch.rows(queries.extent);
-            if (batch.is_prefill(queries.extent))
+            const bool is_block = visibility == Visibility::Run && batch.shape.pass == Pass::Kind::Draft;
+            if (batch.is_prefill(queries.extent) || is_block)
               return record_runs(batch, prefill, arguments, visibility, work_of_key);
             const int rows = batch.count(queries.extent);
             arguments.segments = batch.scratch[Scratch::Results];

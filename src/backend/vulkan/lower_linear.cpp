@@ -1,8 +1,32 @@
 // Linear, GatedLinear and HeadLinear.
 
+#include <algorithm>
+#include <map>
+
 #include "backend/vulkan/product.h"
 
 namespace sluice::vulkan {
+namespace {
+
+Matrix without_rows(const Matrix& whole, VocabularyGap gap) {
+  Matrix rest = whole;
+  rest.parts.clear();
+  for (const Part& part : whole.parts) {
+    if (part.first_row < gap.begin)
+      rest.parts.emplace_back(part).rows = std::min(part.rows, gap.begin - part.first_row);
+    const int skipped = std::max(0, gap.end - part.first_row);
+    if (skipped >= part.rows) continue;
+    Part& after = rest.parts.emplace_back(part);
+    after.weights = part.weights + skipped / kTileRows * part.packing.tile_bytes(whole.columns);
+    after.first_row += skipped;
+    after.rows -= skipped;
+    if (part.bias != 0) after.bias += skipped * sizeof(float);
+    if (part.row_scales != 0) after.row_scales += skipped * sizeof(float);
+  }
+  return rest;
+}
+
+}  // namespace
 
 Stage lower(Lowering& lowering, const Linear& op) {
   const DeviceValue in = lowering[op.in.value];
@@ -11,8 +35,17 @@ Stage lower(Lowering& lowering, const Linear& op) {
   for (const Projection& part : op.parts) sources.push_back({{&part.weight, 1}, part.bias});
   ProductForm form = ProductForm::of(lowering, op.in, out.width);
   form.adds = op.residual.has_value();
-  const Product product(lowering, lowering.weights.stacked(sources), form);
-  return {product.kernels(), [=](const Batch& batch) { product.record(batch, in.address, out.address); }};
+  const Matrix matrix = lowering.weights.stacked(sources);
+  const Product product(lowering, matrix, form);
+  std::map<VocabularyGap, Product> shortened;
+  for (const VocabularyGap gap : lowering.plan.shortlists.gaps) {
+    if (op.out == lowering.plan.shortlists.logits)
+      shortened.try_emplace(gap, lowering, without_rows(matrix, gap), form);
+  }
+  return {product.kernels(), [=](const Batch& batch) {
+            const auto found = shortened.find(batch.shape.gap);
+            (found != shortened.end() ? found->second : product).record(batch, in.address, out.address);
+          }};
 }
 
 Stage lower(Lowering& lowering, const GatedLinear& op) {

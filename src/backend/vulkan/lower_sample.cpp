@@ -9,6 +9,7 @@ namespace {
 struct SampleArguments {
   Address outputs, description, last_drawn, logits, summaries, candidates, kept_logits, results;
   int vocabulary;
+  VocabularyGap gap;
 };
 
 }  // namespace
@@ -31,7 +32,8 @@ Stage lower(Lowering& lowering, const Sample& op) {
                                             .candidates = batch.scratch[Scratch::Results],
                                             .kept_logits = batch.kept_logits,
                                             .results = batch.results,
-                                            .vocabulary = logits.width};
+                                            .vocabulary = logits.width,
+                                            .gap = batch.shape.gap};
             batch.recorder.dispatch(summarize, arguments, {chunks, batch.shape.outputs},
                                     {{}, {logits.address, arguments.summaries}});
             batch.recorder.dispatch(choose, arguments, {1, batch.shape.outputs},

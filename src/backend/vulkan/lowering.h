@@ -31,7 +31,7 @@ struct Batch : StepAddresses {
   const PerScratch<Address>& scratch;
   StepShape shape;
   Role role;
-  std::span<const Run> prompt_runs;
+  std::span<const Run> prompt_runs;  // or those of a block of drafts, which is recorded anew for each step too
 
   int count(Extent extent) const { return extent == Extent::Tokens ? shape.tokens : shape.outputs; }
   Address rows(Extent extent) const { return extent == Extent::Tokens ? token_rows : output_rows; }
@@ -124,6 +124,8 @@ Stage lower(Lowering& lowering, const MatchStreams& op);
 Stage lower(Lowering& lowering, const StoreBlockKeys& op);
 Stage lower(Lowering& lowering, const SelectBlocks& op);
 Stage lower(Lowering& lowering, const Hadamard& op);
+Stage lower(Lowering& lowering, const BlockConvolution& op);
+Stage lower(Lowering& lowering, const Candidates& op);
 Stage lower(Lowering& lowering, const Pool& op);
 Stage lower(Lowering& lowering, const SelectRows& op);
 Stage lower(Lowering& lowering, const Feed& op);

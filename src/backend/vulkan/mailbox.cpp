@@ -94,7 +94,7 @@ void describe(const Draw& draw, int vocabulary, Lists& lists, DeviceOutput& outp
 
 StepShape StepShape::of(const FlatStep& step) {
   return {static_cast<int>(step.rows.size()), static_cast<int>(step.runs.size()), static_cast<int>(step.outputs.size()),
-          step.step->pass};
+          step.step->pass, step.step->gap};
 }
 
 Mailbox::Mailbox(const Plan& plan, const Limits& limits, Arena& workspace, Arena& host, Uploader* uploader)

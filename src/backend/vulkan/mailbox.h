@@ -15,6 +15,7 @@ struct StepShape {
   int runs = 0;
   int outputs = 0;
   Pass::Kind pass = Pass::Kind::Text;
+  VocabularyGap gap;
 
   static StepShape of(const FlatStep& step);
   auto operator<=>(const StepShape&) const = default;

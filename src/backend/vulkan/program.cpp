@@ -74,7 +74,8 @@ class VulkanProgram final : public HostHalf {
   void launch(const FlatStep& step) override {
     const StepShape shape = StepShape::of(step);
     layout_->mailbox.post(step);
-    if (step.step->role == Role::Generated && tuning_.replays) {
+    const bool is_block = shape.pass == Pass::Kind::Draft && plan().blocks;
+    if (step.step->role == Role::Generated && tuning_.replays && !is_block) {
       for (VkCommandBuffer commands : recording(step.ops, shape, step.place)) stream_.submit(commands);
     } else {
       record(step.ops, shape, step.place, step.step->role, step.step->runs, [&](VkCommandBuffer commands) {

@@ -53,6 +53,7 @@ class Pull {
 
   LocalModel run() {
     std::optional<CachedModel> cached = find_cached(cache_, reference_);
+    if (cached && options_.head_is_block_drafter) cached->model.head = cached->model.block_drafter;
     if (cached && !options_.with_head) cached->model.head.clear();
     if (options_.offline || environment_.offline) {
       if (cached) return cached->model;
@@ -94,8 +95,9 @@ class Pull {
       fetch_all({shards.begin(), shards.end()});
     }
     cache_.set_main(listing_.commit);
-    const bool has_head = options_.with_head && !selection.head.empty() && fetch_head(selection.head);
-    return {selection.gguf.empty() ? snapshot : snapshot / selection.gguf, has_head ? snapshot / selection.head : ""};
+    const std::string& head = options_.head_is_block_drafter ? selection.block_drafter : selection.head;
+    const bool has_head = options_.with_head && !head.empty() && fetch_head(head);
+    return {selection.gguf.empty() ? snapshot : snapshot / selection.gguf, has_head ? snapshot / head : ""};
   } catch (const fs::filesystem_error& error) {
     fail_using(error);
   }

@@ -19,11 +19,12 @@ struct Progress {
 };
 
 struct PullOptions {
-  std::string file;          // the GGUF file to take, whatever the reference's QUANT
-  std::string token;         // in place of HF_TOKEN
-  bool offline = false;      // as HF_HUB_OFFLINE: the hub is never asked
-  bool must_update = false;  // a cached model does not make up for an update that fails
-  bool with_head = false;    // also brings a drafting head that lies beside the model
+  std::string file;                    // the GGUF file to take, whatever the reference's QUANT
+  std::string token;                   // in place of HF_TOKEN
+  bool offline = false;                // as HF_HUB_OFFLINE: the hub is never asked
+  bool must_update = false;            // a cached model does not make up for an update that fails
+  bool with_head = false;              // also brings a drafting head that lies beside the model
+  bool head_is_block_drafter = false;  // a DFlash file, and not an mtp- one
   // Gets a GGUF architecture or a model_type as soon as a download shows it. An Error from it ends the download.
   std::function<void(std::string_view)> check_family;
   std::function<void(const Progress&)> on_progress;  // called often, and only for files that are being downloaded
@@ -31,8 +32,9 @@ struct PullOptions {
 };
 
 struct LocalModel {
-  std::filesystem::path path;  // a GGUF file (the first of a split one) or a folder of safetensors
-  std::filesystem::path head;  // empty if there is none
+  std::filesystem::path path;           // a GGUF file (the first of a split one) or a folder of safetensors
+  std::filesystem::path head;           // empty if there is none
+  std::filesystem::path block_drafter;  // likewise
 };
 
 // Brings the model REPO[:QUANT], or that of a page's address, into the cache unless it is there. A cached model needs

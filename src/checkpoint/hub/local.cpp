@@ -27,6 +27,7 @@ std::optional<CachedModel> find_in_snapshot(const Reference& reference, const fs
   needed.insert(selection.files.begin(), selection.files.end());
   CachedModel found{reference.text(), {selection.gguf.empty() ? snapshot : snapshot / selection.gguf}};
   if (!selection.head.empty()) found.model.head = snapshot / selection.head;
+  if (!selection.block_drafter.empty()) found.model.block_drafter = snapshot / selection.block_drafter;
   for (const std::string& name : needed) {
     if (!files.contains(name)) return std::nullopt;
     found.bytes += files.at(name);

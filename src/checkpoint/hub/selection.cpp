@@ -53,6 +53,8 @@ bool is_head(std::string_view name) {
          (to_lower_ascii(stem(name)).starts_with("mtp-") || to_lower_ascii(folder_of(name)) == "mtp/");
 }
 
+bool is_block_drafter(std::string_view name) { return name.ends_with(".gguf") && has_word(name, "dflash"); }
+
 // Projectors, importance matrices and drafting heads share a model's repository and its quantization's name.
 bool is_companion(std::string_view name) {
   const std::string base = to_lower_ascii(stem(name));
@@ -115,7 +117,7 @@ uint64_t count_weights(const std::string& name, const FileSizes& files) {
 }
 
 // The head whose name has most in common with the model's, and then the nearest quantization.
-std::string find_head(const std::string& model, const FileSizes& files) {
+std::string find_head(const std::string& model, const FileSizes& files, bool (*is_of_kind)(std::string_view)) {
   const auto family_of = [](std::string_view name) {
     const std::string base = to_lower_ascii(stem(name));
     return base.substr(0, base.size() - quant_of(name).size());
@@ -123,13 +125,13 @@ std::string find_head(const std::string& model, const FileSizes& files) {
   const std::string wanted = family_of(model);
   const auto distance = [&](const std::string& head) {
     std::string own = family_of(head);
-    if (own.starts_with("mtp-")) own.erase(0, 4);
+    if (own.starts_with("mtp-") || own.starts_with("dflash")) own.erase(0, own.find('-') + 1);
     const auto unshared = wanted.end() - std::ranges::mismatch(wanted, own).in1;
     return std::tuple(unshared, quant_of(head) != quant_of(model), std::abs(bits_of(head) - bits_of(model)));
   };
   std::string best;
   for (const auto& [name, size] : files) {
-    if (is_head(name) && !is_split(name) && name != model && (best.empty() || distance(name) < distance(best)))
+    if (is_of_kind(name) && !is_split(name) && name != model && (best.empty() || distance(name) < distance(best)))
       best = name;
   }
   return best;
@@ -137,7 +139,10 @@ std::string find_head(const std::string& model, const FileSizes& files) {
 
 Selection select_gguf(const std::string& name, const FileSizes& files) {
   const std::vector<std::string> shards = shards_of(name);
-  return {.files = shards, .gguf = shards.front(), .head = find_head(name, files)};
+  return {.files = shards,
+          .gguf = shards.front(),
+          .head = find_head(name, files, is_head),
+          .block_drafter = find_head(name, files, is_block_drafter)};
 }
 
 std::string choose_gguf(const Reference& reference, const std::vector<std::string>& models) {

@@ -21,6 +21,7 @@ struct Selection {
   std::string gguf;                // the file to open; empty for a folder
   bool sharded = false;            // the files that kShardIndex names are needed too
   std::string head;                // the drafting head that fits it best, if there is one; it is not among the files
+  std::string block_drafter;       // likewise, of the DFlash drafters
 };
 
 // Fails, saying what there is instead, if the files hold no such model.

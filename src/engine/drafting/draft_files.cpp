@@ -20,6 +20,14 @@ void check(const DraftOptions& draft) {
           draft.max_tokens + 1, length);
 }
 
+// As in llama.cpp, draft-dflash takes a DFlash2 drafter too.
+void require_type(const Checkpoint& head, const DraftOptions& options) {
+  if (options.head_type.empty()) return;
+  const std::string_view type = drafting_head_type(head);
+  require(type.starts_with(options.head_type), "{} is not a drafter for --spec-type {}; -md alone takes any kind",
+          head.path().string(), options.head_type);
+}
+
 }  // namespace
 
 DraftFiles::DraftFiles(const Checkpoint& model, const DraftOptions& options, const std::filesystem::path& named,
@@ -30,20 +38,24 @@ DraftFiles::DraftFiles(const Checkpoint& model, const DraftOptions& options, con
   if (!named.empty()) {
     chosen_ = &opened_.emplace(Checkpoint::open(named));
     const bool is_head = drafting_head_in(*chosen_) == HeadPresence::Alone;
-    require(source_ != Source::Model || !is_head, "{} is a drafting head, and not a whole model; use --draft mtp",
-            named.string());
+    require(source_ != Source::Model || !is_head,
+            "{} is a drafting head, and not a whole model; -md alone takes either", named.string());
     if (source_ == Source::Best) source_ = is_head ? Source::Head : Source::Model;
+    if (source_ == Source::Head) require_type(*chosen_, options);
     return;
   }
   require(source_ != Source::Model, "--draft model needs a draft model; name one with -md");
-  if (drafting_head_in(model) == HeadPresence::WithModel) {
+  if (!options.wants_block_drafter() && drafting_head_in(model) == HeadPresence::WithModel) {
     chosen_ = &model;
   } else if (!beside.empty()) {
     chosen_ = &opened_.emplace(Checkpoint::open(beside));
   }
+  require(chosen_ != nullptr || !options.wants_block_drafter(),
+          "DFlash needs a drafter's GGUF file; name one with -md");
   require(chosen_ != nullptr || source_ == Source::Best,
           "{} has no multi-token-prediction head that sluice runs; name a head's file with -md, or use --draft lookup",
           model.path().string());
+  if (chosen_ != nullptr) require_type(*chosen_, options);
   is_optional_ = chosen_ != nullptr && source_ == Source::Best;
   source_ = chosen_ != nullptr ? Source::Head : Source::Lookup;
 }

@@ -7,7 +7,7 @@
 namespace sluice {
 
 ModelDrafter::ModelDrafter(Backend& backend, const Workload& model)
-    : TrainedDrafter(model.limits.sequences, model.plan->vocabulary()),
+    : StepwiseDrafter(model.limits.sequences, model.plan->vocabulary()),
       limits_(model.limits),
       vocabulary_(model.plan->vocabulary()),
       program_(backend.compile(*model.plan, model.limits)),
@@ -15,7 +15,7 @@ ModelDrafter::ModelDrafter(Backend& backend, const Workload& model)
       progress_(limits_.sequences) {}
 
 void ModelDrafter::start(const Sequence& sequence) {
-  TrainedDrafter::start(sequence);
+  StepwiseDrafter::start(sequence);
   progress_[sequence.seat] = {};
 }
 
@@ -24,13 +24,13 @@ void ModelDrafter::stop(const Sequence& sequence) {
 }
 
 void ModelDrafter::follow(const Sequence& sequence) {
-  TrainedDrafter::follow(sequence);
+  StepwiseDrafter::follow(sequence);
   int& checked = progress_[sequence.seat].checked;
   while (checked < sequence.known && sequence.tokens[checked] < vocabulary_) ++checked;
 }
 
 double ModelDrafter::chance(const Sequence& sequence, int index) const {
-  return progress_[sequence.seat].checked == sequence.known ? TrainedDrafter::chance(sequence, index) : 0;
+  return progress_[sequence.seat].checked == sequence.known ? StepwiseDrafter::chance(sequence, index) : 0;
 }
 
 // The tokens that it lacks, which are usually the last draft's accepted ones, go with its first guess. More than fit
@@ -78,7 +78,7 @@ std::optional<Run> ModelDrafter::run_of(const Sequence& sequence, int begin, int
 }
 
 // A state stays at the known tokens, so each step starts from there and takes all the drafts so far.
-std::optional<TrainedDrafter::Guess> ModelDrafter::next_guess(Sequence& sequence, int depth) {
+std::optional<StepwiseDrafter::Guess> ModelDrafter::next_guess(Sequence& sequence, int depth) {
   const int end = sequence.known + depth;
   if (cache_.has_state()) cache_.roll_back(sequence.seat);
   std::optional<Run> run =

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "cache/cache.h"
-#include "engine/drafting/trained_drafter.h"
+#include "engine/drafting/stepwise_drafter.h"
 #include "engine/options.h"
 #include "engine/tiers/tiered_cache.h"
 
@@ -12,7 +12,7 @@ namespace sluice {
 
 // Drafts with a smaller model, which has a program and a cache of its own. Only known tokens are committed there. No
 // bit of a draft reaches a reply, so that cache serves any token whatever its role.
-class ModelDrafter final : public TrainedDrafter {
+class ModelDrafter final : public StepwiseDrafter {
  public:
   ModelDrafter(Backend& backend, const Workload& model);
 

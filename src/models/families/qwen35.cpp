@@ -60,7 +60,9 @@ Value with_prediction_head(PlanBuilder& plan, Reader& model, const Layer& head, 
   const Norm norm =
       head.has("nextn.shared_head_norm") ? head.norm("nextn.shared_head_norm") : model.top().norm("output_norm");
   plan.emit(plan.combine(drafted, {.norm = norm}), port);
-  return plan.linear(plan.norm(drafted, norm), {output});  // [outputs, vocabulary]
+  const Value logits = plan.linear(plan.norm(drafted, norm), {output});  // [outputs, vocabulary]
+  plan.allow_shortlists(logits);
+  return logits;
 }
 
 Value forward(PlanBuilder& plan, Reader& model) {

@@ -19,7 +19,7 @@ struct AttentionArgs {
   int window = 0;
   int value_size = 0;  // the first elements of a row of values that count
   const float* sinks = nullptr;
-  bool bidirectional = false;  // a token sees all of its sequence's new tokens; not with a window
+  bool bidirectional = false;  // a token sees all of its sequence's new tokens
 };
 
 // Such a cache has kernel instances of its own, so that the others pay nothing for it.

@@ -26,11 +26,12 @@ struct QueryTile : KeyRange {
     span = args.sequences[sequence];
     first = (gridDim.x / lanes - 1 - blockIdx.x / lanes) * rows;
     lookahead = args.bidirectional ? span.count : 0;
-    begin = first_visible(last_key(0), args.window);
+    begin = first_visible(position(0), args.window);
     end = last_key(rows - 1) + 1;
   }
 
   SLUICE_DEVICE bool has(int row) const { return first + row < span.count * group; }
+  SLUICE_DEVICE int position(int row) const { return span.past + min((first + row) / group, span.count - 1); }
   // The last that a row sees.
   SLUICE_DEVICE int last_key(int row) const {
     return span.past + min((first + row) / group + lookahead, span.count - 1);
@@ -84,25 +85,28 @@ class Mask {
   using Scores = typename T::Scores;
 
   SLUICE_DEVICE Mask(const AttentionArgs& args, const QueryTile& tile, int warp)
-      : window_(args.window > 0 ? args.window : INT32_MAX),
-        shared_begin_(first_visible(tile.last_key(16 * warp + 15), args.window)),
+      : shared_begin_(first_visible(tile.position(16 * warp + 15), args.window)),
         shared_end_(tile.last_key(16 * warp) + 1) {
-    for (int row = 0; row < 2; ++row)
-      last_keys_[row] = tile.last_key(16 * warp + Scores::row(row)) - Scores::first_column();
+    for (int row = 0; row < 2; ++row) {
+      const int own = 16 * warp + Scores::row(row);
+      last_keys_[row] = tile.last_key(own) - Scores::first_column();
+      seen_[row] = tile.last_key(own) + 1 - first_visible(tile.position(own), args.window);
+    }
   }
 
   // For the scores of the keys from `key` on. A key after a row's last has a negative age, which is large as unsigned.
   SLUICE_DEVICE void apply(Scores& scores, int key) const {
     if (key >= shared_begin_ && key + T::kKeys <= shared_end_) return;
-    scores.mask([&](int row, int column) { return static_cast<unsigned>(last_keys_[row] - key - column) < window_; });
+    scores.mask(
+        [&](int row, int column) { return static_cast<unsigned>(last_keys_[row] - key - column) < seen_[row]; });
   }
 
  private:
-  unsigned window_;
   // Every row of the warp sees the keys between these.
   int shared_begin_;
   int shared_end_;
   int last_keys_[2];  // less the lane's first column
+  unsigned seen_[2];  // how many keys
 };
 
 template <class T>

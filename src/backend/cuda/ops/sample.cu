@@ -13,7 +13,9 @@ constexpr int kChunk = 256;
 constexpr int kSummaryThreads = 256;
 constexpr int kBlockTokens = kSummaryThreads / 32 * kChunk;
 constexpr int kChoiceThreads = 512;
+constexpr int kFewValues = kChoiceThreads / 4;
 constexpr float kMassUnits = 0x1p31F;
+static_assert(VocabularyGap::kAlignment % kChunk == 0);
 
 struct ChunkSummary {
   uint64_t best;  // a ranking
@@ -111,6 +113,11 @@ __global__ void __launch_bounds__(kSummaryThreads) summarize_kernel(const __grid
 
   float* row = args.logits + int64_t{blockIdx.y} * args.vocabulary;
   const auto token_at = [&](int i) { return chunk * kChunk + i * 32 + lane_index(); };
+  if (args.gap.contains(chunk * kChunk)) {
+    for (int i = 0; i < kChunk / 32; ++i) row[token_at(i)] = -INFINITY;
+    if (lane_index() == 0) summaries_of(args, blockIdx.y)[chunk] = {.best = 0, .largest = -INFINITY, .mass = 0};
+    return;
+  }
   float logits[kChunk / 32];
   uint32_t allowed[kChunk / 32];
 #pragma unroll
@@ -154,9 +161,25 @@ SLUICE_DEVICE T across_block(T value, Combine combine) {
   return across_lanes(parts[lane_index() % (kChoiceThreads / 32)], combine, 1, kChoiceThreads / 32);
 }
 
+// As threshold, in one pass: four threads weigh what reaches one of the values.
+SLUICE_DEVICE float threshold_of_few(int count, auto value_of, auto weight_of, uint32_t target) {
+  __shared__ uint2 entries[kFewValues];  // an ordered value, and its weight
+  if (threadIdx.x < count) entries[threadIdx.x] = {ordered(value_of(threadIdx.x)), weight_of(threadIdx.x)};
+  __syncthreads();
+  const int own = threadIdx.x / 4;
+  const uint32_t key = own < count ? entries[own].x : 0;
+  uint32_t weight = 0;
+#pragma unroll 4
+  for (int other = threadIdx.x % 4; other < count; other += 4) weight += entries[other].x >= key ? entries[other].y : 0;
+  weight = across_lanes(weight, Plus{}, 1, 4);
+  const auto found = static_cast<uint32_t>(across_block(uint64_t{weight >= target ? key : 0}, Max{}));
+  return found != 0 ? unordered(found) : -INFINITY;
+}
+
 // The largest value such that the values from it up weigh at least `target`, or minus infinity if all weigh less.
 // It is found a byte at a time, from a histogram of the values that match so far.
 SLUICE_DEVICE float threshold(int count, auto value_of, auto weight_of, uint32_t target) {
+  if (count <= kFewValues) return threshold_of_few(count, value_of, weight_of, target);
   __shared__ uint32_t histogram[256];
   __shared__ uint2 found;  // the next byte, and the weight above it
   uint32_t prefix = 0;
@@ -318,9 +341,15 @@ SLUICE_DEVICE uint64_t draw_with_cuts(const SampleArgs& args, const DeviceOutput
   if (settings.top_n_sigma > 0) {
     floor = fmaxf(floor, largest - settings.top_n_sigma * standard_deviation(logits, args.vocabulary, largest));
   }
-  // The k-th largest logit is no smaller than the k-th largest of the chunks' maxima.
-  const auto chunk_largest = [&](int i) { return summaries[i].largest; };
-  if (has_top_k) floor = fmaxf(floor, threshold(chunks, chunk_largest, once, settings.top_k));
+  // The k-th largest logit is no smaller than the k-th largest of the maxima of some sets of chunks.
+  const int sets = settings.top_k <= kFewValues / 2 ? min(chunks, kFewValues) : chunks;
+  const auto largest_of_set = [&](int set) {
+    float most = -INFINITY;
+#pragma unroll 8
+    for (int chunk = set; chunk < chunks; chunk += sets) most = fmaxf(most, summaries[chunk].largest);
+    return most;
+  };
+  if (has_top_k) floor = fmaxf(floor, threshold(sets, largest_of_set, once, settings.top_k));
   auto* candidates = reinterpret_cast<Candidate*>(summaries + chunks);
   Kept kept{candidates, collect(logits, args.vocabulary, summaries, floor, candidates), floor, largest};
 

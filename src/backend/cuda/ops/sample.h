@@ -30,6 +30,7 @@ struct SampleArgs {
   int vocabulary = 0;
   Token* last_drawn = nullptr;  // of each sequence
   std::byte* workspace = nullptr;
+  VocabularyGap gap;
 
   static int64_t workspace_bytes(int outputs, int vocabulary);
 };

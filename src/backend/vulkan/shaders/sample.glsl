@@ -45,6 +45,8 @@ layout(push_constant, std430) uniform Arguments {
   Floats kept_logits;  // in the host's memory, as are the results
   Words2 results;
   uint vocabulary;
+  uint gap_begin;  // the tokens that are not scored, in whole chunks
+  uint gap_end;
 }
 args;
 

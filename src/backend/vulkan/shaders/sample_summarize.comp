@@ -77,7 +77,9 @@ void main() {
   [[unroll]] for (uint i = 0; i < kOwn; ++i) {
     const uint token = first + i * kThreads + THREAD;
     float logit = kDropped;
-    if (token < args.vocabulary) {
+    if (token >= args.gap_begin && token < args.gap_end) {
+      args.logits.at[row + token] = kDropped;
+    } else if (token < args.vocabulary) {
       logit = logits[i];
       if ((draw.flags & kKeepsLogits) != 0) args.kept_logits.at[row + token] = logit;
       if (!is_finite(logit)) {
