@@ -1,8 +1,10 @@
 sluice_library(backend USES sluice_plan)
 
+add_subdirectory(checkup)
 add_subdirectory(common)
 add_subdirectory(cpu)
-target_link_libraries(sluice_backend PUBLIC sluice_cpu)
+add_subdirectory(split)
+target_link_libraries(sluice_backend PUBLIC sluice_checkup sluice_cpu sluice_split)
 
 if(SLUICE_CUDA)
   add_subdirectory(cuda)

@@ -25,6 +25,7 @@ struct Limits {
   Offload offload;         // empty, unless the device offloads
   int draft_rows = 0;      // drafted tokens in a step, if the plan has a state
   int port_rows = 0;       // in each port that stays on the device
+  std::vector<int> split;  // the layers that each of several cards takes; empty: the first takes all
 };
 
 // Bytes of the device's own memory.
@@ -35,6 +36,13 @@ struct MemoryUse {
   int64_t offloaded = 0;  // in the host's memory, and so not in the total
 
   int64_t total() const { return weights + cache + workspace; }
+  MemoryUse& operator+=(const MemoryUse& more) {
+    weights += more.weights;
+    cache += more.cache;
+    workspace += more.workspace;
+    offloaded += more.offloaded;
+    return *this;
+  }
 };
 
 struct KernelChoice {
@@ -47,6 +55,7 @@ struct Assessment {
   std::vector<KernelChoice> kernels;  // one an op
   std::vector<std::string> refusals;  // everything that cannot run, by name
   MemoryUse memory;
+  std::vector<MemoryUse> shares;  // of that memory, by card, if there are several
 };
 
 struct DeviceInfo {
@@ -60,6 +69,9 @@ struct DeviceInfo {
   // Whether a token has the same bits in both roles, so that the cache may serve generated tokens to a prompt.
   bool roles_agree = false;
   int preferred_prompt_rows = 0;  // the default of -ub
+  int64_t desktop_bytes = 0;      // of free_bytes, which are left to a desktop by default
+  // Whether the host's memory is a good place for an embedding table even when the device has room for it.
+  bool reads_tables_in_host = false;
 };
 
 // Some of the bytes of a page, which has every slot of its pool end to end, and their place in a HostBlock.
@@ -98,6 +110,9 @@ class Program {
   // Copies a page in every slot of the pool, so that a sequence can go on from part of a shared page.
   virtual void copy_page(int pool, PageId from, PageId to) = 0;
 
+  // The rows of a port that relays, which the host may touch while no step is in flight.
+  virtual float* relayed_rows(int /*port*/) { return nullptr; }
+
   virtual int64_t page_bytes(int pool) const = 0;
   // Null if the host has no memory for it. Any thread may call this at any time.
   virtual std::unique_ptr<HostBlock> make_host_block(int64_t bytes) = 0;
@@ -112,6 +127,8 @@ class Backend {
   virtual ~Backend() = default;
 
   virtual const DeviceInfo& device() const = 0;
+  // More than one if it splits plans, and `device` is then their sum.
+  virtual std::vector<DeviceInfo> cards() const { return {device()}; }
   virtual Assessment assess(const Plan& plan, const Limits& limits) const = 0;
 
   // Throws if the assessment has a refusal. The back end, the plan and its checkpoint must outlive the program.

@@ -10,6 +10,7 @@
 #include "backend/cpu/backend.h"
 #include "backend/cpu/settings.h"
 #include "backend/cuda/settings.h"
+#include "backend/split/backend.h"
 #include "backend/vulkan/settings.h"
 #include "base/error.h"
 #include "base/log.h"
@@ -97,6 +98,17 @@ std::unique_ptr<Backend> open_best(const BackendOptions& options) {
   return backend;
 }
 
+std::unique_ptr<Backend> open_several(std::string_view list, const BackendOptions& options) {
+  constexpr size_t kMaxCards = 16;
+  const std::vector<std::string> names = split_list(list, ',');
+  require(!names.empty() && names.size() <= kMaxCards && std::ranges::count(names, "auto") == 0,
+          "a list of devices names from 1 to {} of them, as in cuda:0,cuda:1, and not '{}'", kMaxCards, list);
+  if (names.size() == 1) return open_backend(names.front(), options);
+  std::vector<std::unique_ptr<Backend>> cards;
+  for (const std::string& name : names) cards.push_back(open_backend(name, options));
+  return split::join(std::move(cards));
+}
+
 }  // namespace
 
 std::vector<DeviceListing> list_devices() {
@@ -104,6 +116,17 @@ std::vector<DeviceListing> list_devices() {
   std::ranges::move(list_vulkan(), std::back_inserter(devices));
   devices.push_back(cpu::listing());
   return devices;
+}
+
+std::vector<std::string> discrete_cards(std::string_view kind) {
+  std::vector<DeviceListing> devices = kind == "vulkan" ? list_vulkan() : list_cuda();
+  if (kind == "auto" && std::ranges::none_of(devices, usable)) devices = list_vulkan();
+  std::vector<std::string> names;
+  std::set<std::string> seen{""};
+  for (const DeviceListing& device : devices) {
+    if (usable(device) && seen.insert(device.card).second) names.push_back(device.name);
+  }
+  return names;
 }
 
 std::vector<BackendSetting> backend_settings() {
@@ -128,6 +151,7 @@ void disable_features(BackendOptions& options, std::string_view list) {
 
 std::unique_ptr<Backend> open_backend(std::string_view name, const BackendOptions& options) {
   if (name == "auto") return open_best(options);
+  if (name.find(',') != std::string_view::npos) return open_several(name, options);
   if (name == "cpu") return open_listed(cpu::listing(), options);
   const std::string_view kind = kind_of(name);
   require((kind == "cuda" || kind == "vulkan") && (name == kind || index_of(name) >= 0),

@@ -24,7 +24,7 @@ struct Run {
   std::span<const Token> tokens;
   // For each of the plan's pools, the page of every kPageTokens positions up to the run's end. Pages that have left
   // the window of the run's first token may be kNoPage. A State pool has two pages: the state to read (kNoPage at
-  // position 0), and another to write.
+  // position 0), and the one to write, which is another unless the pool is written in place.
   std::vector<std::span<const PageId>> page_tables;
 
   int rope_shift = 0;                                    // RoPE turns a token by its position plus this

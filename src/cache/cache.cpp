@@ -1,6 +1,7 @@
 #include "cache/cache.h"
 
 #include <algorithm>
+#include <limits>
 #include <utility>
 
 #include "base/arithmetic.h"
@@ -50,16 +51,24 @@ int Cache::displaced_by(int pool, int pages) const {
   return std::clamp(pages - pools_[pool].pages.free(), 0, pools_[pool].pages.idle());
 }
 
-bool Cache::extend(int sequence, int end, int drafted) {
-  if (!allocate_up_to(sequence, end, 1)) return false;
-  sequences_[sequence].step_ends.push_back(end - drafted);
+bool Cache::extend(int sequence, int end, int drafted, Undo undo) {
+  OpenSequence& open = sequences_[sequence];
+  for (int pool = 0; pool < std::ssize(pools_); ++pool) {
+    if (pools_[pool].is_state() && pools_[pool].pages.available() == 0 && !writes_in_place(open, pool, undo))
+      return false;
+  }
+  if (!extend_rows(sequence, end)) return false;
+  for (int pool = 0; pool < std::ssize(pools_); ++pool) {
+    if (pools_[pool].is_state()) take_state_to_write(open, pool, writes_in_place(open, pool, undo));
+  }
+  open.step_ends.push_back(end - drafted);
   return true;
 }
 
-bool Cache::allocate_up_to(int sequence, int end, int states) {
+bool Cache::extend_rows(int sequence, int end) {
   OpenSequence& open = sequences_[sequence];
   const auto missing = [&](int pool) {
-    return pools_[pool].is_state() ? states : pages_for(end) - static_cast<int>(open.holdings[pool].table.size());
+    return pools_[pool].is_state() ? 0 : pages_for(end) - static_cast<int>(open.holdings[pool].table.size());
   };
   for (int pool = 0; pool < std::ssize(pools_); ++pool) {
     if (missing(pool) > pools_[pool].pages.available()) return false;
@@ -69,6 +78,43 @@ bool Cache::allocate_up_to(int sequence, int end, int states) {
   }
   open.extended = end;
   return true;
+}
+
+int Cache::spare_states() const {
+  int least = std::numeric_limits<int>::max();
+  for (int pool = 0; pool < std::ssize(pools_); ++pool) {
+    if (pools_[pool].retention.writing == Retention::Writing::InPlace) least = std::min(least, spare_states(pool));
+  }
+  return least;
+}
+
+// Whether its latest state is in a page that no other sequence holds, and that no step which is yet to commit reads.
+bool Cache::owns_state(const OpenSequence& open, int pool) const {
+  const std::vector<PageId>& table = open.holdings[pool].table;
+  return table.size() == 1 && table.front() != kNoPage && pools_[pool].pages.holders(table.front()) == 1;
+}
+
+int Cache::spare_states(int pool) const {
+  const auto needs_one = [&](const OpenSequence& open) {
+    return open.node != nullptr && open.holdings[pool].table.size() == 1 && !owns_state(open, pool);
+  };
+  return pools_[pool].pages.available() - static_cast<int>(std::ranges::count_if(sequences_, needs_one));
+}
+
+// A state that later prompts could resume from is left as it is, while there is a page to spare.
+bool Cache::writes_in_place(const OpenSequence& open, int pool, Undo undo) const {
+  if (undo == Undo::Possible || pools_[pool].retention.writing == Retention::Writing::Apart) return false;
+  if (!owns_state(open, pool)) return false;
+  return pools_[pool].pages.node(open.holdings[pool].table.front()) == nullptr || spare_states(pool) <= 0;
+}
+
+void Cache::take_state_to_write(OpenSequence& open, int pool, bool in_place) {
+  std::vector<PageId>& table = open.holdings[pool].table;
+  if (!in_place) return table.push_back(allocate(pool));
+  const PageId page = table.front();
+  while (pools_[pool].pages.node(page) != nullptr) evict(pool, page);
+  pools_[pool].pages.hold(page);
+  table.push_back(page);
 }
 
 std::span<const PageId> Cache::page_table(int sequence, int pool) const {

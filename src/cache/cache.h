@@ -65,14 +65,20 @@ class Cache {
   // How much of `prefix` begins a cached sequence, whether or not it can resume there.
   int shared_length(const Prefix& prefix) const { return match(prefix).length; }
 
+  // A step that is never rolled back may write a state in place, where its pool allows that.
+  enum class Undo { Possible, Never };
+
   // Gives the sequence the pages for a step that ends at position `end`. Without room, it changes nothing. A state does
   // not take in the last `drafted` tokens, so for commit the step ends before those.
-  bool extend(int sequence, int end, int drafted = 0);
+  bool extend(int sequence, int end, int drafted = 0, Undo undo = Undo::Possible);
+  // Pools that are written in place have few pages. This many are left once each open sequence has one to write, so
+  // this many steps could be rolled back. It is below 0 only for a step or two, while sequences share a state.
+  int spare_states() const;
   // The same for a step that writes no state, and is never committed.
-  bool extend_rows(int sequence, int end) { return allocate_up_to(sequence, end, 0); }
+  bool extend_rows(int sequence, int end);
 
   // For the step last extended for. A State pool's has two pages: the state to read (kNoPage at position 0), and the
-  // one to write.
+  // one to write, which may be the same.
   std::span<const PageId> page_table(int sequence, int pool) const;
   std::vector<std::span<const PageId>> page_tables(int sequence) const;
 
@@ -165,7 +171,10 @@ class Cache {
   };
 
   // cache.cpp: an open sequence
-  bool allocate_up_to(int sequence, int end, int states);
+  bool owns_state(const OpenSequence& open, int pool) const;
+  int spare_states(int pool) const;
+  bool writes_in_place(const OpenSequence& open, int pool, Undo undo) const;
+  void take_state_to_write(OpenSequence& open, int pool, bool in_place);
   void truncate(int pool, std::vector<PageId>& table, size_t size);
   void publish_tail(OpenSequence& open);
   void drop_past(OpenSequence& open);
@@ -183,7 +192,7 @@ class Cache {
 
   // eviction.cpp: making room
   PageId allocate(int pool);
-  void evict_longest_idle(int pool);
+  void evict(int pool, PageId on_device);
   void evict_from_host(int pool, PrefixNode& node);
   void drop_if_useless(int pool, PrefixNode& node);
   void set_worth(NodePage& page, Worth worth);

@@ -14,20 +14,21 @@ constexpr int kKeyPointsAtEachEnd = 2;
 }  // namespace
 
 PageId Cache::allocate(int pool) {
-  while (pools_[pool].pages.free() == 0) evict_longest_idle(pool);
+  while (pools_[pool].pages.free() == 0) evict(pool, pools_[pool].pages.longest_idle());
   return pools_[pool].pages.take();
 }
 
 void Cache::vacate_device() {
   for (int pool = 0; pool < std::ssize(pools_); ++pool) {
-    while (pools_[pool].pages.idle() > 0) evict_longest_idle(pool);
+    while (pools_[pool].pages.idle() > 0) evict(pool, pools_[pool].pages.longest_idle());
   }
 }
 
-// If the host must make room first, it does only that, since the page itself may go with what is given up.
-void Cache::evict_longest_idle(int pool) {
+// Takes a page out of the tree. If the host must make room first, it does only that, since the page itself may go with
+// what is given up.
+void Cache::evict(int pool, PageId on_device) {
   PagePool& pages = pools_[pool].pages;
-  PrefixNode& node = *pages.node(pages.longest_idle());
+  PrefixNode& node = *pages.node(on_device);
   NodePage& page = node.pages[pool];
   const int64_t bytes = pools_[pool].host_bytes;
   if (page.host != kNoPage) {

@@ -53,6 +53,7 @@ bool Cache::can_resume(const Hit& hit, Tier tier) const {
 
 int Cache::pages_needed(int index, const Hit& hit, int length) const {
   const Pool& pool = pools_[index];
+  if (pool.retention.writing == Retention::Writing::InPlace) return 1;  // the one it resumes from, or else one to write
   const int edge = round_down(hit.length, kPageTokens);
   int needed = pool.keeps_all() ? ceil_div(length - edge, kPageTokens) : 1;
   for (const PrefixNode* node : sources(index, hit)) {

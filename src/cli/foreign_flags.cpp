@@ -124,9 +124,7 @@ std::vector<Group> refused_options() {
           {"--control-vector-layer-range", "LIST"}}},
       {"sluice reads text only", {
           {"-mm,--mmproj", "FILE", "MMPROJ"}, {"-mmu,--mmproj-url", "URL", "MMPROJ_URL"}, {"--image", "FILE"}}},
-      {"a model runs on one device, which --device names; -ngl, --cpu-moe and -ncmoe keep weights in RAM", {
-          {"-sm,--split-mode", "MODE", "SPLIT_MODE", "none|layer"}, {"-ts,--tensor-split", "SHARES", "TENSOR_SPLIT", "1"},
-          {"-mg,--main-gpu", "N", "MAIN_GPU", "0"}, {"--rpc", "SERVERS", "RPC"}}},
+      {"a model runs on this machine's devices, which --device names", {{"--rpc", "SERVERS", "RPC"}}},
       {"the cache lies on the model's device; -ctk q8_0 -ctv q8_0 halves it", {
           {"-kvo,--kv-offload,!-nkvo,!--no-kv-offload", "", "KV_OFFLOAD", "on"}}},
       {"sluice checks the weights' shapes and sizes, but not their values", {{"--check-tensors"}}},

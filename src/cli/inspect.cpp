@@ -7,6 +7,7 @@
 #include "cli/console.h"
 #include "cli/loading.h"
 #include "cli/op_summary.h"
+#include "plan/cutting.h"
 
 namespace sluice::cli {
 namespace {
@@ -14,6 +15,11 @@ namespace {
 KernelChoice kernels_of(const Model& model, size_t op) {
   const std::vector<KernelChoice>& kernels = model.memory().assessment.kernels;
   return op < kernels.size() ? kernels[op] : KernelChoice{};
+}
+
+const std::string& card_name(const Model& model, int op) {
+  const MemoryPlan& memory = model.memory();
+  return memory.cards.at(card_of(model.plan(), memory.model.limits.split, op)).name;
 }
 
 // Empty if the op's weights are all on the device.
@@ -73,7 +79,7 @@ void print_text(const Model& model) {
   print("\n");
   row("", {"op", "on"}, "device", {prompt_heading, generated_heading});
   for (int op = 0; op < std::ssize(model.plan().ops); ++op) {
-    row(std::to_string(op), summarise_placed(model, op), device.name, kernels_of(model, op));
+    row(std::to_string(op), summarise_placed(model, op), card_name(model, op), kernels_of(model, op));
   }
 }
 
@@ -116,13 +122,19 @@ nlohmann::ordered_json report_of(const Model& model) {
                       {"available", memory.available - memory.driver_bytes},
                       {"driver", memory.driver_bytes},
                       {"offloaded", use.offloaded}};
+  for (size_t card = 0; card < limits.split.size(); ++card) {
+    report["split"].push_back({{"device", memory.cards[card].name},
+                               {"layers", limits.split[card]},
+                               {"total", memory.assessment.shares[card].total()},
+                               {"available", memory.cards[card].budget()}});
+  }
   report["refusals"] = memory.assessment.refusals;
   for (int op = 0; op < std::ssize(model.plan().ops); ++op) {
     const OpSummary summary = summarise_placed(model, op);
     const KernelChoice kernels = kernels_of(model, op);
     report["ops"].push_back({{"op", summary.name},
                              {"detail", summary.detail},
-                             {"device", device},
+                             {"device", card_name(model, op)},
                              {"prompt_kernel", kernels.prompt},
                              {"generated_kernel", kernels.generated}});
   }

@@ -41,7 +41,10 @@ int64_t taken_on(const WorkOrder& order, const std::string& device) {
   return bytes;
 }
 
-int64_t bytes_of(const MemoryPlan& memory) { return memory.assessment.memory.total() + memory.driver_bytes; }
+// A model that is split is booked on its first card. The others' drivers say what is free there.
+int64_t bytes_of(const MemoryPlan& memory) {
+  return memory.assessment.shares.front().total() + memory.cards.front().driver_bytes;
+}
 
 bool can_run(const MemoryPlan& memory) {
   try {
@@ -55,19 +58,21 @@ bool can_run(const MemoryPlan& memory) {
 // Whether the want of memory has put weights in RAM, or made the context short.
 bool is_cramped(const Model& model) {
   const MemoryPlan& memory = model.memory();
-  const bool is_full = bytes_of(memory) > memory.available - memory.available / kLargestMarginShare;
+  const int64_t available = memory.cards.front().available;
+  const bool is_full = bytes_of(memory) > available - available / kLargestMarginShare;
   const bool is_short =
       model.options().sizing.context == 0 && memory.context < std::min(model.info().trained_context, kAgentContext);
-  return (is_full && is_short) || (memory.assessment.memory.offloaded > 0 && !memory.placed_by_flags);
+  return (is_full && is_short) || (memory.offloads_products() && !memory.placed_by_flags);
 }
 
 // A default context takes all the memory that is free, so it gives some back, unless that would cramp it.
 std::unique_ptr<Model> leaving_margin(std::unique_ptr<Model> model, const ServeArguments& arguments,
                                       ModelOptions options) {
-  const int64_t available = model->memory().available;
+  const int64_t available = model->memory().cards.front().available;
   const int64_t margin = arguments.models_margin.value_or(std::min(kDefaultMargin, available / kLargestMarginShare));
   if (options.sizing.context > 0 || is_cramped(*model) || bytes_of(model->memory()) + margin <= available) return model;
   options.device = model->backend().device().name;
+  options.sizing.cards = {.shares = model->options().sizing.cards.shares};
   options.sizing.memory_cap = std::max<int64_t>(1, available - margin);
   std::unique_ptr<Model> smaller = open_model(arguments.model.source, options);
   return can_run(smaller->memory()) && !is_cramped(*smaller) ? std::move(smaller) : std::move(model);
@@ -77,7 +82,9 @@ std::unique_ptr<Model> leaving_margin(std::unique_ptr<Model> model, const ServeA
 Placed place(const ServeArguments& arguments, const WorkOrder& order, int64_t budget) {
   ModelOptions options = served_model_options(arguments);
   Footprint footprint{.is_auto_device = options.device == "auto", .idle_seconds = arguments.sleep_idle_seconds};
-  if (footprint.is_auto_device && !order.auto_device.empty()) options.device = order.auto_device;
+  if (footprint.is_auto_device && !order.auto_device.empty())
+    options.device =
+        order.auto_device.substr(0, order.auto_device.find(':'));  // its kind, of which it may take several
 
   if (const int64_t taken = taken_on(order, options.device); taken > 0) {
     // The host counts as free what another model has mapped, or reserved and not yet written.
@@ -98,11 +105,10 @@ Placed place(const ServeArguments& arguments, const WorkOrder& order, int64_t bu
   std::unique_ptr<Model> model = open_model(arguments.model.source, options);
   if (order.leaves_room && can_run(model->memory())) model = leaving_margin(std::move(model), arguments, options);
   const MemoryPlan& memory = model->memory();
-  footprint.device = model->backend().device().name;
+  const DeviceInfo card = model->backend().cards().front();
+  footprint.device = card.name;
   footprint.bytes = bytes_of(memory);
-  footprint.capacity =
-      budget > 0 ? budget
-                 : model->backend().device().free_bytes + memory.driver_bytes + taken_on(order, footprint.device);
+  footprint.capacity = budget > 0 ? budget : card.free_bytes + card.driver_bytes + taken_on(order, footprint.device);
   footprint.fits = can_run(memory);
   footprint.is_cramped = is_cramped(*model);
   const bool room_would_help = memory.assessment.refusals.empty() && order.taken.contains(footprint.device) &&

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/machine.h"
 #include "engine/drafting/head_drafter.h"
+#include "plan/properties.h"
 
 namespace sluice {
 namespace {
@@ -22,6 +23,10 @@ constexpr int kLeastDefaultContext = 512;
 // By default, weights leave a GPU to make room for this much. Experts cost little there, and an agent's prompt is long.
 constexpr int kUsefulDenseContext = 4096;
 constexpr int kUsefulExpertContext = 32768;
+
+// A default chunk is halved, down to this, where its workspace would cost too much.
+constexpr int kLeastDefaultChunk = 1024;
+constexpr int64_t kModestWorkspace = 512 * kMiB;
 
 // Left free on a GPU, whose other users come and go.
 constexpr int64_t kGpuMargin = 256 * kMiB;
@@ -41,8 +46,12 @@ int pool_pages(const Retention& retention, const Sizing& sizing, const Limits& l
       const int windows = sizing.parallel * (pages_for(std::min(retention.window, limits.positions) + 1) + 2);
       return std::min(all, windows + pages_for(std::max(limits.prompt_rows, limits.generated_rows)));
     }
-    case Retention::Rule::State:  // the committed one, one for each step in flight, and one to resume from
-      return sizing.parallel * (Program::kMaxStepsInFlight + 2);
+    case Retention::Rule::State: {
+      // A step reads a sequence's state, and writes that or another. The pages beyond those hold resume points.
+      const bool in_place = retention.writing == Retention::Writing::InPlace;
+      if (!sizing.ram_keeps_states) return sizing.parallel * (in_place ? 3 : 4);
+      return in_place ? std::max(sizing.parallel, 2) : 2 * sizing.parallel + 1;
+    }
   }
   return all;
 }
@@ -85,6 +94,49 @@ int last_passing(int low, int high, const auto& passes) {
   return low;
 }
 
+std::vector<MemoryPlan::Card> cards_of(const Backend& backend, const Sizing& sizing) {
+  std::vector<MemoryPlan::Card> cards;
+  for (const DeviceInfo& card : backend.cards()) {
+    // Whoever sets a cap has said what the desktop may have.
+    const int64_t margin = card.name == "cpu" ? 0 : kGpuMargin + (sizing.memory_cap > 0 ? 0 : card.desktop_bytes);
+    const int64_t available = std::max<int64_t>(0, card.free_bytes - margin) + card.driver_bytes;
+    cards.push_back(
+        {card.name, card.driver_bytes, sizing.memory_cap > 0 ? std::min(available, sizing.memory_cap) : available});
+  }
+  return cards;
+}
+
+// Whether reading a token's row of any embedding table over the bus takes little time beside its products.
+bool lookups_are_cheap(const Plan& plan) {
+  constexpr int64_t kLeastRatio = 4'000'000;  // of the bytes that a token multiplies to those that it looks up
+  using Use = OpProperties::Matrices::Use;
+  int64_t looked_up = 0;
+  int64_t multiplied = 0;
+  for (const Op& op : plan[plan.text().ops]) {
+    const OpProperties::Matrices matrices = properties(op).matrices;
+    for (const Weight* weight : matrices.weights) {
+      if (matrices.use == Use::LookedUp) looked_up = std::max(looked_up, weight->row_bytes());
+      if (matrices.use == Use::Multiplied) multiplied += weight->bytes();
+    }
+  }
+  return looked_up > 0 && multiplied > kLeastRatio * looked_up;
+}
+
+std::string describe_split(const MemoryPlan& memory) {
+  std::string text;
+  int first = 0;
+  for (size_t card = 0; card < memory.model.limits.split.size(); ++card) {
+    const int layers = memory.model.limits.split[card];
+    const MemoryPlan::Card& own = memory.cards[card];
+    text += fmt::format("; {} has {}, in {} of {}", own.name,
+                        layers > 0 ? fmt::format("layers {} to {}", first, first + layers - 1) : "no layer",
+                        format_bytes(memory.assessment.shares[card].total() + own.driver_bytes),
+                        format_bytes(own.available));
+    first += layers;
+  }
+  return text;
+}
+
 }  // namespace
 
 Limits limits_for(const Plan& plan, const Sizing& sizing, int draft_tokens) {
@@ -111,39 +163,55 @@ MemoryPlan plan_memory(const Backend& backend, const Plan& plan, int trained_con
                        const Plan* draft_plan) {
   check(sizing);
   const DeviceInfo& device = backend.device();
-  const bool on_host = device.name == "cpu";
-  if (sizing.prompt_rows == 0) sizing.prompt_rows = device.preferred_prompt_rows;
-  int64_t available = std::max<int64_t>(0, device.free_bytes - (on_host ? 0 : kGpuMargin)) + device.driver_bytes;
-  if (sizing.memory_cap > 0) available = std::min(available, sizing.memory_cap);
-  const int64_t budget = available - device.driver_bytes;
+  const std::vector<MemoryPlan::Card> cards = cards_of(backend, sizing);
+  const bool on_host = std::ranges::count(cards, "cpu", &MemoryPlan::Card::name) == std::ssize(cards);
+  const bool chooses_chunk = sizing.prompt_rows == 0;
+  if (chooses_chunk) sizing.prompt_rows = device.preferred_prompt_rows;
+  int64_t available = 0;
+  std::vector<int64_t> budgets;
+  for (const MemoryPlan::Card& card : cards) {
+    available += card.available;
+    budgets.push_back(card.budget());
+  }
   const int64_t host_budget = device.offloads ? usable_memory().free_bytes : 0;
 
-  const auto plan_for = [&](int context, Offload offload) {
+  const auto plan_with = [&](int context, Offload offload, std::vector<int> split) {
     Sizing sized = sizing;
     sized.context = context;
     MemoryPlan memory{.context = context,
                       .model = {&plan, limits_for(plan, sized, draft_tokens)},
                       .driver_bytes = device.driver_bytes,
                       .available = available,
-                      .host_budget = host_budget};
+                      .host_budget = host_budget,
+                      .cards = cards};
     memory.placed_by_flags = device.offloads && sizing.placement.is_explicit();
     memory.model.limits.offload = std::move(offload);
-    memory.assessment = backend.assess(plan, memory.model.limits);
+    memory.model.limits.split = std::move(split);
+    Assessment& assessment = memory.assessment = backend.assess(plan, memory.model.limits);
+    if (cards.size() == 1) assessment.shares = {assessment.memory};
     if (draft_plan == nullptr) return memory;
 
+    sized.ram_keeps_states = false;
     memory.draft_model = {draft_plan, limits_for(*draft_plan, sized, draft_tokens)};
     const Assessment draft = backend.assess(*draft_plan, memory.draft_model.limits);
-    for (const std::string& refusal : draft.refusals) memory.assessment.refusals.push_back("draft model: " + refusal);
-    memory.assessment.memory.weights += draft.memory.weights;
-    memory.assessment.memory.cache += draft.memory.cache;
-    memory.assessment.memory.workspace += draft.memory.workspace;
+    for (const std::string& refusal : draft.refusals) assessment.refusals.push_back("draft model: " + refusal);
+    assessment.memory += draft.memory;
+    assessment.shares.front() += draft.memory;  // it is not split
     return memory;
   };
-  const int64_t cache_budget =
-      on_host && sizing.context == 0 ? std::min(device.free_bytes / 4, kMaxDefaultHostCache) : budget;
+  using Goal = LayerSplitter::Goal;
+  LayerSplitter splitter(plan, budgets, sizing.cards.shares);
+  const auto plan_for = [&](int context, const Offload& offload, Goal goal = Goal::Even) {
+    const auto shares = [&](const std::vector<int>& split) {
+      return plan_with(context, offload, split).assessment.shares;
+    };
+    return plan_with(context, offload, splitter.choose(goal, shares));
+  };
+  const bool bounds_cache = on_host && sizing.context == 0;
+  const int64_t cache_budget = bounds_cache ? std::min(device.free_bytes / 4, kMaxDefaultHostCache) : available;
   const auto fits = [&](int context, const Offload& offload) {
-    const MemoryUse use = plan_for(context, offload).assessment.memory;
-    return use.total() <= budget && use.cache <= cache_budget;
+    const MemoryPlan memory = plan_for(context, offload, Goal::Fits);
+    return memory.fits_its_cards() && memory.assessment.memory.cache <= cache_budget;
   };
   const int64_t shares = sizing.unified || !plan.generates() ? 1 : sizing.parallel;
   const int wanted = static_cast<int>(std::clamp<int64_t>(trained_context * shares, shares, kMaxContext));
@@ -157,13 +225,29 @@ MemoryPlan plan_memory(const Backend& backend, const Plan& plan, int trained_con
   if (!device.offloads) return plan_for(context_beside({}, wanted), {});
 
   const OffloadOrder order(plan, sizing.placement);
-  const Offload asked = order.as_asked();
+  // Cheap tables stay in RAM where the context or further sequences have a use for their room.
+  const bool spares_tables =
+      device.reads_tables_in_host && lookups_are_cheap(plan) &&
+      (sizing.parallel > 1 || !fits(sizing.context > 0 ? sizing.context : wanted, order.as_asked()));
+  const Offload asked = order.as_asked(spares_tables);
   const int useful = sizing.context > 0
                          ? sizing.context
                          : std::min(wanted, order.has_experts() ? kUsefulExpertContext : kUsefulDenseContext);
+  const auto may_halve_chunk = [&] { return chooses_chunk && sizing.prompt_rows / 2 >= kLeastDefaultChunk; };
+  // A dense model gains little from its largest chunks, which stall the other sequences for long.
+  if (sizing.parallel > 1 && !order.has_experts() && may_halve_chunk() &&
+      plan_for(useful, asked, Goal::Fits).assessment.memory.workspace > kModestWorkspace) {
+    sizing.prompt_rows /= 2;
+  }
   if (fits(useful, asked)) return plan_for(context_beside(asked, wanted), asked);
+
+  // A smaller chunk costs less than any matrix in RAM. Once one is there, a large chunk makes up for its copy.
+  const Offload with_tables = order.as_asked(true);
+  const int largest_chunk = sizing.prompt_rows;
+  while (!fits(useful, with_tables) && may_halve_chunk()) sizing.prompt_rows /= 2;
+  if (sizing.prompt_rows < largest_chunk && fits(useful, with_tables)) return plan_for(useful, with_tables);
+  sizing.prompt_rows = largest_chunk;
   if (sizing.placement.is_explicit()) {  // llama.cpp's layers do not include the tables, which it always keeps in RAM
-    const Offload with_tables = order.as_asked(true);
     return plan_for(context_beside(with_tables, wanted), with_tables);
   }
   const int context = context_beside(order.first(order.size()), useful);
@@ -172,8 +256,14 @@ MemoryPlan plan_memory(const Backend& backend, const Plan& plan, int trained_con
 }
 
 bool MemoryPlan::fits() const {
-  const MemoryUse& use = assessment.memory;
-  return assessment.refusals.empty() && use.total() + driver_bytes <= available && use.offloaded <= host_budget;
+  return assessment.refusals.empty() && fits_its_cards() && assessment.memory.offloaded <= host_budget;
+}
+
+bool MemoryPlan::fits_its_cards() const {
+  for (size_t card = 0; card < cards.size(); ++card) {
+    if (assessment.shares[card].total() > cards[card].budget()) return false;
+  }
+  return true;
 }
 
 bool MemoryPlan::offloads_products() const {
@@ -191,8 +281,10 @@ void MemoryPlan::require_runnable() const {
   const char* remedy = assessment.memory.weights + driver_bytes > available
                            ? "use a smaller model or quantization"
                            : "lower -c or -ub, or use -ctk q8_0 -ctv q8_0";
+  if (assessment.memory.total() + driver_bytes <= available)
+    remedy = "share the layers otherwise with -ts, or lower -c";
   if (placed_by_flags) remedy = "without -ngl and the flags that place experts, sluice keeps in RAM what does not fit";
-  require(assessment.memory.total() + driver_bytes <= available, "the model does not fit: {}; {}", summary(), remedy);
+  require(fits_its_cards(), "the model does not fit: {}; {}", summary(), remedy);
   require(assessment.memory.offloaded <= host_budget,
           "the model does not fit: {}, and {} of RAM is free; use a smaller model or quantization", summary(),
           format_bytes(host_budget));
@@ -205,6 +297,7 @@ std::string MemoryPlan::summary() const {
                   format_bytes(use.weights), format_bytes(use.cache), context, format_bytes(use.workspace),
                   driver_bytes > 0 ? " + driver " + format_bytes(driver_bytes) : "",
                   format_bytes(use.total() + driver_bytes), format_bytes(available));
+  text += describe_split(*this);
   if (!model.limits.offload.empty())
     text += fmt::format("; {} in RAM: {}", format_bytes(use.offloaded),
                         describe_offload(*model.plan, model.limits.offload));

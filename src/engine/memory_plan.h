@@ -2,8 +2,10 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "backend/backend.h"
+#include "engine/layer_split.h"
 #include "engine/options.h"
 #include "engine/placement.h"
 
@@ -15,15 +17,25 @@ struct Sizing {
   int parallel = 1;
   bool unified = true;  // false: each sequence has context / parallel tokens to itself
   int prompt_rows = 0;
-  int64_t memory_cap = 0;       // bytes of the device's, its driver's share included
+  int64_t memory_cap = 0;       // bytes of each card's, its driver's share included
   bool scores_prompts = false;  // makes room for Request::on_logits to get many rows a step
   Placement placement;
+  CardChoice cards;
+  bool ram_keeps_states = false;  // so that the device needs few recurrent states besides those in use
 };
 
 // The limits that serve `sizing`, whose context and prompt rows are set, with drafts of up to `draft_tokens`.
 Limits limits_for(const Plan& plan, const Sizing& sizing, int draft_tokens = 0);
 
 struct MemoryPlan {
+  struct Card {
+    std::string name;
+    int64_t driver_bytes = 0;
+    int64_t available = 0;  // for the driver too
+
+    int64_t budget() const { return available > driver_bytes ? available - driver_bytes : 0; }
+  };
+
   int context = 0;
   Workload model;
   Workload draft_model;      // has no plan if there is none
@@ -31,10 +43,12 @@ struct MemoryPlan {
   int64_t driver_bytes = 0;  // on top of theirs
   int64_t available = 0;     // for all of that
   int64_t host_budget = 0;   // for offloaded weights
+  std::vector<Card> cards;   // among which those are shared out, as in Assessment::shares
   bool placed_by_flags = false;
   std::string note;  // for the summary: what was left out, and why
 
   bool fits() const;
+  bool fits_its_cards() const;
   // Whether any weights but embedding tables stay in the host's memory.
   bool offloads_products() const;
   // Fails, with the numbers, if anything cannot run or does not fit.

@@ -14,6 +14,9 @@ namespace {
 // For a model that says nothing of sampling. They are llama.cpp's defaults, which its users expect.
 constexpr SamplerSettings kUsualSampler{.temperature = 0.8F, .top_k = 40, .top_p = 0.95F, .min_p = 0.05F};
 
+// A model takes another card, if there is one, rather than have less context than this by default.
+constexpr int kAgentContext = 32768;
+
 // A flag that cannot be followed is an error, and one that changes nothing gets a notice.
 void check(const Placement& placement, const DeviceInfo& device, const Plan& plan, int layers) {
   const bool has_experts =
@@ -65,10 +68,14 @@ Model::Model(ModelOptions options, std::unique_ptr<Backend> backend)
   if (options_.with_tokenizer) tokenizer_.emplace(checkpoint_);
   draft_files_.emplace(checkpoint_, options_.engine.draft, options_.draft_path, options_.head_path);
   if (draft_files_->source() == DraftOptions::Source::Model) plan_draft_model();
-  if (!backend_) backend_ = open_backend(options_.device, options_.backend);
-  if (backend_->device().name == "cpu") options_.engine.launch_ahead = false;
+  may_take_cards_ = !backend_;
+  if (!backend_) backend_ = open_backend(first_cards(options_.device, options_.sizing.cards), options_.backend);
+  const bool on_host = backend_->device().name == "cpu";
+  if (on_host) options_.engine.launch_ahead = false;
+  options_.sizing.ram_keeps_states = !on_host && options_.engine.cache_ram != 0;
   check(options_.sizing.placement, backend_->device(), plan_, info_.layers);
   memory_ = memory_for(plan_);
+  while (is_cramped(memory_) && take_another_card()) memory_ = memory_for(plan_);
   if (draft_files_->source() == DraftOptions::Source::Head) add_head();
   options_.engine.draft.source = draft_files_->source();
 }
@@ -78,6 +85,25 @@ MemoryPlan Model::memory_for(const Plan& plan) const {
                      draft_plan_ ? &*draft_plan_ : nullptr);
 }
 
+bool Model::is_cramped(const MemoryPlan& memory) const {
+  const bool is_short = options_.sizing.context == 0 && memory.context < std::min(default_context(), kAgentContext);
+  return !memory.fits_its_cards() || (memory.offloads_products() && !memory.placed_by_flags) || is_short;
+}
+
+bool Model::take_another_card() {
+  if (!may_take_cards_) return false;
+  const auto cards = with_another_card(options_.device, options_.sizing.cards, backend_->device().name);
+  if (!cards) return may_take_cards_ = false;
+  try {
+    backend_ = open_backend(*cards, options_.backend);
+  } catch (const Error& error) {
+    log::warn("running on {} alone, because another card did not open: {}", backend_->device().name, error.what());
+    return may_take_cards_ = false;
+  }
+  log::info("device: {} ({}), for more memory; -sm none keeps to one", *cards, backend_->device().description);
+  return true;
+}
+
 // A head that nobody asked for must not cost the model its place on the device, or keep it from loading.
 void Model::add_head() {
   std::string obstacle;
@@ -85,6 +111,10 @@ void Model::add_head() {
     Plan with_head =
         build_plan(checkpoint_, options_.key_format, options_.value_format, {}, draft_files_->checkpoint());
     MemoryPlan memory = memory_for(with_head);
+    while (is_cramped(memory) && take_another_card()) {
+      memory_ = memory_for(plan_);
+      memory = memory_for(with_head);
+    }
     const bool displaces =
         memory_.fits() && (!memory.fits() || (memory.offloads_products() && !memory_.offloads_products()));
     if (!draft_files_->is_optional() || !displaces) {

@@ -60,6 +60,8 @@ class Model {
   void plan_draft_model();
   void add_head();
   MemoryPlan memory_for(const Plan& plan) const;
+  bool is_cramped(const MemoryPlan& memory) const;
+  bool take_another_card();
   void size_for_texts();
   int default_context() const;
 
@@ -72,6 +74,7 @@ class Model {
   std::optional<DraftFiles> draft_files_;
   std::optional<Plan> draft_plan_;
   std::unique_ptr<Backend> backend_;
+  bool may_take_cards_ = false;
   MemoryPlan memory_;
 };
 

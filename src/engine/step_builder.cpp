@@ -7,6 +7,12 @@
 #include "engine/drafting/head_drafter.h"
 
 namespace sluice {
+namespace {
+
+// A step that is launched ahead is rolled back if the token in flight makes the guide constrain.
+bool may_be_void(const Sequence& sequence) { return sequence.draws_in_flight > 0 && sequence.request.guide != nullptr; }
+
+}  // namespace
 
 StepBuilder::StepBuilder(const Workload& workload, bool roles_agree, Cache& cache, Roster& roster, Drafting& drafting)
     : limits_(workload.limits),
@@ -103,6 +109,7 @@ void StepBuilder::fill_generated_step(bool device_is_busy) {
 bool StepBuilder::must_wait(const Sequence& sequence, bool device_is_busy) {
   if (sequence.draws_in_flight > 0) {
     if (sequence.is_masked() || sequence.penalties.needs_last_token() || sequence.drafted > 0) return true;
+    if (may_be_void(sequence) && cache_.spare_states() < std::ssize(batch_)) return true;
   } else if (!device_is_busy || !drafting_.shares_program()) {
     return false;
   }
@@ -126,8 +133,10 @@ void StepBuilder::add_next_tokens(const SequencePtr& sequence) {
 
 bool StepBuilder::add_run(const SequencePtr& sequence, int end, int drafted) {
   const int begin = sequence->fed;
-  if (!cache_.extend(sequence->seat, end, drafted)) {
-    if (drafted == 0) roster_.note_starved();  // a draft is simply dropped
+  if (!cache_.extend(sequence->seat, end, drafted,
+                     may_be_void(*sequence) ? Cache::Undo::Possible : Cache::Undo::Never)) {
+    // A draft is simply dropped, and a state to write comes free with the steps of the others.
+    if (drafted == 0 && cache_.spare_states() >= 0) roster_.note_starved();
     return false;
   }
   step_.runs.push_back({.sequence = sequence->seat,

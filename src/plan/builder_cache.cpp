@@ -14,6 +14,9 @@ namespace {
 // A score sums over a whole key, which gains from the widest transform. llama.cpp found a narrow one better for values.
 constexpr int kMostValueOrder = 64;
 
+// Each element of such a state is read and then written by one thread, so it needs no second copy.
+constexpr Retention kMatrixState{.rule = Retention::Rule::State, .writing = Retention::Writing::InPlace};
+
 void check_rope(const Rope& rope) {
   require(rope.query_period > 0 || (rope.query_period == 0 && rope.query_gain == 0),
           "the queries' scale cannot grow every {} positions", rope.query_period);
@@ -217,7 +220,7 @@ Value PlanBuilder::gated_delta(Value qkv, Value gates, const DeltaHeads& heads, 
           "a recurrent layer has {} gates and {} decay rates for {} heads", width(gates), decay_rates.size(),
           heads.values);
   const CacheView state =
-      add_slot({.kv = heads.values, .size = heads.key_size * heads.value_size}, Format::F32, {Retention::Rule::State});
+      add_slot({.kv = heads.values, .size = heads.key_size * heads.value_size}, Format::F32, kMatrixState);
   const Value out = add_value(values, ValueInfo::Rows::Tokens);
   plan_.ops.emplace_back(GatedDelta{qkv, gates, heads, std::move(decay_rates), state.slot, out});
   return out;
@@ -235,7 +238,7 @@ Value PlanBuilder::selective_scan(Value in, Value steps, const ScanHeads& heads,
           "a Mamba-2 layer has {} time steps, {} decay rates and {} skip weights for {} heads", width(steps),
           decay_rates.size(), skips.size(), heads.heads);
   const CacheView state =
-      add_slot({.kv = heads.heads, .size = heads.state_size * heads.size}, Format::F32, {Retention::Rule::State});
+      add_slot({.kv = heads.heads, .size = heads.state_size * heads.size}, Format::F32, kMatrixState);
   const Value out = add_value(inner, ValueInfo::Rows::Tokens);
   plan_.ops.emplace_back(SelectiveScan{in, steps, heads, std::move(decay_rates), std::move(skips), state.slot, out});
   return out;

@@ -419,13 +419,14 @@ struct Pool {
   Value out;
 };
 
-// out = rows of a port, from the one that each run names on.
+// out = rows of a port, from the one that each run names on. A port that relays has those of the step's tokens.
 struct Feed {
   int port = 0;
   Value out;
 };
 
-// Leaves each output's row of `in` in a port: for the host, or in the row that the output names.
+// Leaves each output's row of `in` in a port: for the host, or in the row that the output names. In a port that
+// relays, it leaves each token's.
 struct Emit {
   Value in;
   int port = 0;

@@ -23,6 +23,11 @@ bool Plan::needs_whole_runs() const {
                              [](const Op& op) { return properties(op).reach == OpProperties::Reach::WholeRun; });
 }
 
+bool Plan::relays() const {
+  const auto* ending = std::get_if<Emit>(&ops[text().ops.end - 1]);
+  return ending != nullptr && ports[ending->port].relays;
+}
+
 int Plan::output_width() const {
   const Op& ending = ops[text().ops.end - 1];
   return (*this)[generates() ? std::get<Sample>(ending).logits : std::get<Emit>(ending).in].width;
@@ -34,6 +39,7 @@ int Plan::vector_width(const Pass& pass) const {
 }
 
 int Plan::vocabulary() const {
+  if (relays()) return 0;
   return generates() ? output_width() : static_cast<int>(std::get<Embed>(ops.front()).table.rows);
 }
 

@@ -32,6 +32,7 @@ struct CacheSlot {
 struct Port {
   int width = 0;
   bool to_host = false;
+  bool relays = false;  // it joins two parts of a cut plan: it lies in the host's memory, and has a row for each token
 };
 
 // Indices into Plan::ops.
@@ -87,6 +88,8 @@ struct Plan {
 
   // Whether the text pass ends in logits. If not, it gives the host a vector for each output.
   bool generates() const { return std::holds_alternative<Sample>(ops[text().ops.end - 1]); }
+  // Whether it is a part of a cut plan other than the last, and so ends by relaying its rows.
+  bool relays() const;
   // Of those logits, or of that vector.
   int output_width() const;
   int vocabulary() const;

@@ -17,8 +17,11 @@ struct Retention {
     Window,  // rows for the last `window` positions
     State,   // one row, replaced by each step
   };
+  enum class Writing { Apart, InPlace };  // in place, the state that a step writes may be the one that it reads
+
   Rule rule = Rule::All;
   int window = 0;
+  Writing writing = Writing::Apart;
 
   bool operator==(const Retention&) const = default;
 };

@@ -46,6 +46,7 @@ struct ChatArguments {
 // In model_rows.cpp.
 void declare(OptionTable& table, hub::PullOptions& hub);
 void declare(OptionTable& table, ModelSource& source);
+void declare(OptionTable& table, std::string& device, BackendOptions& backend);
 void declare(OptionTable& table, ModelArguments& model);
 
 // In override_rows.cpp.

@@ -24,6 +24,23 @@ std::string device_name(const std::string& name) {
   return name;
 }
 
+std::string device_names(const std::string& list) {
+  std::string names;
+  for (const std::string& name : split_list(list, ',')) names += (names.empty() ? "" : ",") + device_name(name);
+  return names;
+}
+
+// As in llama.cpp, commas or slashes separate them.
+std::vector<double> shares_of(OptionValue value) {
+  std::ranges::replace(value.text, '/', ',');
+  value.repeats = false;
+  const auto shares = value.as<std::vector<double>>();
+  const auto is_share = [](double share) { return share >= 0 && share <= 1e15; };
+  require(std::ranges::all_of(shares, is_share), "{} takes numbers from 0 on, such as 3,1, and not '{}'", value.name,
+          value.text);
+  return shares;
+}
+
 // None if the choice is left to sluice.
 std::optional<int> gpu_layers(const OptionValue& value) try {
   if (value.text == "auto") return std::nullopt;
@@ -39,29 +56,17 @@ OptionReader cache_format(Format& target) {
                         {{"f16", Format::F16}, {"bf16", Format::BF16}, {"q8_0", Format::Q8_0}, {"q4_0", Format::Q4_0}});
 }
 
-void declare_device(OptionTable& table, ModelOptions& options) {
-  table.heading("Device");
-  const auto device = [&](const OptionValue& value) { options.device = device_name(value.text); };
-  table.add("--device,-dev", "NAME", device, "auto (default), cpu, cuda[:N] or vulkan[:N]")
-      .offers("auto|cpu|cuda|vulkan")
-      .variable("LLAMA_ARG_DEVICE");
-
-  BackendOptions& backend = options.backend;
-  const auto threads = [&](const OptionValue& value) { backend.threads = std::max(0, value.as<int>()); };
-  table.add("-t,--threads", "N", threads, "CPU threads")
-      .at_least(-1)
-      .at_most(kMaxThreads)
-      .variable("LLAMA_ARG_THREADS");
-  const auto disable = [&](const OptionValue& value) { disable_features(backend, value.text); };
-  table.add("--disable", "LIST", disable, "Back-end features to turn off").variable("SLUICE_DISABLE");
-  for (const BackendSetting& setting : backend_settings()) {
-    const auto read = [&backend, setting](const OptionValue& value) {
-      if (setting.values.empty()) return backend.set(setting, value.as<bool>() ? "on" : "off");
-      const std::vector<std::string> values = split_list(setting.values, '|');
-      backend.set(setting, values[index_among(value, values)]);
-    };
-    table.add(fmt::format("--{}", setting.name), std::string(setting.values), read, std::string(setting.help));
-  }
+void declare_cards(OptionTable& table, CardChoice& cards) {
+  table
+      .add("-sm,--split-mode", "none|layer", one_of<bool>(cards.may_split, {{"none", false}, {"layer", true}}),
+           "Keep to one GPU, or share the layers among several (default)")
+      .variable("LLAMA_ARG_SPLIT_MODE");
+  const auto shares = [&](const OptionValue& value) { cards.shares = shares_of(value); };
+  table.add("-ts,--tensor-split", "SHARES", shares, "Each GPU's share of the layers, such as 3,1")
+      .variable("LLAMA_ARG_TENSOR_SPLIT");
+  table.add("-mg,--main-gpu", "N", cards.main, "The GPU that is taken first")
+      .at_least(0)
+      .variable("LLAMA_ARG_MAIN_GPU");
 }
 
 void declare_memory(OptionTable& table, ModelArguments& model) {
@@ -173,9 +178,33 @@ void declare(OptionTable& table, ModelSource& source) {
   declare(table, source.hub);
 }
 
+void declare(OptionTable& table, std::string& device, BackendOptions& backend) {
+  table.heading("Device");
+  const auto names = [&](const OptionValue& value) { device = device_names(value.text); };
+  table.add("--device,-dev", "NAMES", names, "auto (default), cpu, cuda[:N] or vulkan[:N], or several: cuda:0,cuda:1")
+      .offers("auto|cpu|cuda|vulkan")
+      .variable("LLAMA_ARG_DEVICE");
+  const auto threads = [&](const OptionValue& value) { backend.threads = std::max(0, value.as<int>()); };
+  table.add("-t,--threads", "N", threads, "CPU threads")
+      .at_least(-1)
+      .at_most(kMaxThreads)
+      .variable("LLAMA_ARG_THREADS");
+  const auto disable = [&](const OptionValue& value) { disable_features(backend, value.text); };
+  table.add("--disable", "LIST", disable, "Back-end features to turn off").variable("SLUICE_DISABLE");
+  for (const BackendSetting& setting : backend_settings()) {
+    const auto read = [&backend, setting](const OptionValue& value) {
+      if (setting.values.empty()) return backend.set(setting, value.as<bool>() ? "on" : "off");
+      const std::vector<std::string> values = split_list(setting.values, '|');
+      backend.set(setting, values[index_among(value, values)]);
+    };
+    table.add(fmt::format("--{}", setting.name), std::string(setting.values), read, std::string(setting.help));
+  }
+}
+
 void declare(OptionTable& table, ModelArguments& model) {
   declare(table, model.source);
-  declare_device(table, model.options);
+  declare(table, model.options.device, model.options.backend);
+  declare_cards(table, model.options.sizing.cards);
   declare_memory(table, model);
   declare_cache(table, model.options.engine);
   declare_placement(table, model);

@@ -13,7 +13,9 @@ constexpr int kPositions = 320;
 Scene random_scene(Dice& dice) {
   const Retention window{Retention::Rule::Window, 2 + dice.below(100)};
   const Retention state{Retention::Rule::State};
-  const std::vector<std::vector<Retention>> plans{{{}}, {window}, {{}, window}, {{}, state}, {state, window, {}}};
+  const Retention in_place{.rule = Retention::Rule::State, .writing = Retention::Writing::InPlace};
+  const std::vector<std::vector<Retention>> plans{
+      {{}}, {window}, {{}, window}, {{}, state}, {state, window, {}}, {{}, in_place}, {in_place, state, {}}};
   const int parallel = 1 + dice.below(5);
   const bool unified = !dice.one_in(4);
   return {.script = rambler(),
@@ -21,7 +23,8 @@ Scene random_scene(Dice& dice) {
           .sizing = {.context = unified ? kPositions : kPositions * parallel,
                      .parallel = parallel,
                      .unified = unified,
-                     .prompt_rows = 1 + dice.below(150)},
+                     .prompt_rows = 1 + dice.below(150),
+                     .ram_keeps_states = dice.one_in(2)},
           .options = {.launch_ahead = !dice.one_in(4), .cache_ram = dice.below(3) * 5 * scripted::kPageBytes},
           .pools = plans[dice.below(plans.size())]};
 }

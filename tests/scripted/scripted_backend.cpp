@@ -209,6 +209,10 @@ class ScriptedBackend::ScriptedProgram final : public Program {
   void begin_state(const Run& run) {
     if (!state_pool() || run.position == 0) return;
     state_ = cell(*state_pool(), run.page_tables.at(*state_pool())[0], 0);
+    for (size_t pool = 0; pool < pools_.size(); ++pool) {
+      require(!is_state(pool) || cell(pool, run.page_tables.at(pool)[0], 0).hash == state_.hash,
+              "pool {} has another state than the first", pool);
+    }
     require(state_.position == run.position - run.accepted - 1,
             "a state is at position {} for a run at {} that accepts {}", state_.position, run.position, run.accepted);
     if (run.accepted > 0) state_ = journal_.at(run.sequence).at(run.accepted - 1);
@@ -224,11 +228,14 @@ class ScriptedBackend::ScriptedProgram final : public Program {
     const bool generated = step.role == Role::Generated;
     const uint64_t own = 2 * token + static_cast<int>(generated && !backend_.options_.roles_agree);
     for (size_t pool = 0; pool < pools_.size(); ++pool) {
+      if (is_state(pool) && pool != state_pool()) continue;  // they all hold the same
       const Cell before = position > 0 ? read(run, pool, position - 1) : Cell{};
       cell_at(run, pool, position) = {position, token, generated ? before.generated + 1 : 0, mix(before.hash, own)};
     }
-    if (state_pool() && step.pass == Pass::Kind::Text && index == std::ssize(run.tokens) - run.drafted - 1)
-      cell(*state_pool(), run.page_tables.at(*state_pool())[1], 0) = state_;
+    if (step.pass != Pass::Kind::Text || index != std::ssize(run.tokens) - run.drafted - 1) return;
+    for (size_t pool = 0; pool < pools_.size(); ++pool) {
+      if (is_state(pool)) cell(pool, run.page_tables.at(pool)[1], 0) = state_;
+    }
   }
 
   OutputResult answer(const Output& output, const Script& script, const Run& run, int position, Token last_drawn,

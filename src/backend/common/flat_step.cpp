@@ -15,7 +15,8 @@ Flattener::Flattener(const Plan& plan, const Limits& limits)
       drafts_(limits.sequences) {
   for (const Pass& pass : plan.passes) {
     OpRange ops = pass.ops;
-    while (ops.end > ops.begin && properties(plan.ops[ops.end - 1]).reach != OpProperties::Reach::FillsCache) --ops.end;
+    const auto fills_cache = [&](int op) { return properties(plan.ops[op]).reach == OpProperties::Reach::FillsCache; };
+    while (ops.end > ops.begin && !plan.relays() && !fills_cache(ops.end - 1)) --ops.end;
     ops_that_fill_cache_.push_back(ops);
   }
   flat_.runs.reserve(limits.sequences);

@@ -15,6 +15,7 @@ inline int64_t journal_rows(const Limits& limits) { return int64_t{2} * limits.d
 
 // A port to the host has rows for each step in flight.
 inline int64_t port_rows(const Port& port, const Limits& limits) {
+  if (port.relays) return std::max(limits.prompt_rows, limits.generated_rows);
   return port.to_host ? int64_t{Program::kMaxStepsInFlight} * limits.outputs : limits.port_rows;
 }
 

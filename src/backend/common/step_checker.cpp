@@ -30,7 +30,7 @@ StepChecker::StepChecker(const Plan& plan, Limits limits)
 void StepChecker::check(const Step& step) const {
   const int limit = step.role == Role::Prompt ? limits_.prompt_rows : limits_.generated_rows;
   require(plan_.find(step.pass) != nullptr, "the plan has no such pass");
-  require(step.role == Role::Generated ? plan_.generates() : step.pass == Pass::Kind::Text,
+  require(step.role == Role::Generated ? plan_.generates() || plan_.relays() : step.pass == Pass::Kind::Text,
           "a step's pass does not take its role");
   require(step.gap == VocabularyGap{} ||
               (step.pass == Pass::Kind::Draft && std::ranges::count(plan_.shortlists.gaps, step.gap) > 0),

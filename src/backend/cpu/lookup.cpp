@@ -82,15 +82,17 @@ Ports::Ports(const Capacity& capacity, Carver& carver) {
 }
 
 void Ports::run(const Context& context, const Feed& feed) const {
+  const bool relays = context.plan.ports[feed.port].relays;
   for (int row = 0; row < context.rows(feed.out); ++row) {
-    std::copy_n(ports_[feed.port][context.tokens[row].port_row()], context.plan[feed.out].width,
-                context[feed.out][row]);
+    const int port_row = relays ? row : context.tokens[row].port_row();
+    std::copy_n(ports_[feed.port][port_row], context.plan[feed.out].width, context[feed.out][row]);
   }
 }
 
 void Ports::run(const Context& context, const Emit& emit) const {
+  const bool relays = context.plan.ports[emit.port].relays;
   for (int row = 0; row < context.rows(emit.in); ++row) {
-    const int port_row = context.outputs[row].port_row;
+    const int port_row = relays ? row : context.outputs[row].port_row;
     if (port_row >= 0) std::copy_n(context[emit.in][row], context.plan[emit.in].width, ports_[emit.port][port_row]);
   }
 }

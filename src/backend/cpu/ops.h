@@ -103,6 +103,7 @@ class Ports {
   void run(const Context& context, const Feed& feed) const;
   void run(const Context& context, const Emit& emit) const;
   const float* to_host() const { return to_host_; }
+  float* rows(int port) const { return ports_.at(port).data; }
 
  private:
   std::vector<Rows> ports_;

@@ -84,6 +84,7 @@ class CpuProgram final : public HostHalf {
         weights_(plan(), pool),
         last_drawn_(limits().sequences) {}
 
+  float* relayed_rows(int port) override { return workspace_.ports.rows(port); }
   int64_t page_bytes(int pool) const override { return std::ssize(cache_.page(pool, 0)); }
 
   std::unique_ptr<HostBlock> make_host_block(int64_t bytes) override {

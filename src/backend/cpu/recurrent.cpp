@@ -125,7 +125,7 @@ void Recurrences::follow_head(const Context& context, const FlatRun& run, int sl
   float* state = states.after + head * size;
   if (states.before == nullptr) {
     std::fill_n(state, size, 0.0F);
-  } else {
+  } else if (states.before != states.after) {
     std::copy_n(states.before + head * size, size, state);
   }
   for (int64_t token = -run.journal.accepted; token < run.rows; ++token) {

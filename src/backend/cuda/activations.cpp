@@ -43,6 +43,14 @@ Activations::Activations(const Plan& plan, const Limits& limits, Arena& arena)
         .width = info.width, .extent = info.rows, .is_operand = encodings[value->id] != Encoding::Floats};
     sizes[info.buffer] = std::max(sizes[info.buffer], round_up(bytes((*this)[*value]), Arena::kAlignment));
   }
+  // The sampler's workspace follows its logits, and so shares memory with the values of a prompt's layers.
+  for (const Op& op : plan.ops) {
+    const auto* sample = std::get_if<Sample>(&op);
+    if (sample == nullptr) continue;
+    const ValueInfo& logits = plan[sample->logits];
+    sizes[logits.buffer] +=
+        round_up(SampleArgs::workspace_bytes(capacity(logits.rows), logits.width), Arena::kAlignment);
+  }
   const PackedBuffers packed = pack_buffers(plan, sizes);
   std::byte* const start = arena.take(packed.size);
   if (arena.counting()) return;

@@ -2,16 +2,12 @@
 
 #include <algorithm>
 
+#include "backend/common/card_memory.h"
 #include "backend/cuda/program.h"
 #include "base/error.h"
 
 namespace sluice::cuda {
 namespace {
-
-// The driver takes memory of its own for kernels and graphs, and loading needs a little.
-constexpr int64_t kDriverReserve = int64_t{256} << 20;
-// A context grows with the card. What is in use beyond this belongs to other processes.
-constexpr int64_t kLargestContext = int64_t{640} << 20;
 
 cudaDeviceProp properties_of(int index) {
   cudaDeviceProp properties{};
@@ -34,6 +30,24 @@ std::string problem_with(const cudaDeviceProp& properties) {
   return fmt::format("this build has no kernels for sm_{0}; build with -DCMAKE_CUDA_ARCHITECTURES={0}", own);
 }
 
+std::string pci_address(const cudaDeviceProp& properties) {
+  return fmt::format("{:04x}:{:02x}:{:02x}.0", properties.pciDomainID, properties.pciBusID, properties.pciDeviceID);
+}
+
+// Of the current card.
+CardFacts facts_of(int index, const cudaDeviceProp& properties) {
+  size_t free_bytes = 0;
+  size_t total_bytes = 0;
+  check(cudaMemGetInfo(&free_bytes, &total_bytes), "reading free memory");
+  int has_watchdog = 0;
+  check(cudaDeviceGetAttribute(&has_watchdog, cudaDevAttrKernelExecTimeout, index), "reading the device's limits");
+  return {.total_bytes = static_cast<int64_t>(total_bytes),
+          .free_bytes = static_cast<int64_t>(free_bytes),
+          .is_integrated = properties.integrated != 0,
+          .has_watchdog = has_watchdog != 0,
+          .pci_address = pci_address(properties)};
+}
+
 std::string why_no_card(cudaError_t status) {
   int driver = 0;
   cudaDriverGetVersion(&driver);
@@ -52,21 +66,18 @@ class CudaBackend final : public Backend {
       : options_(options), load_for_cpu_(std::move(load_for_cpu)) {
     Card{.index = index}.select();
     card_ = Card::current(options);
-    size_t free_bytes = 0;
-    size_t total_bytes = 0;
-    check(cudaMemGetInfo(&free_bytes, &total_bytes), "reading free memory");
+    // The driver sets aside 1 KiB of stack for every thread that the card can hold, and adds to it as kernels need.
+    check(cudaDeviceSetLimit(cudaLimitStackSize, 0), "freeing the threads' stacks");
+    const cudaDeviceProp properties = properties_of(index);
     int driver = 0;
     check(cudaDriverGetVersion(&driver), "reading the driver's version");
     info_ = {.name = fmt::format("cuda:{}", index),
-             .description = describe(properties_of(index)),
-             .identity = fmt::format("{}, driver {}", describe(properties_of(index)), driver),
-             .total_bytes = static_cast<int64_t>(total_bytes),
-             .free_bytes = std::max<int64_t>(static_cast<int64_t>(free_bytes) - kDriverReserve, 0),
-             .driver_bytes = std::min(static_cast<int64_t>(total_bytes - free_bytes), kLargestContext) + kDriverReserve,
-             .offloads = true,
+             .description = describe(properties),
+             .identity = fmt::format("{}, driver {}", describe(properties), driver),
              .roles_agree = false,
              // Enough tokens to fill the card for several waves, and no more: a chunk stalls other streams.
              .preferred_prompt_rows = card_.gpu.multiprocessors >= 100 ? 4096 : 1024};
+    describe_memory(facts_of(index, properties), info_);
   }
 
   const DeviceInfo& device() const override { return info_; }
@@ -96,7 +107,10 @@ std::vector<DeviceListing> list_devices() {
   std::vector<DeviceListing> cards;
   for (int index = 0; index < count; ++index) {
     const cudaDeviceProp properties = properties_of(index);
-    cards.push_back({fmt::format("cuda:{}", index), describe(properties), problem_with(properties)});
+    cards.push_back({.name = fmt::format("cuda:{}", index),
+                     .description = describe(properties),
+                     .problem = problem_with(properties),
+                     .card = properties.integrated != 0 ? "" : pci_address(properties)});
   }
   return cards;
 }

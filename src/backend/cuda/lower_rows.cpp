@@ -93,8 +93,9 @@ Stage lower(Lowering& lowering, const Combine& op) {
 
 Stage lower(Lowering& lowering, const Sample& op) {
   const DeviceValue logits = lowering.activations[op.logits];
-  std::byte* workspace =
-      lowering.workspace.take(SampleArgs::workspace_bytes(lowering.activations.capacity(logits.extent), logits.width));
+  Arena buffer(logits.data);  // in which Activations has left room
+  buffer.take<float>(int64_t{lowering.activations.capacity(logits.extent)} * logits.width);
+  std::byte* workspace = buffer.take(0);
   return {{"summarize, choose", "summarize, choose"}, [=](const Batch& batch) {
             sample(batch.queue, {batch.outputs, batch.shape.outputs, logits.floats(), logits.width, batch.last_drawn,
                                  workspace, batch.shape.gap});

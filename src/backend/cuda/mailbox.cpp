@@ -114,7 +114,8 @@ Mailbox::Mailbox(const Plan& plan, const Limits& limits, Arena& workspace)
       description_(workspace.take(description_bytes_)),
       steps_begun_(workspace.take<unsigned>(1)),
       pages_(workspace.take<PageId>(tables_.entries())),
-      last_drawn_(workspace.take<Token>(limits.sequences)) {
+      last_drawn_(workspace.take<Token>(limits.sequences)),
+      ports_(plan.ports.size()) {
   if (!workspace.counting()) {
     Arena counter;
     lay_out_host_memory(plan, counter);
@@ -122,8 +123,10 @@ Mailbox::Mailbox(const Plan& plan, const Limits& limits, Arena& workspace)
     Arena host(pinned_.get());
     lay_out_host_memory(plan, host);
   }
-  for (const Port& port : plan.ports)
-    ports_.push_back(port.to_host ? host_port_ : workspace.take<float>(port_rows(port, limits) * port.width));
+  for (size_t index = 0; index < ports_.size(); ++index) {
+    const Port& port = plan.ports[index];
+    if (!port.to_host && !port.relays) ports_[index] = workspace.take<float>(port_rows(port, limits) * port.width);
+  }
 }
 
 void Mailbox::lay_out_host_memory(const Plan& plan, Arena& host) {
@@ -138,8 +141,11 @@ void Mailbox::lay_out_host_memory(const Plan& plan, Arena& host) {
     place.logits = host.take<float>(outputs * vocabulary_);
     place.draws = host.take<DrawResult>(outputs);
   }
-  for (const Port& port : plan.ports) {
-    if (port.to_host) host_port_ = host.take<float>(port_rows(port, limits_) * port.width);
+  const int64_t padded_rows = std::max(limits_.prompt_rows, bucket_for(limits_.generated_rows));
+  for (size_t index = 0; index < ports_.size(); ++index) {
+    const Port& port = plan.ports[index];
+    if (port.to_host) ports_[index] = host_port_ = host.take<float>(port_rows(port, limits_) * port.width);
+    if (port.relays) ports_[index] = host.take<float>(padded_rows * port.width);
   }
 }
 

@@ -31,7 +31,7 @@ class CudaProgram final : public HostHalf {
                 cpu_.get()) {
     check(cudaMemsetAsync(memory_.get() + use.weights, 0, use.cache + use.workspace, stream_.get()), "clearing memory");
     for (Event& event : finished_) event = make_event();
-    if (options.enabled(Feature::Graphs) && plan.generates()) record_graphs();
+    if (options.enabled(Feature::Graphs) && (plan.generates() || plan.relays())) record_graphs();
     check(cudaStreamSynchronize(stream_.get()), "loading the model");
   }
 
@@ -49,6 +49,7 @@ class CudaProgram final : public HostHalf {
   CudaProgram(const CudaProgram&) = delete;
   CudaProgram& operator=(const CudaProgram&) = delete;
 
+  float* relayed_rows(int port) override { return layout_.mailbox.port(port); }
   int64_t page_bytes(int pool) const override { return layout_.cache.page_bytes(pool); }
 
   std::unique_ptr<HostBlock> make_host_block(int64_t bytes) override {
@@ -110,6 +111,7 @@ class CudaProgram final : public HostHalf {
   }
 
   Delivery wait(int place) override {
+    card_.select();  // so that a failure names it
     check(cudaEventSynchronize(finished_[place].get()), "running a step");
     if (cpu_) cpu_->check_answers();
     return layout_.mailbox.delivery(place);

@@ -50,6 +50,13 @@ double measure_reading(Gpu& gpu) {
   return static_cast<double>(kGroupBytes) * groups * passes / best.count();
 }
 
+std::string uuid_of(const Adapter& adapter) {
+  VkPhysicalDeviceIDProperties ids{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_ID_PROPERTIES};
+  VkPhysicalDeviceProperties2 properties{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2, .pNext = &ids};
+  vk().GetPhysicalDeviceProperties2(adapter.handle, &properties);
+  return fmt::format("{:02x}", fmt::join(ids.deviceUUID, ""));
+}
+
 class VulkanBackend final : public Backend {
  public:
   VulkanBackend(int index, const Adapter& adapter, const BackendOptions& options)
@@ -89,8 +96,11 @@ std::vector<DeviceListing> list_devices() {
   std::vector<DeviceListing> devices;
   try {
     for (const Adapter& adapter : list_adapters()) {
-      devices.push_back(
-          {fmt::format("vulkan:{}", devices.size()), adapter.description, adapter.problem, adapter.is_software()});
+      devices.push_back({.name = fmt::format("vulkan:{}", devices.size()),
+                         .description = adapter.description,
+                         .problem = adapter.problem,
+                         .is_software = adapter.is_software(),
+                         .card = adapter.is_discrete() && adapter.problem.empty() ? uuid_of(adapter) : ""});
     }
     require(!devices.empty(), "no Vulkan driver has a device");
   } catch (const Error& error) {

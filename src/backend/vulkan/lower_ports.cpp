@@ -7,16 +7,18 @@ namespace {
 
 struct PortArguments {
   Address port, value, rows;
-  int columns, emits;
+  int columns, emits, relays;
 };
 
 Stage copy_stage(Lowering& lowering, int port, Value value, bool emits) {
   const DeviceValue own = lowering[value];
   const Address rows = lowering.mailbox.port(port);
+  const bool relays = lowering.plan.ports[port].relays;
   const int threads = lowering.tuning.row_threads();
   const Pipeline* copy = lowering.pipeline({"port", {threads}});
   return {{"copy rows", "copy rows"}, [=](const Batch& batch) {
-            batch.recorder.dispatch(copy, PortArguments{rows, own.address, batch.rows(own.extent), own.width, emits},
+            batch.recorder.dispatch(copy,
+                                    PortArguments{rows, own.address, batch.rows(own.extent), own.width, emits, relays},
                                     {ceil_div(own.width, threads), batch.count(own.extent)},
                                     {{emits ? own.address : rows}, {emits ? rows : own.address}});
           }};

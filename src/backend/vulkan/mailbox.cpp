@@ -114,7 +114,7 @@ Mailbox::Mailbox(const Plan& plan, const Limits& limits, Arena& workspace, Arena
   }
   for (const Port& port : plan.ports) {
     const int64_t bytes = 4 * port_rows(port, limits) * port.width;
-    ports_.push_back((port.to_host ? host : workspace).take(bytes));
+    ports_.push_back((port.to_host || port.relays ? host : workspace).take(bytes));
     if (port.to_host) host_port_ = ports_.back().host<float>();
   }
   if (uploader != nullptr) uploader->clear(last_drawn, int64_t{4} * limits.sequences);

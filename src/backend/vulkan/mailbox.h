@@ -47,6 +47,7 @@ class Mailbox {
 
   PageTables tables(int pool) const;
   Address port(int index) const { return ports_.at(index).address; }
+  float* relayed_rows(int port) const { return ports_.at(port).host<float>(); }
 
   void post(const FlatStep& step);
   // Records the first dispatch of a step, which fetches what was posted.

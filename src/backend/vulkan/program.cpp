@@ -25,6 +25,7 @@ class VulkanProgram final : public HostHalf {
     for (int place = 0; place < kMaxStepsInFlight; ++place) recording(plan.text().ops, {1, 1, 1}, place);
   }
 
+  float* relayed_rows(int port) override { return layout_->mailbox.relayed_rows(port); }
   int64_t page_bytes(int pool) const override { return layout_->cache.page_bytes(pool); }
 
   std::unique_ptr<HostBlock> make_host_block(int64_t bytes) override {

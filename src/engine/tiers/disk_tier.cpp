@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/error.h"
 #include "base/log.h"
 #include "base/os/signals.h"
 
@@ -51,12 +52,19 @@ bool DiskTier::keep(const PageName& name, PageSource from, Stamp stamp) {
   const bool none_in_transit = memory_.used_bytes(PageMemory::Use::InTransit) == 0;
   const std::optional<PageMemory::Buffer> buffer = wait_for_buffer(name.pool);
   if (!buffer) return none_in_transit;  // and then there will never be room
-  if (from.device != kNoPage) {
-    memory_.save(*buffer, from.device);
-  } else {
-    memory_.copy(store_.buffer_of(from.host), *buffer);
+  Program::Fence copied;
+  try {
+    if (from.device != kNoPage) {
+      memory_.save(*buffer, from.device);
+    } else {
+      memory_.copy(store_.buffer_of(from.host), *buffer);
+    }
+    copied = memory_.program().fence();
+  } catch (
+      const Error&) {  // the device has failed, which its next step tells; the sequence must still be able to close
+    memory_.give_back(*buffer);
+    return true;
   }
-  const Program::Fence copied = memory_.program().fence();
   lock.lock();
   unwritten_.insert(name);
   writer_.add([this, name, stamp, buffer, copied] {

@@ -68,6 +68,7 @@ Digest cache_identity(const Checkpoint& checkpoint, const Workload& model, const
   for (const KernelChoice& kernel : backend.assess(*model.plan, model.limits).kernels)
     fingerprint.add_text(kernel.prompt);
   add_plan(fingerprint, *model.plan);
+  fingerprint.add_bytes(bytes_of(model.limits.split));  // which orders the bytes of a page
 
   ThreadPool threads(usable_processors());
   for (const MappedFile* file : model.plan->files) add_file(fingerprint, *file, threads);

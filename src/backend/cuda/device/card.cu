@@ -42,15 +42,16 @@ Card Card::current(const BackendOptions& options) {
   cudaFuncAttributes kernel{};
   check(cudaFuncGetAttributes(&kernel, read_kernel), "loading kernels for this card");
   const int architecture = options.enabled(Feature::Hopper) ? kernel.ptxVersion : std::min(kernel.ptxVersion, 86);
+  // Without wgmma, a Hopper card runs what an sm_120 does: bulk copies and dependent launch, in a small shared memory.
+  const bool is_itself = options.enabled(Feature::Hopper) && options.enabled(Feature::Wgmma);
   const int shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, card.index);
-  card.gpu = {
-      .architecture = 10 * attribute(cudaDevAttrComputeCapabilityMajor, card.index) +
-                      attribute(cudaDevAttrComputeCapabilityMinor, card.index),
-      .multiprocessors = attribute(cudaDevAttrMultiProcessorCount, card.index),
-      .shared_bytes = options.enabled(Feature::Hopper) ? shared_bytes : std::min(shared_bytes, kCommonSharedBytes),
-      .wgmma = architecture == 90,
-      .bulk_copy = architecture >= 90,
-      .pdl = architecture >= 90 && options.enabled(Feature::Pdl)};
+  card.gpu = {.architecture = 10 * attribute(cudaDevAttrComputeCapabilityMajor, card.index) +
+                              attribute(cudaDevAttrComputeCapabilityMinor, card.index),
+              .multiprocessors = attribute(cudaDevAttrMultiProcessorCount, card.index),
+              .shared_bytes = is_itself ? shared_bytes : std::min(shared_bytes, kCommonSharedBytes),
+              .wgmma = is_itself && architecture == 90,
+              .bulk_copy = architecture >= 90,
+              .pdl = architecture >= 90 && options.enabled(Feature::Pdl)};
   return card;
 }
 

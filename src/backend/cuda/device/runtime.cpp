@@ -6,27 +6,43 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/os/memory.h"
 
 namespace sluice::cuda {
 namespace {
 
-void allow_shared_memory(const void* kernel, const LaunchShape& shape) {
+// A kernel's shared memory on one card.
+struct SharedBytes {
+  int declared = 0;  // in its code
+  int allowed = 0;   // at its launch
+};
+
+// The limit is checked here, and not left to the driver, since a card may be standing in for one with less.
+void allow_shared_memory(const Gpu& gpu, const void* kernel, const LaunchShape& shape) {
   const int bytes = shape.shared_bytes;
   static std::mutex mutex;
-  static std::map<std::pair<int, const void*>, int> allowed;
+  static std::map<std::pair<int, const void*>, SharedBytes> known;
   int device = 0;
   check(cudaGetDevice(&device), "finding the current device");
   const std::lock_guard lock(mutex);
-  const auto [entry, first_launch] = allowed.try_emplace({device, kernel}, 0);
+  const auto [entry, first_launch] = known.try_emplace({device, kernel});
+  SharedBytes& own = entry->second;
+  if (first_launch) {
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+    own.declared = static_cast<int>(attributes.sharedSizeBytes);
+  }
+  require(own.declared + bytes <= gpu.shared_bytes, "a kernel needs {} bytes of shared memory, and the card has {}",
+          own.declared + bytes, gpu.shared_bytes);
   if (first_launch && !shape.needs_l1) {
     // Kernels can share a multiprocessor only if they agree on how its memory is split.
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
           "loading a kernel");
   }
-  if (bytes > entry->second) {
+  if (bytes > own.allowed) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes), "reserving shared memory");
-    entry->second = bytes;
+    own.allowed = bytes;
   }
 }
 
@@ -35,7 +51,9 @@ void allow_shared_memory(const void* kernel, const LaunchShape& shape) {
 void check(cudaError_t status, std::string_view doing) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // or the next call would report it again
-  fail("CUDA failed while {}: {}", doing, cudaGetErrorString(status));
+  int device = 0;
+  const std::string card = cudaGetDevice(&device) == cudaSuccess ? fmt::format(" on cuda:{}", device) : "";
+  fail("CUDA failed{} while {}: {}", card, doing, cudaGetErrorString(status));
 }
 
 DeviceMemory allocate_device(size_t bytes) {
@@ -53,12 +71,17 @@ PinnedMemory allocate_pinned(size_t bytes) {
 RegisteredMemory::RegisteredMemory(size_t bytes) : bytes_(os::reserve_memory(bytes, /*huge_pages=*/true), bytes) {
   std::memset(bytes_.data(), 0, bytes);
   const cudaError_t status = cudaHostRegister(bytes_.data(), bytes, cudaHostRegisterDefault);
-  if (status != cudaSuccess) os::free_memory(bytes_.data(), bytes);
-  check(status, fmt::format("pinning {} MiB of host memory", bytes >> 20));
+  is_pinned_ = status == cudaSuccess;
+  if (is_pinned_) return;
+  cudaGetLastError();
+  static std::once_flag warned;
+  std::call_once(warned, [&] {
+    log::warn("no more memory can be pinned ({}), so copies to and from RAM are slower", cudaGetErrorString(status));
+  });
 }
 
 RegisteredMemory::~RegisteredMemory() {
-  cudaHostUnregister(bytes_.data());
+  if (is_pinned_) cudaHostUnregister(bytes_.data());
   os::free_memory(bytes_.data(), bytes_.size());
 }
 
@@ -75,7 +98,7 @@ Event make_event(unsigned flags) {
 }
 
 void launch_untyped(const Queue& queue, const void* kernel, const LaunchShape& shape, void* args) {
-  allow_shared_memory(kernel, shape);
+  allow_shared_memory(queue.gpu, kernel, shape);
   cudaLaunchAttribute start_early{};
   start_early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   start_early.val.programmaticStreamSerializationAllowed = 1;

@@ -29,7 +29,7 @@ DeviceMemory allocate_device(size_t bytes);
 PinnedMemory allocate_pinned(size_t bytes);
 
 // Pinned memory for copies. Its pages are faulted in before the driver is asked to pin them, since the driver holds up
-// other threads' launches while it works.
+// other threads' launches while it works. Where the system pins no more, as under WSL2, it is plain memory.
 class RegisteredMemory {
  public:
   explicit RegisteredMemory(size_t bytes);
@@ -41,6 +41,7 @@ class RegisteredMemory {
 
  private:
   std::span<std::byte> bytes_;
+  bool is_pinned_ = false;
 };
 
 Stream make_stream();

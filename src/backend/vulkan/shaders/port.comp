@@ -10,12 +10,13 @@ layout(push_constant, std430) uniform Arguments {
   Rows rows;
   uint columns;
   uint emits;
+  uint relays;
 }
 args;
 
 void main() {
   const uint column = gl_GlobalInvocationID.x;
-  const int port_row = args.rows.at[GROUP.y].port_row;
+  const int port_row = args.relays != 0 ? int(GROUP.y) : args.rows.at[GROUP.y].port_row;
   if (column >= args.columns || port_row < 0) return;
   const uint in_port = port_row * args.columns + column;
   const uint in_value = GROUP.y * args.columns + column;

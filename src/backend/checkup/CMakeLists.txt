@@ -1,0 +1,1 @@
+sluice_library(checkup STARTUP USES sluice_plan)

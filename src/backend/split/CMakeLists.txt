@@ -1,0 +1,1 @@
+sluice_library(split STARTUP USES sluice_plan)
