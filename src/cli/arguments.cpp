@@ -142,4 +142,9 @@ void declare(OptionTable& table, RemoveArguments& remove) {
 
 void declare(OptionTable& /*table*/, DevicesArguments& /*devices*/) {}
 
+void declare(OptionTable& table, CheckArguments& check) {
+  table.add("--time-limit,!--no-time-limit", "", check.has_time_limit, "End within a minute (default), or try all");
+  declare(table, check.device, check.backend);
+}
+
 }  // namespace sluice::cli

@@ -103,6 +103,12 @@ struct RemoveArguments {
 
 struct DevicesArguments {};
 
+struct CheckArguments {
+  std::string device = "auto";
+  BackendOptions backend;
+  bool has_time_limit = true;
+};
+
 void declare(OptionTable& table, RunArguments& run);
 void declare(OptionTable& table, ServeArguments& serve);
 void declare(OptionTable& table, BenchArguments& bench);
@@ -114,5 +120,6 @@ void declare(OptionTable& table, PullArguments& pull);
 void declare(OptionTable& table, ListArguments& list);
 void declare(OptionTable& table, RemoveArguments& remove);
 void declare(OptionTable& table, DevicesArguments& devices);
+void declare(OptionTable& table, CheckArguments& check);
 
 }  // namespace sluice::cli

@@ -52,6 +52,10 @@ std::vector<CommandEntry> all_commands() {
       {{"list", "List the models in the hub's cache", {"sluice list"}}, ListArguments{}},
       {{"rm", "Delete a model from the hub's cache", {"sluice rm OWNER/NAME-GGUF:Q4_K_M"}}, RemoveArguments{}},
       {{"devices", "List the devices, and why any is unusable", {"sluice devices"}}, DevicesArguments{}},
+      {{"check",
+        "Test this machine's devices, and print a report for a bug",
+        {"sluice check", "sluice check --device vulkan:0 --disable coopmat"}},
+       CheckArguments{}},
   };
 }
 

@@ -17,7 +17,7 @@ struct Exit {
 // A command is its arguments and their rows in arguments.h, its name in command_line.cpp, and an `execute`.
 using Command = std::variant<Exit, RunArguments, ServeArguments, BenchArguments, InspectArguments, LogitsArguments,
                              TokenizeArguments, PerplexityArguments, PullArguments, ListArguments, RemoveArguments,
-                             DevicesArguments>;
+                             DevicesArguments, CheckArguments>;
 
 constexpr int kWrongUsage = 2;  // the exit status after a UsageError
 

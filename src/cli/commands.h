@@ -17,5 +17,6 @@ void execute(const PullArguments& arguments);
 void execute(const ListArguments& arguments);
 void execute(const RemoveArguments& arguments);
 void execute(const DevicesArguments& arguments);
+void execute(const CheckArguments& arguments);
 
 }  // namespace sluice::cli
