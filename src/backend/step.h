@@ -17,6 +17,18 @@ constexpr Token kLastDrawn = -1;
 // A token's role picks its arithmetic. Nothing else about a step may change a token's bits.
 enum class Role { Prompt, Generated };
 
+// Consecutive positions whose rows the host brings: an image's in the text pass, and its patches in the Image pass.
+struct Span {
+  int first = 0;
+  int count = 0;
+  std::span<const float> rows;  // [count, ImageShape::row_width or patch_width]
+  // Empty, or one a row. RoPE then turns all of the span by `rope_position` and its cell, and the tokens after it by
+  // their positions plus `rope_shift`.
+  std::span<const Cell> cells;
+  int rope_position = 0;
+  int rope_shift = 0;
+};
+
 // Consecutive tokens of one sequence. A sequence has at most one run a step.
 struct Run {
   int sequence = 0;  // below Limits::sequences
@@ -36,6 +48,9 @@ struct Run {
   // the next run reads then lacks the `accepted` ones, which come just before its position, and takes them in first.
   int drafted = 0;
   int accepted = 0;
+
+  std::span<const Span> spans;  // within a Prompt run, in order
+  bool bidirectional = false;   // for attention with Visibility::Image
 };
 
 // A row whose result is wanted: its logits, for the host or for a draw, or its vector.
@@ -53,6 +68,8 @@ struct Step {
   std::vector<Run> runs;
   std::vector<Output> outputs;  // by ascending row; may be empty
   // A Draft step is Generated. It leaves states alone, and needs no pages for them.
+  // An Image step is a Prompt that is alone in flight. It has one run of patches from position 0, all in one span, with
+  // pages only in the last pool. It has no outputs, and one result, whose vector is the image's rows.
   Pass::Kind pass = Pass::Kind::Text;
   VocabularyGap gap;  // empty, or in a Draft step one of Plan::shortlists
 };

@@ -18,7 +18,7 @@ Digest digest_after(const Digest& before, int begin, std::span<const Key> keys, 
   fingerprint.add(before).add(tokens);
   const auto first = std::ranges::lower_bound(all_media, begin, {}, &Media::first);
   for (auto media = first; media != all_media.end() && media->first < begin + kPageTokens; ++media)
-    fingerprint.add(*media);
+    fingerprint.add(media->first).add(media->count).add(media->digest);
   return fingerprint.digest();
 }
 

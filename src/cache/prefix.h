@@ -2,6 +2,7 @@
 
 // What the cache knows a sequence by.
 
+#include <memory>
 #include <span>
 #include <string_view>
 
@@ -10,13 +11,18 @@
 
 namespace sluice {
 
+struct Picture;
+
 // Positions of a prompt that stand for something other than text, such as an image. Their tokens are placeholders.
 struct Media {
   int first = 0;
   int count = 0;
-  Digest digest{};  // of all that their rows depend on
+  Digest digest{};                         // of all that their rows depend on
+  std::shared_ptr<const Picture> picture;  // what the engine makes those rows of
 
-  bool operator==(const Media&) const = default;
+  bool operator==(const Media& other) const {
+    return first == other.first && count == other.count && digest == other.digest;
+  }
 };
 
 // The start of a sequence.

@@ -1,6 +1,7 @@
 // Each command's own rows of the table of options.
 
 #include "cli/arguments.h"
+#include "base/strings.h"
 #include "cli/input.h"
 
 namespace sluice::cli {
@@ -89,6 +90,8 @@ void declare(OptionTable& table, BenchArguments& bench) {
   table.add("-n,--n-gen", "LIST", bench.generations, "Tokens to generate; 0 skips (default 128)");
   table.add("-d,--n-depth", "LIST", bench.depths, "Tokens already in the context (default 0)");
   table.add("-np,--parallel", "LIST", bench.parallels, "Sequences that generate together (default 1)");
+  const auto sizes = [&](const OptionValue& value) { bench.image_sizes = split_list(value.text, ','); };
+  table.add("--image-size", "LIST", sizes, "Time images of these sizes instead, such as 1920x1080");
   table.add("-r,--repetitions", "N", bench.repetitions, "Timed runs of each test (default 5)");
   table.add("--spec-synth-len", "L", bench.synthetic_length, "Draft, and accept so many that a round gives L tokens")
       .variable("LLAMA_ARG_SPEC_SYNTH_LEN");
@@ -112,6 +115,8 @@ void declare(OptionTable& table, LogitsArguments& logits) {
   table.add("--tokens-file", "FILE", logits.tokens_file, "Token ids, separated by spaces").required();
   table.add("-o,--output", "OUT.npy", logits.output, "Gets float32 [tokens, vocabulary]").required();
   table.add("--decode-from", "K", logits.decode_from, "Feed tokens from index K on as generated ones are");
+  const auto image = [&](const OptionValue& value) { logits.images.push_back(value.text); };
+  table.add("--image", "FILE", image, "An image, whose runs of tokens the ids already have; may be repeated");
   declare(table, logits.model);
 }
 

@@ -61,6 +61,7 @@ struct BenchArguments {
   std::vector<int> generations{128};
   std::vector<int> depths{0};
   std::vector<int> parallels{1};
+  std::vector<std::string> image_sizes;
   int repetitions = 5;
   std::optional<double> synthetic_length;
   std::string output = "md";
@@ -76,6 +77,7 @@ struct LogitsArguments {
   std::string tokens_file;
   std::string output;
   std::optional<int> decode_from;
+  std::vector<std::string> images;
 };
 
 struct TokenizeArguments {

@@ -4,6 +4,7 @@
 #include <random>
 
 #include "base/log.h"
+#include "cli/bench_images.h"
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/loading.h"
@@ -247,9 +248,11 @@ void print_row(const Result& result, const Model& model, double bandwidth) {
 }  // namespace
 
 void execute(const BenchArguments& arguments) {
+  if (!arguments.image_sizes.empty()) return bench_images(arguments);
   std::vector<Test> tests = list_tests(arguments);
   ModelOptions options = model_options(arguments.model);
   options.with_tokenizer = false;
+  options.vision.enabled = false;
   options.engine = {.prompts_first = true, .draft = drafting_for(arguments, options.engine.draft)};
   options.path = locate(arguments.model.source);
   if (const ModelInfo info = describe(Checkpoint::open(options.path), options.embedding); info.embedding) {

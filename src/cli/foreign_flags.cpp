@@ -74,14 +74,12 @@ std::vector<Group> needless_options() {
           {"--spec-draft-n-cpu-moe,--spec-draft-ncmoe,-ncmoed,--n-cpu-moe-draft", "N", "SPEC_DRAFT_N_CPU_MOE"}}},
       {"sluice has no Mirostat, adaptive-p or dynamic temperature to tune", {
           {"--mirostat-lr,--mirostat-ent,--adaptive-decay,--dynatemp-exp", "X"}}},
-      {"sluice reads text only", {
-          {"--mmproj-auto,!--no-mmproj,!--no-mmproj-auto", "", "MMPROJ_AUTO"}, {"-mmdev,--mmproj-device", "NAME"},
-          {"--mmproj-offload,!--no-mmproj-offload", "", "MMPROJ_OFFLOAD"},
-          {"--image-min-tokens", "N", "IMAGE_MIN_TOKENS"}, {"--image-max-tokens", "N", "IMAGE_MAX_TOKENS"},
-          {"--mtmd-batch-max-tokens", "N", "MTMD_BATCH_MAX_TOKENS"}, {"--video-fps", "X", "VIDEO_FPS"},
+      {"the image encoder runs on the model's device, an image at a time", {
+          {"-mmdev,--mmproj-device", "NAME"}, {"--mtmd-batch-max-tokens", "N", "MTMD_BATCH_MAX_TOKENS"}}},
+      {"sluice takes no video and makes no sound", {
+          {"--video-fps", "X", "VIDEO_FPS"},
           {"--video-timestamp-interval", "N", "VIDEO_TIMESTAMP_INTERVAL"},
-          {"--video-ffmpeg-dir", "DIR", "VIDEO_FFMPEG_DIR"}, {"--media-path", "DIR"},
-          {"--media-allow-private-urls", "", "MEDIA_ALLOW_PRIVATE_URLS"}, {"--tts-lang,--tts-voice", "NAME"}}},
+          {"--video-ffmpeg-dir", "DIR", "VIDEO_FFMPEG_DIR"}, {"--tts-lang,--tts-voice", "NAME"}}},
       {"the server's routes are always the same", {
           {"--metrics", "", "ENDPOINT_METRICS"}, {"--props", "", "ENDPOINT_PROPS"},
           {"--slots,!--no-slots", "", "ENDPOINT_SLOTS"}}},
@@ -122,8 +120,9 @@ std::vector<Group> refused_options() {
       {"merge the adapter into the model instead", {
           {"--lora,--lora-scaled,--control-vector,--control-vector-scaled", "FILE"},
           {"--control-vector-layer-range", "LIST"}}},
-      {"sluice reads text only", {
-          {"-mm,--mmproj", "FILE", "MMPROJ"}, {"-mmu,--mmproj-url", "URL", "MMPROJ_URL"}, {"--image", "FILE"}}},
+      {"the server fetches no URL and opens no path for a request; send images as base64", {
+          {"--media-path", "DIR"}, {"--media-allow-private-urls", "", "MEDIA_ALLOW_PRIVATE_URLS"}}},
+      {"download the file and give it to --mmproj, or use -hf", {{"-mmu,--mmproj-url", "URL", "MMPROJ_URL"}}},
       {"a model runs on this machine's devices, which --device names", {{"--rpc", "SERVERS", "RPC"}}},
       {"the cache lies on the model's device; -ctk q8_0 -ctv q8_0 halves it", {
           {"-kvo,--kv-offload,!-nkvo,!--no-kv-offload", "", "KV_OFFLOAD", "on"}}},

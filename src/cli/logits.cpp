@@ -8,6 +8,7 @@
 #include "cli/console.h"
 #include "cli/input.h"
 #include "cli/loading.h"
+#include "image/decode.h"
 #include "setup/outputs.h"
 
 namespace sluice::cli {
@@ -83,11 +84,12 @@ void execute(const LogitsArguments& arguments) {
   require(arguments.decode_from.value_or(0) >= 0, "--decode-from must be 0 or more");
   require_not_a_model("-o", arguments.output);
   require_not_input("-o", arguments.output, arguments.tokens_file);
+  for (const std::string& path : arguments.images) require_not_input("-o", arguments.output, path);
   Request request{.prompt = read_tokens(arguments.tokens_file),
                   .max_tokens = 0,
                   .generated_from = arguments.decode_from.value_or(kUnlimited)};
   ModelOptions options = model_options(arguments.model);
-  options.with_tokenizer = false;
+  options.with_tokenizer = options.vision.enabled = !arguments.images.empty();
   options.engine = {};
   options.sizing.scores_prompts = true;
   if (options.sizing.context == 0) {
@@ -96,6 +98,12 @@ void execute(const LogitsArguments& arguments) {
   }
   const auto model = open_model(arguments.model.source, options);
   model->require_generation();
+  int position = 0;
+  for (const std::string& path : arguments.images) {
+    require(model->image_processor() != nullptr, "{} cannot be shown to this model: {}", path,
+            model->memory().note.empty() ? "it has no image encoder (--mmproj gives one)" : model->memory().note);
+    place_media(model->image_processor()->prepare(decode_image(read_bytes({.file = path}), path)), position, request);
+  }
   prepare(request, model->plan().vocabulary(), model->memory().model.limits.positions);
 
   NpyWriter output(arguments.output, request.prompt.size(), model->plan().vocabulary());

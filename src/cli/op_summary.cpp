@@ -111,8 +111,9 @@ OpSummary summarise(const Plan& plan, const Op& op) {
             return OpSummary{"attention",
                              show(attention.heads) +
                                  (attention.window > 0 ? fmt::format(", window {}", attention.window) : "") +
-                                 (attention.visibility == Visibility::Run ? ", bidirectional" : "") +
-                                 (attention.blocks ? ", chosen blocks" : "")};
+                                 (attention.blocks ? ", chosen blocks" : "") +
+                                 (attention.visibility == Visibility::Causal ? "" : ", bidirectional") +
+                                 (attention.visibility == Visibility::Image ? " in images" : "")};
           },
           [&](const RopeAndStoreLatent& store) {
             return OpSummary{"store_latent", fmt::format("{} {}", store.keys.width, format_of(store.keys))};
@@ -168,6 +169,17 @@ OpSummary summarise(const Plan& plan, const Op& op) {
           },
           [&](const Emit& emit) {
             return OpSummary{"emit", plan.ports[emit.port].to_host ? "to the host" : fmt::format("port {}", emit.port)};
+          },
+          [&](const Splice& splice) {
+            return OpSummary{"splice",
+                             fmt::format("{} from the host{}", plan[splice.out].width, splice.adds ? ", added" : "")};
+          },
+          [&](const Copy& copy) {
+            return OpSummary{"copy", fmt::format("{} x {}{}", copy.group, plan[copy.in].width,
+                                                 copy.bounds == Bounds{} ? "" : ", clamped")};
+          },
+          [&](const Deliver& deliver) {
+            return OpSummary{"deliver", fmt::format("{} to the host", plan[deliver.in].width)};
           },
           [&](const Sample&) {
             return OpSummary{"sample", fmt::format("{} tokens", plan.vocabulary())};

@@ -49,6 +49,7 @@ void execute(const PerplexityArguments& arguments) {
   options.sizing.context = length;
   options.sizing.parallel = 1;
   options.sizing.scores_prompts = true;
+  options.vision.enabled = false;
   const auto model = open_model(arguments.model.source, options);
   model->require_generation();
   const Tokenizer& tokenizer = model->tokenizer();

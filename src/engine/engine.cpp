@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/image_encoder.h"
 #include "engine/scheduler.h"
 
 namespace sluice {
@@ -13,6 +14,7 @@ Engine::Engine(Backend& backend, const Workload& model, const EngineOptions& opt
       vocabulary_(model.plan->vocabulary()),
       generates_(model.plan->generates()),
       needs_whole_runs_(model.plan->needs_whole_runs()),
+      image_(model.plan->image),
       options_(options),
       scheduler_(std::make_unique<Scheduler>(backend, model, options, draft_model, std::move(kept))),
       metrics_(scheduler_->metrics()),
@@ -51,6 +53,7 @@ std::vector<Generation> Engine::submit(std::vector<Request> requests) {
     // A token that sees the tokens after it has no prefix to share.
     if (needs_whole_runs_) request.reuse_cache = false;
     prepare(request, vocabulary_, limits_.positions);
+    check_pictures(request, image_, limits_);
     sequences.push_back(std::make_shared<Sequence>(std::move(request), vocabulary_));
     generations.emplace_back(sequences.back()->channel);
   }

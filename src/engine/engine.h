@@ -65,6 +65,7 @@ class Engine {
   const int vocabulary_;
   const bool generates_;
   const bool needs_whole_runs_;
+  const ImageShape image_;
   const EngineOptions options_;
   const std::unique_ptr<Scheduler> scheduler_;
 

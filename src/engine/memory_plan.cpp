@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "backend/common/media_port.h"
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/machine.h"
@@ -35,12 +36,13 @@ constexpr int64_t kMaxDefaultHostCache = 4096 * kMiB;
 
 int pages_for(int positions) { return ceil_div(positions, kPageTokens); }
 
-int pool_pages(const Retention& retention, const Sizing& sizing, const Limits& limits) {
+int pool_pages(const Plan& plan, const Retention& retention, const Sizing& sizing, const Limits& limits) {
   // In one pool, every sequence but one may leave most of a page empty.
   const int all =
       sizing.unified ? pages_for(sizing.context) + sizing.parallel - 1 : sizing.parallel * pages_for(limits.positions);
   switch (retention.rule) {
     case Retention::Rule::All: return all;
+    case Retention::Rule::Step: return pages_for(most_patches(plan, limits));
     case Retention::Rule::Window: {
       // A window may start and end inside a page, and a sequence has one more row while a step is launched ahead.
       const int windows = sizing.parallel * (pages_for(std::min(retention.window, limits.positions) + 1) + 2);
@@ -68,7 +70,7 @@ Limits limits_for_vectors(const Plan& plan, const Sizing& sizing) {
   Sizing pooled = sizing;
   pooled.unified = true;
   pooled.context = static_cast<int>(std::clamp<int64_t>(int64_t{2} * limits.prompt_rows, sizing.context, all_texts));
-  for (const Retention& retention : plan.pools) limits.pages.push_back(pool_pages(retention, pooled, limits));
+  for (const Retention& retention : plan.pools) limits.pages.push_back(pool_pages(plan, retention, pooled, limits));
   return limits;
 }
 
@@ -154,8 +156,13 @@ Limits limits_for(const Plan& plan, const Sizing& sizing, int draft_tokens) {
                 .outputs = sizing.parallel + (sizing.scores_prompts || has_state ? kMaxSpareRows - 1 : 0)};
   limits.outputs = std::max(limits.outputs, sizing.parallel + draft_rows);
   limits.draft_rows = draft_rows;
+  if (plan.image.bidirectional) {  // a tile cannot be cut, even to be scored
+    const int tile = std::min(plan.image.most_rows, limits.positions);
+    limits.prompt_rows = std::max(limits.prompt_rows, tile);
+    if (sizing.scores_prompts) limits.outputs = std::max(limits.outputs, sizing.parallel + tile);
+  }
   if (!plan.ports.empty()) limits.port_rows = port_rows_for(limits);
-  for (const Retention& retention : plan.pools) limits.pages.push_back(pool_pages(retention, sizing, limits));
+  for (const Retention& retention : plan.pools) limits.pages.push_back(pool_pages(plan, retention, sizing, limits));
   return limits;
 }
 
@@ -268,8 +275,10 @@ bool MemoryPlan::fits_its_cards() const {
 
 bool MemoryPlan::offloads_products() const {
   const Offload& offload = model.limits.offload;
-  const auto is_table = [&](int op) { return std::holds_alternative<Embed>(model.plan->ops[op]); };
-  return !offload.experts.empty() || !std::ranges::all_of(offload.ops, is_table);
+  const auto is_spare = [&](int op) {
+    return std::holds_alternative<Embed>(model.plan->ops[op]) || model.plan->patches_of(op) > 0;
+  };
+  return !offload.experts.empty() || !std::ranges::all_of(offload.ops, is_spare);
 }
 
 void MemoryPlan::require_runnable() const {
@@ -302,6 +311,7 @@ std::string MemoryPlan::summary() const {
     text += fmt::format("; {} in RAM: {}", format_bytes(use.offloaded),
                         describe_offload(*model.plan, model.limits.offload));
   if (model.plan->find(Pass::Kind::Draft) != nullptr) text += "; with the drafting head";
+  if (model.plan->find(Pass::Kind::Image) != nullptr) text += "; with the image encoder";
   return note.empty() ? text : fmt::format("{}; {}", text, note);
 }
 

@@ -49,7 +49,7 @@ struct MemoryPlan {
 
   bool fits() const;
   bool fits_its_cards() const;
-  // Whether any weights but embedding tables stay in the host's memory.
+  // Whether any weights but embedding tables and the image encoder stay in the host's memory.
   bool offloads_products() const;
   // Fails, with the numbers, if anything cannot run or does not fit.
   void require_runnable() const;

@@ -35,6 +35,7 @@ void check(const Placement& placement, const DeviceInfo& device, const Plan& pla
   given(!placement.named_expert_layers.empty(), "-ot");
   given(placement.resident_percent.value_or(100) < 100, "--resident-experts");
   given(!placement.profile.empty(), "--expert-profile");
+  given(placement.encoder_in_host, "--no-mmproj-offload", false);
   given(placement.adapts, "--adapt-experts");
   given(placement.worker != Offload::Worker::Faster, "--host-experts");
 }
@@ -73,11 +74,13 @@ Model::Model(ModelOptions options, std::unique_ptr<Backend> backend)
   const bool on_host = backend_->device().name == "cpu";
   if (on_host) options_.engine.launch_ahead = false;
   options_.sizing.ram_keeps_states = !on_host && options_.engine.cache_ram != 0;
+  options_.sizing.placement.encoder_in_host = !options_.vision.offload;
   check(options_.sizing.placement, backend_->device(), plan_, info_.layers);
   memory_ = memory_for(plan_);
   while (is_cramped(memory_) && take_another_card()) memory_ = memory_for(plan_);
   if (draft_files_->source() == DraftOptions::Source::Head) add_head();
   options_.engine.draft.source = draft_files_->source();
+  if (options_.vision.enabled) add_tower();
 }
 
 MemoryPlan Model::memory_for(const Plan& plan) const {
@@ -104,25 +107,37 @@ bool Model::take_another_card() {
   return true;
 }
 
+// Takes further cards while the larger plan is cramped.
+MemoryPlan Model::memory_with_cards_for(const Plan& larger) {
+  MemoryPlan memory = memory_for(larger);
+  while (is_cramped(memory) && take_another_card()) {
+    std::string note = std::move(memory_.note);
+    memory_ = memory_for(plan_);
+    memory_.note = std::move(note);
+    memory = memory_for(larger);
+  }
+  return memory;
+}
+
+bool Model::is_displaced_by(const MemoryPlan& larger) const {
+  return memory_.fits() && (!larger.fits() || (larger.offloads_products() && !memory_.offloads_products()));
+}
+
+void Model::adopt(Plan plan, MemoryPlan memory) {
+  plan_ = std::move(plan);
+  memory.note = std::move(memory_.note);
+  memory_ = std::move(memory);
+  memory_.model.plan = &plan_;
+}
+
 // A head that nobody asked for must not cost the model its place on the device, or keep it from loading.
 void Model::add_head() {
   std::string obstacle;
   try {
     Plan with_head =
         build_plan(checkpoint_, options_.key_format, options_.value_format, {}, draft_files_->checkpoint());
-    MemoryPlan memory = memory_for(with_head);
-    while (is_cramped(memory) && take_another_card()) {
-      memory_ = memory_for(plan_);
-      memory = memory_for(with_head);
-    }
-    const bool displaces =
-        memory_.fits() && (!memory.fits() || (memory.offloads_products() && !memory_.offloads_products()));
-    if (!draft_files_->is_optional() || !displaces) {
-      plan_ = std::move(with_head);
-      memory_ = std::move(memory);
-      memory_.model.plan = &plan_;
-      return;
-    }
+    MemoryPlan memory = memory_with_cards_for(with_head);
+    if (!draft_files_->is_optional() || !is_displaced_by(memory)) return adopt(std::move(with_head), std::move(memory));
     obstacle = "it does not fit beside the model";
   } catch (const Error& error) {
     if (!draft_files_->is_optional()) throw;
@@ -130,6 +145,37 @@ void Model::add_head() {
   }
   memory_.note = "the drafting head is left out: " + obstacle;
   draft_files_->leave_out();
+}
+
+// Nor must an image encoder that nobody asked for.
+void Model::add_tower() {
+  const VisionOptions& vision = options_.vision;
+  const bool is_optional = vision.mmproj.empty() || vision.is_optional;
+  if ((vision.mmproj.empty() && !checkpoint_.is_folder()) || (is_optional && info_.embedding)) return;
+  check_image_tokens({vision.min_tokens, vision.max_tokens});
+  std::string obstacle;
+  try {
+    if (!vision.mmproj.empty()) mmproj_.emplace(Checkpoint::open(vision.mmproj));
+    tower_ = Tower::open(mmproj_ ? *mmproj_ : checkpoint_, {vision.min_tokens, vision.max_tokens}, checkpoint_);
+    if (!tower_ && !mmproj_) return;
+    require(tower_ != nullptr, "{} has no image encoder that sluice runs", vision.mmproj.string());
+    const Checkpoint* head =
+        draft_files_->source() == DraftOptions::Source::Head ? draft_files_->checkpoint() : nullptr;
+    Plan with_tower =
+        build_plan(checkpoint_, options_.key_format, options_.value_format, options_.embedding, head, tower_.get());
+    if (tokenizer_) image_processor_.emplace(*tower_, *tokenizer_);
+    MemoryPlan memory = memory_with_cards_for(with_tower);
+    if (!is_optional || !is_displaced_by(memory)) return adopt(std::move(with_tower), std::move(memory));
+    const std::vector<std::string>& refusals = memory.assessment.refusals;
+    obstacle =
+        refusals.empty() ? "it does not fit beside the model; --image-max-tokens makes it smaller" : refusals.front();
+  } catch (const Error& error) {
+    if (!is_optional) throw;
+    obstacle = error.what();
+  }
+  memory_.note += fmt::format("{}the image encoder is left out: {}", memory_.note.empty() ? "" : "; ", obstacle);
+  image_processor_.reset();
+  tower_.reset();
 }
 
 void Model::size_for_texts() {

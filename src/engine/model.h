@@ -9,8 +9,10 @@
 #include "checkpoint/checkpoint.h"
 #include "engine/drafting/draft_files.h"
 #include "engine/engine.h"
+#include "engine/images.h"
 #include "engine/memory_plan.h"
 #include "models/registry.h"
+#include "models/vision/tower.h"
 #include "text/tokenizer/tokenizer.h"
 
 namespace sluice {
@@ -27,6 +29,7 @@ struct ModelOptions {
   Sizing sizing;
   EngineOptions engine;
   EmbeddingOptions embedding;
+  VisionOptions vision;
   bool with_tokenizer = true;  // false for work on token ids alone
 };
 
@@ -53,12 +56,19 @@ class Model {
   const ModelInfo& info() const { return info_; }
   const Plan& plan() const { return plan_; }
   const Tokenizer& tokenizer() const;
+  // Both are null if the model takes no images, and the second also without a tokenizer.
+  const Tower* tower() const { return tower_.get(); }
+  const ImageProcessor* image_processor() const { return image_processor_ ? &*image_processor_ : nullptr; }
   Backend& backend() const { return *backend_; }
   const MemoryPlan& memory() const { return memory_; }
 
  private:
   void plan_draft_model();
   void add_head();
+  void add_tower();
+  MemoryPlan memory_with_cards_for(const Plan& larger);
+  bool is_displaced_by(const MemoryPlan& larger) const;
+  void adopt(Plan plan, MemoryPlan memory);
   MemoryPlan memory_for(const Plan& plan) const;
   bool is_cramped(const MemoryPlan& memory) const;
   bool take_another_card();
@@ -73,6 +83,9 @@ class Model {
   std::optional<Tokenizer> tokenizer_;
   std::optional<DraftFiles> draft_files_;
   std::optional<Plan> draft_plan_;
+  std::optional<Checkpoint> mmproj_;
+  std::unique_ptr<Tower> tower_;
+  std::optional<ImageProcessor> image_processor_;
   std::unique_ptr<Backend> backend_;
   bool may_take_cards_ = false;
   MemoryPlan memory_;

@@ -35,7 +35,7 @@ OffloadOrder::OffloadOrder(const Plan& plan, Placement placement)
   const ExpertUsage& profile = placement_.profile;
   require(profile.empty() || std::ranges::equal(profile, experts_by_layer(plan), {}, std::ranges::size),
           "the expert profile is of another model: its layers or their numbers of experts differ");
-  enum Rank { kTable, kExpert, kLayer, kHead };
+  enum Rank { kTable, kEncoder, kExpert, kLayer, kHead };
   // Experts that are used alike leave all layers evenly.
   std::vector<std::pair<std::tuple<Rank, int64_t, int>, Piece>> ranked;
   size_t expert_layer = 0;
@@ -57,6 +57,10 @@ OffloadOrder::OffloadOrder(const Plan& plan, Placement placement)
       ranked.push_back({{is_table ? kTable : layer >= 0 ? kLayer : kHead, 0, 0}, {index, layer, -1, is_table}});
     }
   }
+  for (int index = plan.text().ops.end; index < std::ssize(plan.ops); ++index) {
+    if (plan.patches_of(index) > 0 && properties(plan.ops[index]).matrices.use == Use::Multiplied)
+      ranked.push_back({{kEncoder, 0, 0}, {.op = index, .layer = -1, .is_spare = true, .encodes = true}});
+  }
   std::ranges::stable_sort(ranked, {}, [](const auto& each) { return each.first; });
   for (const auto& each : ranked) pieces_.push_back(each.second);
 }
@@ -72,7 +76,8 @@ Offload OffloadOrder::as_asked(bool with_tables) const {
     const bool as_expert =
         piece.expert >= 0 && (experts_to_go-- > 0 || piece.layer < placement_.host_expert_layers.value_or(0) ||
                               placement_.named_expert_layers.contains(piece.layer));
-    if (by_layer || as_expert || (with_tables && piece.is_table)) chosen.push_back(piece);
+    if (by_layer || as_expert || (with_tables && piece.is_spare) || (piece.encodes && placement_.encoder_in_host))
+      chosen.push_back(piece);
   }
   return offload_of(chosen);
 }
@@ -107,11 +112,13 @@ std::string describe_offload(const Plan& plan, const Offload& offload) {
   for (const size_t count : experts_by_layer(plan)) all += count;
   const auto tables =
       std::ranges::count_if(offload.ops, [&](int op) { return std::holds_alternative<Embed>(plan.ops[op]); });
-  const auto products = std::ssize(offload.ops) - tables;
+  const auto encoding = std::ranges::count_if(offload.ops, [&](int op) { return plan.patches_of(op) > 0; });
+  const auto products = std::ssize(offload.ops) - tables - encoding;
 
   std::string text;
   const auto add = [&](const std::string& part) { text += (text.empty() ? "" : ", ") + part; };
   if (tables > 0) add("embeddings");
+  if (encoding > 0) add(fmt::format("{} of the image encoder's products", encoding));
   if (missing > 0) add(fmt::format("{} of {} experts", missing, all));
   if (products > 0) add(fmt::format("{} dense product{}", products, products == 1 ? "" : "s"));
   return text;

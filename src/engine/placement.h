@@ -22,6 +22,7 @@ struct Placement {
   Offload::Worker worker = Offload::Worker::Faster;
   bool adapts = false;
   std::filesystem::path profile_to_write;
+  bool encoder_in_host = false;  // the image encoder
 
   bool is_explicit() const {
     return gpu_layers || host_expert_layers || !named_expert_layers.empty() || resident_percent;
@@ -29,7 +30,7 @@ struct Placement {
 };
 
 // A plan's weights in the order in which they leave the device: embedding tables, of which a token reads one row; then
-// experts, from the least used; then the layers' other matrices; and last the output head.
+// the image encoder; then experts, from the least used; then the layers' other matrices; and last the output head.
 class OffloadOrder {
  public:
   OffloadOrder(const Plan& plan, Placement placement);
@@ -42,9 +43,10 @@ class OffloadOrder {
  private:
   struct Piece {
     int op;
-    int layer;        // -1 outside the layers
-    int expert = -1;  // -1: all the op's matrices
-    bool is_table = false;
+    int layer;              // -1 outside the layers
+    int expert = -1;        // -1: all the op's matrices
+    bool is_spare = false;  // generation hardly misses it
+    bool encodes = false;
   };
   Offload offload_of(const std::vector<Piece>& pieces) const;
 

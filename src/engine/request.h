@@ -94,9 +94,11 @@ struct Usage {
   // Why not more. What follows `matched_tokens` differs from every prompt that the device and RAM hold for this owner.
   // Up to there the tokens were known, but a window or a state may not have been kept.
   int matched_tokens = 0;
-  int ram_tokens = 0;   // of the cached ones, those that the device alone would not have served
-  int disk_tokens = 0;  // and those that RAM would not have either
-  int prompt_done = 0;  // cached or computed so far
+  int ram_tokens = 0;        // of the cached ones, those that the device alone would not have served
+  int disk_tokens = 0;       // and those that RAM would not have either
+  int prompt_done = 0;       // cached or computed so far
+  int encoded_tiles = 0;     // of its images
+  double image_seconds = 0;  // that those took
   int generated_tokens = 0;
   int drafted_tokens = 0;
   int accepted_tokens = 0;  // of those drafted

@@ -41,7 +41,8 @@ Scheduler::Scheduler(Backend& backend, const Workload& model, const EngineOption
       drafting_(trained_drafter(backend, *program_, cache_, model, draft_model, options.draft), options,
                 model.limits.sequences),
       roster_(model.limits.sequences, backend.device().roles_agree, *tiers_, drafting_, counters_),
-      builder_(model, backend.device().roles_agree, cache_, roster_, drafting_) {}
+      builder_(model, backend.device().roles_agree, cache_, roster_, drafting_),
+      encoder_(*program_, model) {}
 
 void Scheduler::launch() {
   roster_.end_cancelled();
@@ -61,11 +62,13 @@ bool Scheduler::launch_step() {
   const auto any = [&](auto test) { return std::ranges::any_of(roster_.running(), test); };
   const bool prompts_turn = last_role_ == Role::Generated || options_.prompts_first || !any(&Sequence::generating);
   const Role role = prompts_turn && any(&Sequence::in_prompt) ? Role::Prompt : Role::Generated;
+  if (role == Role::Prompt && awaits_images()) return false;
   if (!builder_.build(role, !flights_.empty())) return false;
 
   program_->submit(builder_.step());
   for (const Flight::Part& part : flights_.emplace_back(builder_.take_flight()).parts) {
-    const Sequence& sequence = *part.sequence;
+    Sequence& sequence = *part.sequence;
+    if (role == Role::Prompt) sequence.images.drop_rows_before(part.end);
     // A state that has taken in a token which is still in flight may have to be dropped.
     const bool is_ahead = part.end - sequence.drafted > sequence.known;
     if (!is_ahead || !cache_.has_state()) roster_.commit(sequence, std::min(part.end, sequence.known));
@@ -73,6 +76,24 @@ bool Scheduler::launch_step() {
   last_role_ = role;
   if (role == Role::Prompt) roster_.review_admission();
   return true;
+}
+
+// Encoding one tile takes the prompts' turn, once the steps in flight have ended.
+bool Scheduler::awaits_images() {
+  for (const SequencePtr& sequence : roster_.running()) {
+    PromptImages::Tile* tile = sequence->in_prompt() ? encoder_.next_missing(*sequence) : nullptr;
+    if (tile == nullptr) continue;
+    if (!flights_.empty()) return true;
+    const Clock::time_point begun = Clock::now();
+    encoder_.encode(*sequence, *tile);
+    const double seconds = seconds_between(begun, Clock::now());
+    ++sequence->news.usage.encoded_tiles;
+    sequence->news.usage.image_seconds += seconds;
+    counters_.prompt_seconds += seconds;
+    last_role_ = Role::Prompt;
+    return true;
+  }
+  return false;
 }
 
 void Scheduler::end_all(FinishReason reason, const std::string& error) {

@@ -7,6 +7,7 @@
 
 #include "cache/cache.h"
 #include "engine/drafting/drafting.h"
+#include "engine/image_encoder.h"
 #include "engine/metrics.h"
 #include "engine/options.h"
 #include "engine/roster.h"
@@ -50,6 +51,7 @@ class Scheduler {
 
  private:
   bool launch_step();
+  bool awaits_images();
   void count_step(const Flight& flight);
   void take_in(const Flight::Part& part, std::span<const OutputResult> results);
   std::optional<FinishReason> take_draws(const Flight::Part& part, std::span<const OutputResult> draws);
@@ -64,6 +66,7 @@ class Scheduler {
   Drafting drafting_;
   Roster roster_;
   StepBuilder builder_;
+  ImageEncoder encoder_;
 
   std::deque<Flight> flights_;
   Role last_role_ = Role::Generated;

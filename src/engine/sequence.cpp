@@ -50,6 +50,7 @@ Sequence::Sequence(Request prepared, int vocabulary)
       resume_points(request.reuse_cache ? choose_resume_points(request.boundaries, generated_from - 1)
                                         : std::vector<int>()),
       penalties(request, tokens),
+      images(request.media),
       vocabulary_(vocabulary) {
   const Clock::time_point now = Clock::now();
   news.usage = {.prompt_tokens = known, .submitted = now, .started = now, .first_token = now, .last_token = now};

@@ -8,6 +8,7 @@
 #include "backend/step.h"
 #include "engine/generation.h"
 #include "engine/penalties.h"
+#include "engine/prompt_images.h"
 #include "engine/request.h"
 
 namespace sluice {
@@ -70,6 +71,7 @@ struct Sequence {
   int port_row = -1;          // that has the model's state before the last known token; -1: none does
 
   Penalties penalties;
+  PromptImages images;
 
  private:
   void fill_mask(TokenGuide& guide, int index);

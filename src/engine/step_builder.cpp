@@ -18,6 +18,7 @@ StepBuilder::StepBuilder(const Workload& workload, bool roles_agree, Cache& cach
     : limits_(workload.limits),
       generates_(workload.plan->generates()),
       needs_whole_runs_(workload.plan->needs_whole_runs()),
+      tiles_are_runs_(workload.plan->image.bidirectional),
       roles_agree_(roles_agree),
       cache_(cache),
       roster_(roster),
@@ -50,6 +51,7 @@ int StepBuilder::legal_end(const Sequence& sequence, int furthest) const {
   // Each row whose logits are wanted takes an output.
   if (request.on_logits && request.logits_from < sequence.prompt_length())
     furthest = std::min(furthest, std::max(request.logits_from, sequence.fed) + 1 + spare_outputs_);
+  if (tiles_are_runs_) furthest = sequence.images.end_of_lone_run(sequence.fed, furthest);
   if (!cache_.has_state()) return furthest;
 
   // A state can resume only where a step left it at a page's edge. Where the next turn may resume within this reply, a
@@ -72,6 +74,7 @@ void StepBuilder::fill_prompt_step() {
   const SequencePtr oldest = batch_.front();
   const int half = round_up(ceil_div(limits_.prompt_rows, 2), cache_.has_state() ? kPageTokens : 1);
   int reserved = needs_whole_runs_ ? rest(oldest) : std::min(rest(oldest), half);
+  if (tiles_are_runs_) reserved = std::max(reserved, oldest->images.rest_of_tile(oldest->fed));
   std::ranges::stable_sort(batch_, {}, rest);
   for (const SequencePtr& sequence : batch_) {
     if (sequence == oldest) reserved = 0;
@@ -146,6 +149,7 @@ bool StepBuilder::add_run(const SequencePtr& sequence, int end, int drafted) {
                         .second_segment = sequence->request.second_segment,
                         .drafted = drafted,
                         .accepted = std::exchange(sequence->unabsorbed, 0)});
+  sequence->images.describe(step_.runs.back());
   Flight::Part& part = flight_.parts.emplace_back(Flight::Part{sequence, end});
   add_outputs(*sequence, part);
   spare_outputs_ -= std::max(0, part.outputs - 1);

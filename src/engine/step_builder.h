@@ -51,6 +51,7 @@ class StepBuilder {
   const Limits limits_;
   const bool generates_;
   const bool needs_whole_runs_;
+  const bool tiles_are_runs_;
   const bool roles_agree_;
   Cache& cache_;
   Roster& roster_;

@@ -1,4 +1,4 @@
-sluice_library(models RECURSE STARTUP USES sluice_plan)
+sluice_library(models RECURSE STARTUP USES sluice_plan sluice_image)
 
 # families/NAME.cpp defines `Family NAME()`, so adding the file adds the family.
 file(GLOB family_files CONFIGURE_DEPENDS families/*.cpp)

@@ -4,6 +4,8 @@
 #include <cstring>
 #include <functional>
 
+#include "models/vision/tower.h"
+
 namespace sluice::models {
 namespace {
 
@@ -84,7 +86,12 @@ Value embed_tokens(PlanBuilder& plan, Reader& model, float scale) {
   // Ollama lists the tokens that stand for images too, which have no rows.
   require(std::ssize(tokens) <= table.rows || is_from_ollama(model.checkpoint()),
           "the vocabulary has {} tokens, but weight {} has {} rows", tokens.size(), table.name, table.rows);
-  return plan.embed(std::move(table), scale);
+  const Value x = plan.embed(std::move(table), scale);
+  return model.tower() != nullptr ? plan.splice(x) : x;
+}
+
+Visibility image_visibility(const Reader& model) {
+  return model.tower() != nullptr && model.tower()->traits().bidirectional ? Visibility::Image : Visibility::Causal;
 }
 
 std::vector<Projection> qkv_projections(const Layer& layer, const Heads& heads) {

@@ -27,8 +27,11 @@ std::vector<Retention> switched_sliding_windows(Reader& model);
 // The same, for models in which by default all but every `period`th layer slide.
 std::vector<Retention> periodic_sliding_windows(Reader& model, int period);
 
-// [tokens, width]
+// [tokens, width], with the rows of any images in their places.
 Value embed_tokens(PlanBuilder& plan, Reader& model, float scale = 1);
+
+// Visibility::Image, if the model has a tower that asks for it.
+Visibility image_visibility(const Reader& model);
 
 Projection head_projection(const Layer& layer, std::string_view name, int heads, int size);
 

@@ -14,6 +14,10 @@
 #include "models/names.h"
 #include "plan/ops.h"
 
+namespace sluice {
+class Tower;
+}
+
 namespace sluice::models {
 
 class Reader;
@@ -100,6 +104,9 @@ class Reader {
   // The reader of the checkpoint that has the drafting head, which may be this one. Null if there is to be none.
   Reader* head() const { return head_; }
   void set_head(Reader* head) { head_ = head; }
+  // Null if the model is to take no images.
+  const Tower* tower() const { return tower_; }
+  void set_tower(const Tower* tower) { tower_ = tower; }
   const Settings& settings() const { return contents_.settings; }
   const Tensors& tensors() const { return contents_.tensors; }
 
@@ -167,6 +174,7 @@ class Reader {
   NamedContents contents_;
   std::optional<EmbeddingInfo> embedding_;
   Reader* head_ = nullptr;
+  const Tower* tower_ = nullptr;
   std::set<std::string> used_settings_;
   std::set<std::string> used_tensors_;
 };

@@ -10,6 +10,7 @@
 #include "models/family.h"
 #include "models/reader.h"
 #include "models/rope.h"
+#include "models/vision/tower.h"
 
 namespace sluice {
 namespace {
@@ -102,6 +103,21 @@ void require_plain_weights(const Reader& model) {
   require_known_formats(model.tensors());
 }
 
+void give_tower(Reader& model, const Tower& tower) {
+  const auto serves = [&](std::string_view beginning) { return model.architecture().starts_with(beginning); };
+  require(std::ranges::any_of(tower.traits().architectures, serves),
+          "the image encoder in {} was made for another family than {}", tower.traits().checkpoint->path().string(),
+          model.architecture());
+  require(!model.embedding(), "the model gives vectors of texts, and takes no images");
+  model.set_tower(&tower);
+}
+
+Plan with_encoder(Plan finished, const Tower& tower) {
+  PlanBuilder plan = PlanBuilder::begin_image_pass(std::move(finished));
+  tower.encode(plan);
+  return std::move(plan).finish_with_image(tower.traits().most_tokens, tower.traits().bidirectional);
+}
+
 // The ids that any of the settings gives, alone or in a list, in increasing order.
 std::vector<Token> listed_tokens(const Settings& settings, std::initializer_list<std::string_view> keys) {
   std::set<Token> tokens;
@@ -172,7 +188,7 @@ std::string_view drafting_head_type(const Checkpoint& checkpoint) {
 }
 
 Plan build_plan(const Checkpoint& checkpoint, Format key_format, Format value_format, const EmbeddingOptions& embedding,
-                const Checkpoint* head) {
+                const Checkpoint* head, const Tower* tower) {
   return with_reader(checkpoint, [&](Reader& model) {
     require_plain_weights(model);
     require_whole_model(model);
@@ -192,15 +208,20 @@ Plan build_plan(const Checkpoint& checkpoint, Format key_format, Format value_fo
       model.set_head(apart ? &*apart : &model);
     }
 
+    if (tower != nullptr) give_tower(model, *tower);
+
     PlanBuilder plan(key_format, value_format);
     const Value result = model.family().forward(plan, model);
     model.require_all_used();
     Plan done = drafts_blocks       ? models::finish_with_block_drafter(std::move(plan), result, model, *apart)
                 : model.embedding() ? std::move(plan).finish_with_vectors(result)
                                     : std::move(plan).finish(result);
+    if (tower != nullptr) done = with_encoder(std::move(done), *tower);
     for (const MappedFile& file : checkpoint.files()) done.files.push_back(&file);
-    if (!apart) return done;
-    for (const MappedFile& file : head->files()) done.files.push_back(&file);
+    for (const Checkpoint* other : {head, tower != nullptr ? tower->traits().checkpoint : nullptr}) {
+      if (other == nullptr || other == &checkpoint) continue;
+      for (const MappedFile& file : other->files()) done.files.push_back(&file);
+    }
     return done;
   });
 }

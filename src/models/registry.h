@@ -13,6 +13,8 @@
 
 namespace sluice {
 
+class Tower;
+
 struct ModelInfo {
   std::string family;  // such as llama or qwen3moe
   std::string name;
@@ -53,8 +55,8 @@ std::string_view drafting_head_type(const Checkpoint& checkpoint);
 // The model's forward pass, with keys and values cached in the given formats. It reads only norms, biases and the few
 // matrices that it must transpose.
 // Fails, naming it, on anything in the checkpoint that would change the result and that the plan does not use.
-// With a `head`, which may be the checkpoint itself, the plan has a Draft pass.
+// With a `head`, which may be the checkpoint itself, the plan has a Draft pass. With a `tower`, it has an Image pass.
 Plan build_plan(const Checkpoint& checkpoint, Format key_format = Format::F16, Format value_format = Format::F16,
-                const EmbeddingOptions& embedding = {}, const Checkpoint* head = nullptr);
+                const EmbeddingOptions& embedding = {}, const Checkpoint* head = nullptr, const Tower* tower = nullptr);
 
 }  // namespace sluice

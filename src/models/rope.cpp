@@ -5,6 +5,8 @@
 #include <limits>
 #include <numbers>
 
+#include "models/vision/tower.h"
+
 namespace sluice::models {
 namespace {
 
@@ -106,6 +108,19 @@ std::vector<double> plain_frequencies(double base, int rotated) {
   return frequencies;
 }
 
+// The pairs take position, row and column in turn, until the last two have had their counts (arXiv 2511.21631).
+std::vector<Rope::Axis> read_axes(Reader& model, int pairs) {
+  const char* key = model.is_folder() ? "rope.scaling.mrope_section" : "rope.dimension_sections";
+  const bool is_qwen3_vl = model.architecture().starts_with("qwen3vl");
+  const auto sections = model.get(key, is_qwen3_vl ? std::vector{24, 20, 20} : std::vector{11, 11, 10});
+  if (sections.size() < 3) model.refuse(key, "it must count the pairs of three axes");
+  std::vector<Rope::Axis> axes(pairs, Rope::Axis::Position);
+  for (int pair = 0; pair < pairs; ++pair) {
+    if (pair / 3 < sections[pair % 3]) axes[pair] = static_cast<Rope::Axis>(pair % 3);
+  }
+  return axes;
+}
+
 }  // namespace
 
 Rope read_rope(Reader& model, const Heads& heads, Rope::Pairing pairing, const RopeConventions& conventions) {
@@ -134,6 +149,7 @@ Rope read_rope(Reader& model, const Heads& heads, Rope::Pairing pairing, const R
   } else if (type != "none" && type != "default") {
     model.refuse("rope.scaling.type", "sluice implements linear, llama3, proportional and yarn RoPE scaling");
   }
+  if (model.tower() != nullptr && model.tower()->traits().has_axes) rope.axes = read_axes(model, rotated / 2);
   // Files give these whatever the type.
   stated_context(model);
   model.ignore("rope.scaling.original_context_length");

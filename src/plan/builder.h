@@ -3,6 +3,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "plan/plan.h"
@@ -131,12 +132,31 @@ class PlanBuilder {
   Value feed(int port);
   void emit(Value in, int port);
 
+  // Gives the rows of the text's images their `part`: the first replaces `x`, and a later one is added to it. In any
+  // other pass this is `x`.
+  Value splice(Value x, int part = 0);
+  // Goes on from a finished plan. The rest are for that pass.
+  static PlanBuilder begin_image_pass(Plan plan);
+  // Some of the columns that the host brings for each patch.
+  Value patches(int first_column, int columns);
+  // All layers take turns with the same two slots.
+  KvViews tile_cache(const Heads& heads);
+  // Overwrites `in`.
+  Value activate(Value in, Activation activation);
+  Value merge(Value in, int group);
+  Value clamp(Value in, Bounds bounds);
+  // The values side by side, each within its bounds.
+  Value join(const std::vector<std::pair<Value, Bounds>>& parts);
+  void deliver(Value in, int part = 0);
+
   // Ends the pass with a Sample op, and begins another.
   void next_pass(Value logits, Pass::Kind kind);
   // Ends the plan with a Sample op.
   Plan finish(Value logits) &&;
   // Ends the plan by giving the host each output's row.
   Plan finish_with_vectors(Value vectors) &&;
+  // Ends the plan, whose last pass has delivered rows for each of the text's splices.
+  Plan finish_with_image(int most_rows, bool bidirectional) &&;
 
  private:
   // Far above any model's vocabulary, and low enough that sums of widths fit an int.
@@ -155,6 +175,7 @@ class PlanBuilder {
   Format key_format_;
   Format value_format_;
   std::map<std::pair<const std::byte*, int64_t>, Weight> cut_weights_;  // by the whole and the first column
+  std::optional<KvViews> tile_cache_;
   Pass pass_;
   Plan plan_;
 };

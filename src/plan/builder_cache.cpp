@@ -133,6 +133,9 @@ Value PlanBuilder::store_block_keys(Value in, const Indexer& indexer, Norm query
   require(2 * std::ssize(rope.frequencies) <= indexer.size && rope.query_period == 0,
           "an indexer of size {} cannot take a RoPE that turns {} elements, or that scales queries", indexer.size,
           2 * rope.frequencies.size());
+  // A block's first token, whose cell turns its key, is then in the same run of a prompt.
+  require(rope.axes.empty() || kPageTokens % indexer.block == 0,
+          "with images, an indexer's blocks must divide {}, and these have {}", kPageTokens, indexer.block);
   const Value out = add_value(int64_t{indexer.heads} * indexer.size, ValueInfo::Rows::Tokens);
   plan_.ops.emplace_back(StoreBlockKeys{in, indexer, std::move(query_norm), std::move(key_norm), std::move(rope), out});
   return out;
@@ -180,6 +183,8 @@ Value PlanBuilder::attention(const Queries& queries, AttentionOptions options) {
   require(!options.blocks || (options.visibility == Visibility::Causal && window == 0 && options.softcap == 0 &&
                               options.sinks.empty() && cache.keys.slot != cache.values.slot),
           "attention to chosen blocks is causal, and has no window, cap, sinks or latent");
+  require(options.visibility == Visibility::Causal || plan_[value].rows == ValueInfo::Rows::Tokens,
+          "bidirectional attention takes all of a step's tokens");
   const Value mixed = add_value(int64_t{heads.queries} * cache.values.width, plan_[value].rows);
   plan_.ops.emplace_back(Attention{value, heads, cache.keys, cache.values, scale, window, options.softcap, mixed,
                                    std::move(options.sinks), options.visibility, options.blocks});

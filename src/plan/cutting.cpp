@@ -116,6 +116,7 @@ PlanPart cut_plan(const Plan& plan, int first_layer, int end_layer) {
   for (int layer = first_layer; layer < end_layer; ++layer) own.layers.push_back(moved(plan.layers[layer]));
   if (end_layer < std::ssize(plan.layers)) {
     own.passes = {{.ops = {0, static_cast<int>(own.ops.size())}}};
+    own.image.most_rows = 0;  // the last part encodes
     return part;
   }
   for (Pass& pass : own.passes) pass.ops = moved(pass.ops);

@@ -3,6 +3,7 @@
 // The closed set of ops. Each comment is the op's definition, which tests/reference follows in F64.
 
 #include <cstdint>
+#include <limits>
 #include <optional>
 #include <variant>
 #include <vector>
@@ -49,6 +50,12 @@ struct Heads {
   int size = 0;
 };
 
+// Where a patch or a token lies in its image. Text is at 0, 0.
+struct Cell {
+  int row = 0;
+  int column = 0;
+};
+
 // Pair i of a head turns by position * frequencies[i] and is multiplied by `magnitude`. The pairs cover the first
 // 2 * frequencies.size() elements, and the rest pass through. With no frequencies, nothing turns.
 struct Rope {
@@ -59,6 +66,9 @@ struct Rope {
   // With a period, the whole of each query is multiplied by 1 + query_gain * ln(1 + floor(position / query_period)).
   float query_gain = 0;
   int query_period = 0;
+  // Empty, or one a pair. A pair whose axis is not Position adds the row or the column of the token's cell.
+  enum class Axis : int32_t { Position, Row, Column };
+  std::vector<Axis> axes;
 };
 
 // Elements [offset, offset + width) of each head's row in a cache slot.
@@ -71,10 +81,10 @@ struct CacheView {
   int hadamard = 0;
 };
 
-// out = the table's row for the token's id, position or segment, times `scale`, + residual. With a residual, `out`
-// takes over its buffer.
+// out = the table's row for the token's id, position, segment or cell, times `scale`, + residual. With a residual,
+// `out` takes over its buffer.
 struct Embed {
-  enum class Index { Token, Position, Segment };
+  enum class Index { Token, Position, Segment, Row, Column };
   Weight table;
   Value out;
   float scale = 1;
@@ -148,6 +158,7 @@ struct Combination {
 struct Combine : Combination {
   Value in;
   Value out;
+  bool in_place = false;  // `out` takes over the buffer of `in`; only for an activation alone
 };
 
 // The next three ops are for a model with several residual streams (hyper-connections), which lie side by side.
@@ -301,6 +312,7 @@ struct ChosenBlocks {
 enum class Visibility {
   Causal,  // its own
   Run,     // the last of its run, which makes attention bidirectional
+  Image,   // the same in a run that is marked bidirectional, and otherwise its own
 };
 
 // For each head, out = softmax(cap(scale * query . keys)) . values, over the positions that the token sees.
@@ -311,7 +323,7 @@ struct Attention {
   CacheView keys;
   CacheView values;
   float scale = 1;
-  int window = 0;     // keys a query sees, its own included; 0: all
+  int window = 0;     // keys a query sees up to its own, which is included; 0: all
   float softcap = 0;  // cap(s) = softcap * tanh(s / softcap); 0: none
   Value out;
   std::vector<float> sinks;  // empty, or for each head one more score in its softmax, whose value is 0
@@ -432,6 +444,41 @@ struct Emit {
   int port = 0;
 };
 
+// The next three ops carry images. What enters and leaves the device for them goes through the media port, which is in
+// the host's memory.
+
+// Within the step's spans, out = the columns from `first_column` on of the rows that the host brings, + residual if it
+// `adds`. Elsewhere it is the residual, whose buffer it takes over. Only the Image pass may go without one.
+struct Splice {
+  int first_column = 0;
+  std::optional<Value> residual;
+  bool adds = false;
+  Value out;
+};
+
+struct Bounds {
+  float lowest = -std::numeric_limits<float>::infinity();
+  float highest = std::numeric_limits<float>::infinity();
+  bool operator==(const Bounds&) const = default;
+};
+
+// The columns of `out` from `first_column` on = `group` consecutive rows of `in` side by side, kept within the bounds.
+// The others are those of `rest`, whose buffer it takes over. Only the Image pass may have groups.
+struct Copy {
+  Value in;
+  int group = 1;
+  Bounds bounds;
+  int first_column = 0;
+  std::optional<Value> rest;
+  Value out;
+};
+
+// Gives the host `in`, as the columns from `first_column` on of an image's rows.
+struct Deliver {
+  Value in;
+  int first_column = 0;
+};
+
 // Delivers each output's logits and draws its token, as backend/sampling.h defines. It ends its pass.
 struct Sample {
   Value logits;
@@ -440,6 +487,6 @@ struct Sample {
 using Op = std::variant<Embed, Feed, Linear, GatedLinear, HeadLinear, Combine, Route, Experts, RopeAndStore,
                         RopeAndStoreLatent, Attention, Hadamard, ShortConvolution, GatedDelta, SelectiveScan,
                         SelectRows, Pool, Emit, Sample, NgramEmbed, MixStreams, SpreadStreams, MatchStreams,
-                        StoreBlockKeys, SelectBlocks, BlockConvolution, Candidates>;
+                        StoreBlockKeys, SelectBlocks, BlockConvolution, Candidates, Splice, Copy, Deliver>;
 
 }  // namespace sluice

@@ -16,6 +16,15 @@ int Plan::layer_of(int op) const {
   return found == layers.end() ? -1 : static_cast<int>(found - layers.begin());
 }
 
+int Plan::patches_of(int op) const {
+  const OpProperties flow = properties(ops[op]);
+  return (*this)[flow.result.value ? *flow.result.value : flow.reads.front()].patches;
+}
+
+std::vector<Retention> Plan::kept_pools() const {
+  return {pools.begin(), std::ranges::find(pools, Retention::Rule::Step, &Retention::rule)};
+}
+
 bool Plan::has_state() const { return std::ranges::count(pools, Retention::Rule::State, &Retention::rule) > 0; }
 
 bool Plan::needs_whole_runs() const {

@@ -16,7 +16,8 @@ struct ValueInfo {
   enum class Rows { Tokens, Outputs };
   int width = 0;
   Rows rows = Rows::Tokens;
-  int buffer = 0;  // its own, unless it takes over that of a residual
+  int buffer = 0;   // its own, unless it takes over that of a residual
+  int patches = 0;  // in the Image pass, how many a row stands for; 0 in any other
 };
 
 // For each position, or in a state for all of them, `heads` rows of `width` elements. How they lie within a page is the
@@ -49,9 +50,19 @@ struct Pass {
   enum class Kind {
     Text,   // the model itself
     Draft,  // a head that guesses the token after next, one row for each sequence, or else Plan::blocks
+    Image,  // the encoder of an image, whose tokens are patches; it is the last
   };
   Kind kind = Kind::Text;
   OpRange ops;
+};
+
+// What the Image pass takes, and what it makes for the text pass.
+struct ImageShape {
+  int patch_width = 0;
+  int group = 1;  // the patches that make one row
+  int row_width = 0;
+  int most_rows = 0;           // of one tile; 0: the plan has no Image pass
+  bool bidirectional = false;  // the text pass must take a tile's rows as a run of their own
 };
 
 // All that a model computes. It points into the checkpoint, which must outlive it.
@@ -67,6 +78,7 @@ struct Plan {
   std::vector<Retention> pools;
   Shortlists shortlists;
   std::optional<BlockDrafting> blocks;
+  ImageShape image;
   // Where the weights lie. A back end that has copied some may release their pages.
   std::vector<const MappedFile*> files;
   // The bytes of weights that the checkpoint has in another arrangement.
@@ -82,6 +94,10 @@ struct Plan {
   const Pass& text() const { return passes.front(); }
   // -1 outside the layers.
   int layer_of(int op) const;
+  // ValueInfo::patches of the rows that the op makes or delivers.
+  int patches_of(int op) const;
+  // The first pools, which are all but that of the Image pass.
+  std::vector<Retention> kept_pools() const;
   bool has_state() const;
   // Whether a text must be one run, because a row depends on those after it.
   bool needs_whole_runs() const;

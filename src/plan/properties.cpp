@@ -40,6 +40,7 @@ OpProperties of(const HeadLinear& op) {
 OpProperties of(const Combine& op) {
   OpProperties::Values reads{op.in};
   if (op.gate) reads.push_back(*op.gate);
+  if (op.in_place) return {{}, Result::over(op.in, op.out), Reach::Rows, Matrices::none()};
   return {reads, Result::over(op.residual, op.out), Reach::Rows, Matrices::none()};
 }
 
@@ -120,6 +121,12 @@ OpProperties of(const Candidates& op) {
 OpProperties of(const SelectRows& op) { return {{op.in}, Result::fresh(op.out), Reach::Rows, Matrices::none()}; }
 
 OpProperties of(const Emit& op) { return {{op.in}, Result::none(), Reach::Rows, Matrices::none()}; }
+
+OpProperties of(const Splice& op) { return {{}, Result::over(op.residual, op.out), Reach::Rows, Matrices::none()}; }
+
+OpProperties of(const Copy& op) { return {{op.in}, Result::over(op.rest, op.out), Reach::Rows, Matrices::none()}; }
+
+OpProperties of(const Deliver& op) { return {{op.in}, Result::none(), Reach::Rows, Matrices::none()}; }
 
 OpProperties of(const Sample& op) { return {{op.logits}, Result::none(), Reach::Rows, Matrices::none()}; }
 

@@ -16,6 +16,7 @@ struct Retention {
     All,     // a row for every position
     Window,  // rows for the last `window` positions
     State,   // one row, replaced by each step
+    Step,    // a row for every patch of an Image step, and nothing after it
   };
   enum class Writing { Apart, InPlace };  // in place, the state that a step writes may be the one that it reads
 

@@ -138,6 +138,26 @@ void declare_placement(OptionTable& table, ModelArguments& model) {
             "Who computes those in RAM");
 }
 
+void declare_vision(OptionTable& table, VisionOptions& vision) {
+  table.heading("Images");
+  table.add("--mmproj,-mm", "FILE", vision.mmproj, "The image encoder of a GGUF model; -hf finds it")
+      .variable("LLAMA_ARG_MMPROJ");
+  table.add("--mmproj-auto,!--no-mmproj,!--no-mmproj-auto", "", vision.enabled, "Load the image encoder (default)")
+      .variable("LLAMA_ARG_MMPROJ_AUTO");
+  table.add("--mmproj-offload,!--no-mmproj-offload", "", vision.offload, "Keep its weights on the GPU (default)")
+      .variable("LLAMA_ARG_MMPROJ_OFFLOAD");
+  // For llama.cpp, -1 is the model's own.
+  const auto tokens = [](int& target) {
+    return [&target](const OptionValue& value) { target = std::max(0, value.as<int>()); };
+  };
+  table.add("--image-min-tokens", "N", tokens(vision.min_tokens), "The fewest tokens that an image becomes")
+      .at_least(-1)
+      .variable("LLAMA_ARG_IMAGE_MIN_TOKENS");
+  table.add("--image-max-tokens", "N", tokens(vision.max_tokens), "The most")
+      .at_least(-1)
+      .variable("LLAMA_ARG_IMAGE_MAX_TOKENS");
+}
+
 void declare_embedding(OptionTable& table, EmbeddingOptions& embedding) {
   table.heading("Embeddings and reranking (the model's files normally tell)");
   table.add("--embeddings,--embedding", "", embedding.required, "The model must give vectors or scores")
@@ -215,6 +235,7 @@ void declare(OptionTable& table, ModelArguments& model) {
            "A draft model from the hub")
       .excludes("--model-draft")
       .variable("LLAMA_ARG_SPEC_DRAFT_HF_REPO");
+  declare_vision(table, model.options.vision);
   declare_embedding(table, model.options.embedding);
 }
 

@@ -91,6 +91,8 @@ def rope_settings(config, architecture):
         keys["rope.scaling.yarn_log_multiplier"] = rope["mscale_all_dim"] * (0.1 if architecture == "deepseek2" else 1)
     if architecture in DELTA_NETS:
         keys["rope.dimension_count"] = int(config["head_dim"] * rope["partial_rotary_factor"])
+    if "mrope_section" in rope:
+        keys["rope.dimension_sections"] = [*rope["mrope_section"], 0]
     if "no_rope_layers" in config:
         keys["attention.rope_pattern"] = [bool(turns) for turns in config["no_rope_layers"]]
     return keys
@@ -209,11 +211,14 @@ def to_gguf(model, architecture=None):
     architecture = architecture or ARCHITECTURES.get(config["model_type"], config["model_type"])
     table_name = NAME_TABLES.get(architecture, architecture)
     table = gguf.get_tensor_name_map(next(a for a, name in gguf.MODEL_ARCH_NAMES.items() if name == table_name), 64)
+    is_tied = model.lm_head.weight is model.get_input_embeddings().weight
     tensors = {}
     for stored, values in model.state_dict().items():
-        if "vision" in stored or (stored == "lm_head.weight" and config["tie_word_embeddings"]):
+        if re.search("vision|visual|connector|multi_modal", stored) or (stored == "lm_head.weight" and is_tied):
             continue
-        for name, new in converted(stored.replace("language_model.", ""), values.numpy(), config, architecture).items():
+        for name, new in converted(
+            re.sub(r"(language|text)_model\.", "", stored), values.numpy(), config, architecture
+        ).items():
             tensors[gguf_name(name, table, architecture)] = new
     if re.search("llama3|proportional", str(config.get("rope_parameters"))):
         tensors["rope_freqs.weight"] = rope_divisors(model, config)

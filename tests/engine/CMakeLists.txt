@@ -1,1 +1,1 @@
-sluice_tests(engine USES sluice_engine sluice_scripted)
+sluice_tests(engine USES sluice_engine sluice_scripted sluice_reference)

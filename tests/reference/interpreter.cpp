@@ -60,6 +60,18 @@ Row Interpreter::evaluate(const Feed& /*op*/, Place /*place*/) {
   fail("the reference follows the text pass, which no port feeds");
 }
 
+Row Interpreter::evaluate(const Copy& op, Place place) {
+  Row row = op.rest ? value(*op.rest, place) : Row(plan_[op.out].width);
+  size_t column = op.first_column;
+  for (int patch = 0; patch < op.group; ++patch) {
+    for (Estimate x : value(op.in, {place.sequence, place.position * op.group + patch})) {
+      x.value = std::clamp<double>(x.value, op.bounds.lowest, op.bounds.highest);
+      row.at(column++) = x;
+    }
+  }
+  return row;
+}
+
 const Row& Interpreter::value(Value value, Place place) {
   Row& row = values_[{value.id, place}];
   if (row.empty()) row = std::visit([&](const auto& op) { return evaluate(op, place); }, *writers_.at(value.id));

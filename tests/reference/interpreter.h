@@ -70,6 +70,10 @@ class Interpreter {
   Row evaluate(const SelectRows& op, Place place) { return value(op.in, place); }
   Row evaluate(const Feed& op, Place place);
   Row evaluate(const Emit& op, Place place) { return value(op.in, place); }
+  // A text without images; tests/e2e/test_vision.py has those.
+  Row evaluate(const Splice& op, Place place) { return value(op.residual.value(), place); }
+  Row evaluate(const Copy& op, Place place);
+  Row evaluate(const Deliver& op, Place place) { return value(op.in, place); }
   Row evaluate(const Sample& op, Place place) { return value(op.logits, place); }
 
   int length(int sequence) const { return static_cast<int>(sequences_.at(sequence).size()); }

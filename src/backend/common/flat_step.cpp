@@ -7,11 +7,23 @@
 
 namespace sluice {
 
+Turn FlatRow::turn() const {
+  int shift = run->rope_shift;
+  for (const Span& span : run->spans) {
+    if (position < span.first) break;
+    if (span.cells.empty()) continue;
+    if (position < span.first + span.count) return {span.rope_position, span.cells[position - span.first]};
+    shift = span.rope_shift;
+  }
+  return {position + shift};
+}
+
 Flattener::Flattener(const Plan& plan, const Limits& limits)
     : plan_(plan),
       draft_rows_(limits.draft_rows),
       outputs_(limits.outputs),
       tally_room_(tally_room(plan, limits)),
+      media_(plan, limits),
       drafts_(limits.sequences) {
   for (const Pass& pass : plan.passes) {
     OpRange ops = pass.ops;
@@ -20,7 +32,7 @@ Flattener::Flattener(const Plan& plan, const Limits& limits)
     ops_that_fill_cache_.push_back(ops);
   }
   flat_.runs.reserve(limits.sequences);
-  flat_.rows.reserve(std::max(limits.prompt_rows, limits.generated_rows));
+  flat_.rows.reserve(std::max(most_prompt_rows(plan, limits), limits.generated_rows));
   flat_.outputs.reserve(limits.outputs);
   flat_.tallies.reserve(tally_room_);
 }
@@ -29,8 +41,10 @@ const FlatStep& Flattener::flatten(const Step& step, int place) {
   const Pass* pass = plan_.find(step.pass);
   flat_.step = &step;
   flat_.place = place;
-  flat_.ops = step.outputs.empty() ? ops_that_fill_cache_[pass - plan_.passes.data()] : pass->ops;
+  const bool only_fills_cache = step.outputs.empty() && step.pass != Pass::Kind::Image;
+  flat_.ops = only_fills_cache ? ops_that_fill_cache_[pass - plan_.passes.data()] : pass->ops;
   list_runs(step);
+  list_spans();
   list_outputs(step);
   list_tallies();
   note_drafts();
@@ -50,6 +64,17 @@ void Flattener::list_runs(const Step& step) {
                           .journal = {.accepted = run.accepted, .accepted_from = earlier.first_row}});
     int position = run.position;
     for (const Token token : run.tokens) flat_.rows.push_back({&run, position++, token});
+  }
+}
+
+void Flattener::list_spans() {
+  flat_.spans.clear();
+  const int64_t part = flat_.step->pass == Pass::Kind::Image ? 0 : flat_.place * media_.text_part;
+  for (const FlatRun& run : flat_.runs) {
+    for (const Span& span : run.run->spans) {
+      const int row = run.first_row + span.first - run.run->position;
+      flat_.spans.push_back({&span, row, part + int64_t{row} * plan_.image.row_width});
+    }
   }
 }
 

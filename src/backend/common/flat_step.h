@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "backend/common/media_port.h"
 #include "backend/common/records.h"
 
 namespace sluice {
@@ -31,12 +32,29 @@ struct FlatRun {
   Journal journal;
 };
 
+struct FlatSpan {
+  const Span* span = nullptr;
+  int first_row = 0;
+  int64_t offset = 0;  // of its rows in the media port
+};
+
+// What RoPE turns a token by.
+struct Turn {
+  int position = 0;
+  Cell cell;
+
+  int along(Rope::Axis axis) const {
+    return position + (axis == Rope::Axis::Row ? cell.row : 0) + (axis == Rope::Axis::Column ? cell.column : 0);
+  }
+};
+
 struct FlatRow {
   const Run* run = nullptr;
   int position = 0;
   Token token = 0;  // may be kLastDrawn
 
-  int rope_position() const { return position + run->rope_shift; }
+  Turn turn() const;
+  int rope_position() const { return turn().position; }
   int segment() const { return position >= run->second_segment ? 1 : 0; }
   int port_row() const { return run->port_row + position - run->position; }
 };
@@ -58,6 +76,7 @@ struct FlatStep {
   std::vector<FlatRun> runs;
   std::vector<FlatRow> rows;
   std::vector<FlatOutput> outputs;
+  std::vector<FlatSpan> spans;
   std::vector<Tally> tallies;  // of all its draws
 };
 
@@ -77,6 +96,7 @@ class Flattener {
   };
 
   void list_runs(const Step& step);
+  void list_spans();
   void note_drafts();
   void list_outputs(const Step& step);
   void list_tallies();
@@ -85,6 +105,7 @@ class Flattener {
   int draft_rows_;
   int outputs_;
   int64_t tally_room_;
+  MediaLayout media_;
   std::vector<OpRange> ops_that_fill_cache_;  // by pass
   std::vector<Drafts> drafts_;                // by sequence
   int journal_half_ = 0;                      // that the next drafts go to

@@ -20,7 +20,13 @@ void HostHalf::submit(const Step& step) {
   require(submitted_ - collected_ < kMaxStepsInFlight, "more than {} steps are in flight", kMaxStepsInFlight);
   checker_.check(step);
   const auto place = static_cast<int>(submitted_ % kMaxStepsInFlight);
-  launch(flattener_.flatten(step, place));
+  const bool encodes = step.pass == Pass::Kind::Image;
+  require(submitted_ == collected_ || (!encodes && flights_[collected_ % kMaxStepsInFlight].image_floats == 0),
+          "an Image step must be alone in flight");
+  const FlatStep& flat = flattener_.flatten(step, place);
+  for (const FlatSpan& each : flat.spans) std::ranges::copy(each.span->rows, media_port() + each.offset);
+  launch(flat);
+  flights_[place].image_floats = encodes ? std::ssize(flat.rows) / plan_.image.group * plan_.image.row_width : 0;
   std::vector<bool>& keeps_logits = flights_[place].keeps_logits;
   keeps_logits.clear();
   for (const Output& output : step.outputs) keeps_logits.push_back(output.keep_logits);
@@ -32,8 +38,12 @@ std::span<const OutputResult> HostHalf::collect() {
   require(collected_ < submitted_, "no step is in flight");
   const auto place = static_cast<int>(collected_++ % kMaxStepsInFlight);
   const Delivery delivery = wait(place);
-  auto& [keeps_logits, results, vector_width] = flights_[place];
+  auto& [image_floats, keeps_logits, results, vector_width] = flights_[place];
   const size_t width = vector_width > 0 ? vector_width : plan_.vocabulary();
+  if (image_floats > 0) {
+    results.assign(1, {.vector = std::span(media_port() + MediaLayout(plan_, limits_).delivered, image_floats)});
+    return results;
+  }
   results.assign(keeps_logits.size(), {});
   for (size_t index = 0; index < results.size(); ++index) {
     OutputResult& result = results[index];

@@ -32,6 +32,8 @@ class HostHalf : public Program {
   virtual void launch(const FlatStep& step) = 0;
   virtual Delivery wait(int place) = 0;
   virtual void copy_checked_page(int pool, PageId from, PageId to) = 0;
+  // MediaLayout::size floats.
+  virtual float* media_port() = 0;
 
   const Plan& plan() const { return plan_; }
   const Limits& limits() const { return limits_; }
@@ -42,6 +44,7 @@ class HostHalf : public Program {
 
  private:
   struct Flight {
+    int64_t image_floats = 0;        // that an Image step delivers
     std::vector<bool> keeps_logits;  // one an output
     std::vector<OutputResult> results;
     size_t vector_width = 0;

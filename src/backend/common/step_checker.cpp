@@ -3,17 +3,19 @@
 #include <algorithm>
 #include <limits>
 
+#include "backend/common/media_port.h"
 #include "base/arithmetic.h"
 #include "base/error.h"
 
 namespace sluice {
 namespace {
 
-int64_t fewest_rows(const Plan& plan, Embed::Index index) {
+int64_t fewest_rows(const Plan& plan, Embed::Index index, bool for_patches = false) {
   int64_t rows = std::numeric_limits<int64_t>::max();
   for (const Op& op : plan.ops) {
     const auto* embed = std::get_if<Embed>(&op);
-    if (embed != nullptr && embed->index == index) rows = std::min(rows, embed->table.rows);
+    if (embed != nullptr && embed->index == index && (plan[embed->out].patches > 0) == for_patches)
+      rows = std::min(rows, embed->table.rows);
   }
   return rows;
 }
@@ -23,6 +25,10 @@ int64_t fewest_rows(const Plan& plan, Embed::Index index) {
 StepChecker::StepChecker(const Plan& plan, Limits limits)
     : plan_(plan),
       limits_(std::move(limits)),
+      kept_pools_(plan.kept_pools().size()),
+      patch_tokens_(fewest_rows(plan, Embed::Index::Token, true)),
+      patch_rows_(fewest_rows(plan, Embed::Index::Row, true)),
+      patch_columns_(fewest_rows(plan, Embed::Index::Column, true)),
       known_tokens_(fewest_rows(plan, Embed::Index::Token)),
       known_positions_(fewest_rows(plan, Embed::Index::Position)),
       known_segments_(fewest_rows(plan, Embed::Index::Segment)) {}
@@ -30,6 +36,7 @@ StepChecker::StepChecker(const Plan& plan, Limits limits)
 void StepChecker::check(const Step& step) const {
   const int limit = step.role == Role::Prompt ? limits_.prompt_rows : limits_.generated_rows;
   require(plan_.find(step.pass) != nullptr, "the plan has no such pass");
+  if (step.pass == Pass::Kind::Image) return check_image(step);
   require(step.role == Role::Generated ? plan_.generates() || plan_.relays() : step.pass == Pass::Kind::Text,
           "a step's pass does not take its role");
   require(step.gap == VocabularyGap{} ||
@@ -40,6 +47,7 @@ void StepChecker::check(const Step& step) const {
   for (const Run& run : step.runs) {
     check_run(step, run);
     check_pages(step, run);
+    check_spans(step, run);
     drafted += run.drafted;
     rows += std::ssize(run.tokens);
   }
@@ -52,6 +60,49 @@ void StepChecker::check(const Step& step) const {
     check_output(output);
   }
   require(std::ranges::is_sorted(step.outputs, {}, &Output::row), "a step's outputs are out of order");
+}
+
+void StepChecker::check_image(const Step& step) const {
+  require(step.role == Role::Prompt && step.outputs.empty() && step.runs.size() == 1,
+          "an Image step is one run of a prompt, without outputs");
+  const Run& run = step.runs.front();
+  const int64_t patches = std::ssize(run.tokens);
+  require(patches > 0 && patches <= most_patches(plan_, limits_) && patches % plan_.image.group == 0,
+          "an image has {} patches, which must be groups of {}, and at most {}", patches, plan_.image.group,
+          most_patches(plan_, limits_));
+  require(run.sequence == 0 && run.position == 0 && run.drafted == 0 && run.accepted == 0 && run.spans.size() == 1 &&
+              std::ssize(run.spans.front().cells) == patches && run.spans.front().rope_position == 0,
+          "an image's patches must be one span with cells, from position 0 of sequence 0");
+  check_spans(step, run);
+  for (int patch = 0; patch < patches; ++patch) {
+    const Token token = run.tokens[patch];
+    const Cell cell = run.spans.front().cells[patch];
+    require(token >= 0 && token < patch_tokens_ && cell.row < patch_rows_ && cell.column < patch_columns_,
+            "the image encoder has no embedding for patch {}", patch);
+  }
+  const int64_t pages = ceil_div(patches, kPageTokens);
+  require(run.page_tables.size() == plan_.pools.size(), "a run lacks a page table");
+  for (size_t pool = kept_pools_; pool < plan_.pools.size(); ++pool) {
+    require(std::ssize(run.page_tables[pool]) >= pages, "a run's page table ends before position {}", patches);
+    for (const PageId page : run.page_tables[pool].first(pages)) check_page(pool, page);
+  }
+}
+
+void StepChecker::check_spans(const Step& step, const Run& run) const {
+  constexpr int kMostCells = 1 << 16;  // along one side
+  const int64_t width = step.pass == Pass::Kind::Image ? plan_.image.patch_width : plan_.image.row_width;
+  require(step.role == Role::Prompt || (run.spans.empty() && !run.bidirectional), "only a prompt has images");
+  int64_t end = run.position;
+  for (const Span& span : run.spans) {
+    require(span.first >= end && span.count > 0 && span.first - run.position <= std::ssize(run.tokens) - span.count,
+            "a span must follow the one before, and lie within its run");
+    require(width > 0 && std::ssize(span.rows) == span.count * width, "a span lacks {} floats for each row", width);
+    require(span.cells.empty() || std::ssize(span.cells) == span.count, "a span lacks a cell for each row");
+    for (const auto [row, column] : span.cells)
+      require(std::min(row, column) >= 0 && std::max(row, column) < kMostCells, "no image has cell {}, {}", row,
+              column);
+    end = span.first + span.count;
+  }
 }
 
 void StepChecker::check_output(const Output& output) const {
@@ -91,8 +142,8 @@ void StepChecker::check_run(const Step& step, const Run& run) const {
 
 void StepChecker::check_pages(const Step& step, const Run& run) const {
   const int64_t end = run.position + std::ssize(run.tokens);
-  require(run.page_tables.size() >= plan_.pools.size(), "a run lacks a page table");
-  for (size_t pool = 0; pool < plan_.pools.size(); ++pool) {
+  require(run.page_tables.size() >= kept_pools_, "a run lacks a page table");
+  for (size_t pool = 0; pool < kept_pools_; ++pool) {
     if (plan_.pools[pool].rule == Retention::Rule::State) {
       if (step.pass == Pass::Kind::Draft) continue;
       require(run.page_tables[pool].size() == 2, "a run lacks its two states");

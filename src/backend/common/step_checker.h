@@ -13,13 +13,19 @@ class StepChecker {
   void check_page(size_t pool, PageId page) const;
 
  private:
+  void check_image(const Step& step) const;
+  void check_spans(const Step& step, const Run& run) const;
   void check_run(const Step& step, const Run& run) const;
   void check_pages(const Step& step, const Run& run) const;
   void check_output(const Output& output) const;
 
   const Plan& plan_;
   Limits limits_;
-  // The fewest rows of any table that is looked up by each.
+  size_t kept_pools_;
+  // The fewest rows of any table that is looked up by each, in the Image pass and in the others.
+  int64_t patch_tokens_;
+  int64_t patch_rows_;
+  int64_t patch_columns_;
   int64_t known_tokens_;
   int64_t known_positions_;
   int64_t known_segments_;

@@ -63,7 +63,9 @@ int first_visible(const Attention& op, int position) {
 }
 
 int last_visible(const Context& context, const Attention& op, const FlatRow& token) {
-  return op.visibility == Visibility::Run ? token.position + context.run_around(token).after : token.position;
+  const bool sees_run =
+      op.visibility == Visibility::Run || (op.visibility == Visibility::Image && token.run->bidirectional);
+  return sees_run ? token.position + context.run_around(token).after : token.position;
 }
 
 // A bit for each position of the page that begins at `page`, set if the row's chosen blocks let it see that position.

@@ -28,10 +28,11 @@ int place_in_page(int position, int block) {
   return (position + 1) % block == 0 ? earlier : blocks.count + position % kPageTokens - earlier;
 }
 
-void rotate(const Rope& rope, int position, float* heads, int count, int size) {
+void rotate(const Rope& rope, Turn turn, float* heads, int count, int size) {
   const size_t pairs = rope.frequencies.size();
   const bool adjacent = rope.pairing == Rope::Pairing::Adjacent;
   for (size_t pair = 0; pair < pairs; ++pair) {
+    const int position = rope.axes.empty() ? turn.position : turn.along(rope.axes[pair]);
     const double angle = position * static_cast<double>(rope.frequencies[pair]);
     const auto cosine = static_cast<float>(rope.magnitude * std::cos(angle));
     const auto sine = static_cast<float>(rope.magnitude * std::sin(angle));
@@ -61,7 +62,7 @@ void store_key(const Context& context, const StoreBlockKeys& op, const FlatRow& 
     }
     for (int i = 0; i < size; ++i) key[i] /= static_cast<float>(block);
     context.kernels.rms_norm(key.data(), op.key_norm.weight.data(), op.key_norm.epsilon, size, key.data());
-    rotate(op.rope, token.rope_position() - block + 1, key.data(), 1, size);
+    rotate(op.rope, FlatRow{token.run, token.position - block + 1}.turn(), key.data(), 1, size);
   }
   context.page({slot}, *token.run, token.position, 0)
       .store_key(context.kernels, place_in_page(token.position, block), key.data());
@@ -129,7 +130,7 @@ void BlockIndex::run(const Context& context, const StoreBlockKeys& op) const {
         float* out = context[op.out][row];
         for (int first = 0; first < heads * size; first += size)
           context.kernels.rms_norm(in + first, op.query_norm.weight.data(), op.query_norm.epsilon, size, out + first);
-        rotate(op.rope, token.rope_position(), out, heads, size);
+        rotate(op.rope, token.turn(), out, heads, size);
         store_key(context, op, token, in + int64_t{heads} * size);
       }
     });

@@ -13,6 +13,8 @@ int index_of(const FlatRow& row, Embed::Index index) {
     case Embed::Index::Token: break;
     case Embed::Index::Position: return row.position;
     case Embed::Index::Segment: return row.segment();
+    case Embed::Index::Row: return row.turn().cell.row;
+    case Embed::Index::Column: return row.turn().cell.column;
   }
   return row.token;
 }

@@ -22,9 +22,10 @@ struct Capacity {
   const Limits& limits;
   int threads;
 
-  int64_t token_rows() const { return std::max(limits.prompt_rows, limits.generated_rows); }
+  int64_t token_rows() const { return std::max(most_prompt_rows(plan, limits), limits.generated_rows); }
   int64_t rows(const ValueInfo& value) const {
-    return value.rows == ValueInfo::Rows::Tokens ? token_rows() : limits.outputs;
+    if (value.rows == ValueInfo::Rows::Outputs) return limits.outputs;
+    return std::max(most_prompt_rows(plan, limits, value.patches), limits.generated_rows);
   }
 };
 
@@ -40,10 +41,12 @@ struct Context {
   std::span<const FlatRow> tokens;  // none is kLastDrawn
   std::span<const FlatRun> runs;
   std::span<const FlatOutput> outputs;
+  std::span<const FlatSpan> spans;
 
   Rows operator[](Value value) const { return {buffers[plan[value].buffer], plan[value].width}; }
   int rows(Value value) const {
-    return static_cast<int>(plan[value].rows == ValueInfo::Rows::Tokens ? tokens.size() : step.outputs.size());
+    if (plan[value].rows == ValueInfo::Rows::Outputs) return static_cast<int>(step.outputs.size());
+    return static_cast<int>(tokens.size()) / std::max(plan[value].patches, 1);
   }
   // The token that a value's row belongs to, as an index of `tokens`.
   int64_t token_index(Value value, int64_t row) const {
@@ -74,6 +77,7 @@ void run(const Context& context, const SpreadStreams& op);
 void run(const Context& context, const MatchStreams& op);
 void run(const Context& context, const BlockConvolution& op);
 void run(const Context& context, const Candidates& op);
+void run(const Context& context, const Copy& op);
 
 // The Hadamard op on one row, in place. Order 0 does nothing.
 void transform_hadamard(std::span<float> row, int order);
@@ -108,6 +112,18 @@ class Ports {
  private:
   std::vector<Rows> ports_;
   const float* to_host_ = nullptr;
+};
+
+class MediaPort {
+ public:
+  MediaPort(const Capacity& capacity, Carver& carver);
+  void run(const Context& context, const Splice& op) const;
+  void run(const Context& context, const Deliver& op) const;
+  float* floats() const { return floats_; }
+
+ private:
+  MediaLayout layout_;
+  float* floats_;
 };
 
 class Recurrences {
@@ -187,9 +203,10 @@ class Rotations {
  private:
   struct Table {
     const Rope* rope;
+    bool is_for_patches;
     Rows turns;  // for each token, the cosines and then the sines
   };
-  const Table* find(const Rope& rope) const;
+  const Table* find(const Rope& rope, bool is_for_patches = false) const;
 
   std::vector<Table> tables_;
 };

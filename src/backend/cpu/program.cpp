@@ -31,6 +31,7 @@ struct Workspace {
         attention(capacity, carver),
         recurrences(capacity, carver),
         ports(capacity, carver),
+        media(capacity, carver),
         sampler(capacity, carver),
         tokens(carver.take<FlatRow>(capacity.token_rows())),
         buffers(capacity.plan.buffers) {
@@ -63,6 +64,7 @@ struct Workspace {
   FlashAttention attention;
   Recurrences recurrences;
   Ports ports;
+  MediaPort media;
   Sampler sampler;
   FlatRow* tokens;
   std::vector<float*> buffers;
@@ -127,8 +129,8 @@ class CpuProgram final : public HostHalf {
   void launch(const FlatStep& step) override {
     const Place& place = workspace_.places[step.place];
     for (const int buffer : workspace_.logits_buffers) workspace_.buffers[buffer] = place.logits;
-    const Context context{plan(),     kernels_,           pool_,     weights_,    cache_, workspace_.buffers,
-                          *step.step, known_tokens(step), step.runs, step.outputs};
+    const Context context{plan(),     kernels_,           pool_,     weights_,     cache_,    workspace_.buffers,
+                          *step.step, known_tokens(step), step.runs, step.outputs, step.spans};
     const Overloaded execute{
         [&](const Embed& op) { workspace_.lookups.run(context, op); },
         [&](const Feed& op) { workspace_.ports.run(context, op); },
@@ -156,6 +158,9 @@ class CpuProgram final : public HostHalf {
         [&](const Pool& op) { run(context, op); },
         [&](const SelectRows& op) { run(context, op); },
         [&](const Emit& op) { workspace_.ports.run(context, op); },
+        [&](const Splice& op) { workspace_.media.run(context, op); },
+        [&](const Copy& op) { run(context, op); },
+        [&](const Deliver& op) { workspace_.media.run(context, op); },
         [&](const Sample& op) { workspace_.sampler.run(context, op, last_drawn_, place.draws); },
     };
     workspace_.rotations.prepare(context);
@@ -170,6 +175,8 @@ class CpuProgram final : public HostHalf {
   void copy_checked_page(int pool, PageId from, PageId to) override {
     std::memmove(page(pool, to), page(pool, from), page_bytes(pool));
   }
+
+  float* media_port() override { return workspace_.media.floats(); }
 
   std::byte* page(int pool, PageId page) const {
     check_page(pool, page);

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "backend/cpu/ops.h"
+#include "plan/properties.h"
 
 namespace sluice::cpu {
 namespace {
@@ -57,27 +58,33 @@ const Rope* rope_of(const Op& op) {
 Rotations::Rotations(const Capacity& capacity, Carver& carver) {
   for (const Op& op : capacity.plan.ops) {
     const Rope* rope = rope_of(op);
-    if (rope == nullptr || find(*rope) != nullptr) continue;
+    if (rope == nullptr) continue;
+    const int patches = capacity.plan[properties(op).reads.front()].patches;
+    if (find(*rope, patches > 0) != nullptr) continue;
     const int64_t width = 2 * std::ssize(rope->frequencies);
-    tables_.push_back({rope, {carver.take<float>(capacity.token_rows() * width), width}});
+    tables_.push_back({rope, patches > 0, {carver.take<float>(capacity.rows({.patches = patches}) * width), width}});
   }
 }
 
-const Rotations::Table* Rotations::find(const Rope& rope) const {
+const Rotations::Table* Rotations::find(const Rope& rope, bool is_for_patches) const {
   const auto found = std::ranges::find_if(tables_, [&](const Table& table) {
-    return table.rope->magnitude == rope.magnitude && table.rope->frequencies == rope.frequencies;
+    return table.is_for_patches == is_for_patches && table.rope->axes == rope.axes &&
+           table.rope->magnitude == rope.magnitude && table.rope->frequencies == rope.frequencies;
   });
   return found == tables_.end() ? nullptr : &*found;
 }
 
 void Rotations::prepare(const Context& context) const {
   context.pool.for_ranges(std::ssize(context.tokens), 4, [&](int64_t begin, int64_t end, int /*thread*/) {
-    for (const auto& [rope, turns] : tables_) {
+    for (const auto& [rope, is_for_patches, turns] : tables_) {
+      if (is_for_patches != (context.step.pass == Pass::Kind::Image)) continue;
       const size_t pairs = rope->frequencies.size();
       for (int64_t row = begin; row < end; ++row) {
+        const Turn turn = context.tokens[row].turn();
         for (size_t i = 0; i < pairs; ++i) {
+          const int position = rope->axes.empty() ? turn.position : turn.along(rope->axes[i]);
           // In F32 an angle would be off by a hundredth at the end of a long context.
-          const double angle = context.tokens[row].rope_position() * static_cast<double>(rope->frequencies[i]);
+          const double angle = position * static_cast<double>(rope->frequencies[i]);
           turns[row][i] = static_cast<float>(rope->magnitude * std::cos(angle));
           turns[row][pairs + i] = static_cast<float>(rope->magnitude * std::sin(angle));
         }
@@ -87,7 +94,7 @@ void Rotations::prepare(const Context& context) const {
 }
 
 void Rotations::run(const Context& context, const RopeAndStore& op) const {
-  const Rows table = find(op.rope)->turns;
+  const Rows table = find(op.rope, context.plan[op.qkv].patches > 0)->turns;
   const Rows qkv = context[op.qkv];
   const Rows out = context[op.out];
   const int64_t rows = context.rows(op.qkv);

@@ -78,6 +78,9 @@ std::string kernel_name(const Kernels& kernels, const Op& op) {
                         [](const SelectRows&) -> std::string { return "row copy"; },
                         [](const Feed&) -> std::string { return "row copy"; },
                         [](const Emit&) -> std::string { return "row copy"; },
+                        [](const Splice&) -> std::string { return "row copy"; },
+                        [](const Copy&) -> std::string { return "row copy"; },
+                        [](const Deliver&) -> std::string { return "row copy"; },
                         [](const Sample&) -> std::string { return "host sampler"; },
                     },
                     op);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "backend/common/media_port.h"
 #include "backend/cuda/encodings.h"
 #include "backend/cuda/ops/linear.h"
 #include "plan/buffers.h"
@@ -32,7 +33,7 @@ Operand DeviceValue::operand_with_cleared_padding(const Batch& batch) const {
 }
 
 Activations::Activations(const Plan& plan, const Limits& limits, Arena& arena)
-    : limits_(limits), arena_(arena), values_(plan.values.size()) {
+    : plan_(plan), limits_(limits), arena_(arena), values_(plan.values.size()) {
   const std::vector<Encoding> encodings = choose_encodings(plan);
   std::vector<int64_t> sizes(plan.buffers);
   for (const Op& op : plan.ops) {
@@ -41,6 +42,7 @@ Activations::Activations(const Plan& plan, const Limits& limits, Arena& arena)
     const ValueInfo& info = plan[*value];
     (*this)[*value] = {
         .width = info.width, .extent = info.rows, .is_operand = encodings[value->id] != Encoding::Floats};
+    set_patches(info.patches);
     sizes[info.buffer] = std::max(sizes[info.buffer], round_up(bytes((*this)[*value]), Arena::kAlignment));
   }
   // The sampler's workspace follows its logits, and so shares memory with the values of a prompt's layers.
@@ -73,7 +75,7 @@ DeviceValue Activations::scratch_operand(Scratch kind, int width, ValueInfo::Row
 }
 
 int Activations::capacity(ValueInfo::Rows extent) const {
-  const int prompt = extent == ValueInfo::Rows::Tokens ? limits_.prompt_rows : limits_.outputs;
+  const int prompt = extent == ValueInfo::Rows::Tokens ? most_prompt_rows(plan_, limits_, patches_) : limits_.outputs;
   return std::max(prompt, bucket_for(limits_.generated_rows));
 }
 

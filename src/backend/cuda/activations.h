@@ -66,13 +66,17 @@ class Activations {
   }
   DeviceValue scratch_operand(Scratch kind, int width, ValueInfo::Rows extent);
 
+  // ValueInfo::patches of the op at hand, which the next two go by.
+  void set_patches(int patches) { patches_ = patches; }
   // The most rows that a step can have.
   int capacity(ValueInfo::Rows extent) const;
 
  private:
   int64_t bytes(const DeviceValue& activation) const;
 
+  const Plan& plan_;
   Limits limits_;
+  int patches_ = 0;
   Arena& arena_;
   std::vector<DeviceValue> values_;
   std::map<Scratch, std::pair<std::byte*, int64_t>> scratch_;

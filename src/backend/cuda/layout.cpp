@@ -13,6 +13,7 @@ Layout::Layout(const Gpu& gpu, const BackendOptions& options, const Plan& plan, 
     : arenas_(arenas),
       cache(plan, limits, arenas_.cache),
       mailbox(plan, limits, arenas_.workspace),
+      media(plan, limits, arenas_.workspace),
       offloaded(arenas_.weights, arenas_.offloaded),
       traffic(plan, limits.offload, offloaded, cpu, arenas_.workspace) {
   Lowering lowering{plan,
@@ -21,12 +22,16 @@ Layout::Layout(const Gpu& gpu, const BackendOptions& options, const Plan& plan, 
                     gpu,
                     cache,
                     mailbox,
+                    media,
                     arenas_.workspace,
                     offloaded,
                     traffic,
                     {arenas_.weights, offloaded, gpu},
                     {plan, limits, arenas_.workspace}};
-  lower_plan(plan, "CUDA", arenas_.weights.counting(), stages, assessment, [&] { lower_next(lowering); });
+  lower_plan(plan, "CUDA", arenas_.weights.counting(), stages, assessment, [&] {
+    lower_next(lowering);
+    if (plan.patches_of(lowering.op) == 0) first_image_turn = offloaded.turns();
+  });
   offloaded.reserve_staging(arenas_.workspace);
   assessment.memory = {arenas_.weights.used(), arenas_.cache.used(), arenas_.workspace.used(),
                        arenas_.offloaded.used()};
@@ -55,6 +60,8 @@ void Layout::lower_next(Lowering& lowering) {
   const int index = lowering.op = static_cast<int>(stages.size());
   const Offload& offload = lowering.limits.offload;
   const std::span<const Op> rest = std::span(lowering.plan.ops).subspan(index);
+  const int patches = lowering.plan.patches_of(index);
+  lowering.activations.set_patches(patches);
   lowering.weights.place_in(residence_of(lowering.plan, offload, index));
 
   std::vector<const Linear*> together;

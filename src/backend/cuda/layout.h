@@ -25,12 +25,14 @@ class Layout {
 
   PagedCache cache;
   Mailbox mailbox;
+  MediaPort media;
   Offloaded offloaded;
   ExpertTraffic traffic;
   std::vector<Stage> stages;
   Assessment assessment;
   // A prompt step of this many tokens reads so much of the offloaded matrices that copying them whole is faster.
   int rows_that_stream = 1;
+  int first_image_turn = 0;  // among the matrices that stream
 
  private:
   Residence* residence_of(const Plan& plan, const Offload& offload, int index);

@@ -66,6 +66,11 @@ Stage rope_stage(Lowering& lowering, RopeArgs fixed, const Rope& rope, const Lay
   fixed.rotation.adjacent = rope.pairing == Rope::Pairing::Adjacent;
   fixed.rotation.frequencies = lowering.weights.floats(rope.frequencies);
   fixed.rotation.magnitude = rope.magnitude;
+  std::vector<float> axes;
+  for (const Rope::Axis axis : rope.axes) axes.push_back(static_cast<float>(axis));
+  fixed.rotation.axes = lowering.weights.floats(axes);
+  require(axes.empty() || lowering.plan[out].rows == ValueInfo::Rows::Tokens,
+          "RoPE with axes takes all of a step's tokens");
   fixed.query_gain = rope.query_gain;
   fixed.query_period = rope.query_period;
   OperandResult result(lowering.activations, out, layer.cache.element);
@@ -73,10 +78,12 @@ Stage rope_stage(Lowering& lowering, RopeArgs fixed, const Rope& rope, const Lay
   const bool fused = lowering.options.enabled(Feature::Fusion) || fixed.transforms();
   const std::string name =
       fmt::format("{} RoPE{}", fused ? "fused" : "plain", fixed.stored > 0 ? " and store " + layer.formats : "");
-  const auto launch = [=, pool = layer.pool, queries = result.operand()](const Batch& batch) {
+  const auto launch = [=, media = &lowering.media, pool = layer.pool, queries = result.operand()](const Batch& batch) {
     RopeArgs args = fixed;
     args.sequences = batch.of(queries.extent, pool);
     args.queries = queries.operand(batch);
+    if (queries.extent == ValueInfo::Rows::Tokens) args.rotation.turns = media->turns();
+    args.rotation.rows = batch.shape.rows;
     if (fused) {
       rope_and_store(batch.queue, args);
     } else {
@@ -137,12 +144,14 @@ Stage lower(Lowering& lowering, const Attention& op) {
   const char* before = given.is_operand ? "" : "to 16 bits, ";
   const std::string flash = fmt::format("{}paged flash {} {}", before, lowering.instruction(), layer.formats);
   const std::string few = splits ? fmt::format("{}paged split-key mma {}", before, layer.formats) : flash;
+  const MediaPort* media = op.visibility == Visibility::Image ? &lowering.media : nullptr;
   const auto launch = [=, pool = layer.pool](const Batch& batch) {
     if (!given.is_operand)
       floats_to_operand(batch.queue, {queries.view(batch), fixed.cache.element, given.floats(), given.rows(batch)});
     AttentionArgs args = fixed;
     args.sequences = whole_runs ? batch.whole_runs(pool) : batch.of(queries.extent, pool);
     args.queries = queries.operand(batch);
+    if (media != nullptr) args.bidirectional_runs = media->bidirectional_runs();
     args.out = out.operand_with_cleared_padding(batch);
     if (splits && !out.is_prefill(batch)) return decode_attention(batch.queue, args, workspace);
     prompt_attention(batch.queue, args);

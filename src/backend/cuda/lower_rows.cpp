@@ -10,11 +10,14 @@
 namespace sluice::cuda {
 namespace {
 
-const int32_t* indices_of(const Batch& batch, Embed::Index index) {
+const int32_t* indices_of(const Batch& batch, const MediaPort& media, Embed::Index index) {
   switch (index) {
     case Embed::Index::Token: break;
     case Embed::Index::Position: return batch.positions;
     case Embed::Index::Segment: return batch.segments;
+    // A patch turns by its cell alone.
+    case Embed::Index::Row: return media.turns() + batch.shape.rows;
+    case Embed::Index::Column: return media.turns() + ptrdiff_t{2} * batch.shape.rows;
   }
   return batch.tokens;
 }
@@ -25,9 +28,10 @@ Stage lower(Lowering& lowering, const Embed& op) {
   const DeviceValue out = lowering.activations[op.out];
   const auto stage = [&](auto table, float scale) -> Stage {
     const std::string name = fmt::format("gather {}", traits(op.table.format).name);
-    return {{name, name}, [=, index = op.index, adds = op.residual.has_value()](const Batch& batch) {
+    return {{name, name},
+            [=, media = &lowering.media, index = op.index, adds = op.residual.has_value()](const Batch& batch) {
               gather_rows(batch.queue, table,
-                          {indices_of(batch, index), batch.shape.rows, out.width, out.floats(), scale, adds});
+                          {indices_of(batch, *media, index), batch.shape.rows, out.width, out.floats(), scale, adds});
             }};
   };
   if (op.table.format == Format::F32)

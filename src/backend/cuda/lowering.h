@@ -10,6 +10,7 @@
 #include "backend/cuda/activations.h"
 #include "backend/cuda/expert_traffic.h"
 #include "backend/cuda/mailbox.h"
+#include "backend/cuda/media_port.h"
 #include "backend/cuda/ops/attention.h"
 #include "backend/cuda/paged_cache.h"
 #include "backend/cuda/settings.h"
@@ -31,6 +32,7 @@ struct Lowering {
   const Gpu& gpu;
   const PagedCache& cache;
   const Mailbox& mailbox;
+  const MediaPort& media;
   Arena& workspace;
   Offloaded& offloaded;
   ExpertTraffic& traffic;
@@ -95,6 +97,9 @@ Stage lower(Lowering& lowering, const Pool& op);
 Stage lower(Lowering& lowering, const SelectRows& op);
 Stage lower(Lowering& lowering, const Feed& op);
 Stage lower(Lowering& lowering, const Emit& op);
+Stage lower(Lowering& lowering, const Splice& op);
+Stage lower(Lowering& lowering, const Copy& op);
+Stage lower(Lowering& lowering, const Deliver& op);
 Stage lower(Lowering& lowering, const Sample& op);
 
 }  // namespace sluice::cuda

@@ -106,11 +106,12 @@ void describe_rows(const FlatStep& step, const Description& description) {
 
 Mailbox::Mailbox(const Plan& plan, const Limits& limits, Arena& workspace)
     : limits_(limits),
+      positions_(most_positions(plan, limits)),
       vocabulary_(logits_width(plan)),
       tables_(plan, limits),
-      description_bytes_(
-          std::max(Description::bytes({Role::Prompt, limits.prompt_rows, limits.sequences, 0, limits.outputs}),
-                   Description::bytes(BatchShape::generated(bucket_for(limits.generated_rows))))),
+      description_bytes_(std::max(
+          Description::bytes({Role::Prompt, most_prompt_rows(plan, limits), limits.sequences, 0, limits.outputs}),
+          Description::bytes(BatchShape::generated(bucket_for(limits.generated_rows))))),
       description_(workspace.take(description_bytes_)),
       steps_begun_(workspace.take<unsigned>(1)),
       pages_(workspace.take<PageId>(tables_.entries())),
@@ -214,7 +215,7 @@ Batch Mailbox::begin(const Queue& queue, const BatchShape& shape) const {
   const auto sequences = [&](const Description::Spans& spans, int count, int tokens, const int32_t* first_rows) {
     return Sequences{.count = count,
                      .tokens = tokens,
-                     .capacity = limits_.positions,
+                     .capacity = positions_,
                      .past = spans.past,
                      .total = spans.total,
                      .first_rows = first_rows,

@@ -43,6 +43,7 @@ class Mailbox {
   DeviceOutput describe(const FlatStep& step, int index) const;
 
   Limits limits_;
+  int positions_;
   int vocabulary_;
   PageTableMirror tables_;
   int64_t description_bytes_;

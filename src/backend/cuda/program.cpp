@@ -96,6 +96,7 @@ class CudaProgram final : public HostHalf {
   void launch(const FlatStep& step) override {
     card_.select();
     const BatchShape shape = layout_.mailbox.post(step);
+    layout_.media.post(step, stream_.get());
     if (shape.role == Role::Generated && step.step->pass == Pass::Kind::Text) {
       layout_.traffic.before_step(stream_.get());
       if (cpu_) cpu_->expect_step();
@@ -122,23 +123,30 @@ class CudaProgram final : public HostHalf {
     layout_.cache.copy_page(stream_.get(), pool, from, to);
   }
 
+  float* media_port() override { return layout_.media.floats(); }
+
   void launch_ops(OpRange ops, const BatchShape& shape) {
     const Queue queue{stream_.get(), card_.gpu};
     Batch batch = layout_.mailbox.begin(queue, shape);
     if (shape.rows == 0) return;
-    if (shape.role == Role::Prompt && shape.rows >= layout_.rows_that_stream && host_memory_) {
+    const bool encodes =
+        shape.role == Role::Prompt && ops.begin >= plan().text().ops.end && plan().patches_of(ops.begin) > 0;
+    if (shape.role == Role::Prompt && (encodes || shape.rows >= layout_.rows_that_stream) && host_memory_) {
+      const int edge = layout_.first_image_turn;
       batch.streamer = &layout_.offloaded;
-      batch.streamer->begin_streaming();
+      batch.streamer->begin_streaming(encodes ? edge : 0, encodes ? layout_.offloaded.turns() : edge);
     }
     for (int op = ops.begin; op < ops.end; ++op) {
       // The first stage is fenced, so that every later kernel may read the step's description before it waits.
       batch.queue = op == ops.begin ? queue.fenced() : queue;
+      if (encodes) batch.shape.rows = shape.rows / plan().patches_of(op);
       layout_.stages[op].launch(batch);
     }
   }
 
   void record_graphs() {
     for (const Pass& pass : plan().passes) {
+      if (pass.kind == Pass::Kind::Image) continue;
       const bool drafts = pass.kind == Pass::Kind::Draft;
       const int most = drafts && !plan().blocks ? limits().sequences : limits().generated_rows;
       std::vector<VocabularyGap> gaps = drafts ? plan().shortlists.gaps : std::vector<VocabularyGap>();

@@ -30,10 +30,13 @@ Layout::Layout(const Tuning& tuning, const Plan& plan, const Limits& limits, Are
       mailbox(plan, limits, arenas.workspace, arenas.host, uploader) {
   Lowering lowering{plan, limits, tuning, cache, mailbox, arenas.workspace, weights, pipelines};
   require(lowering.most_rows(Extent::Tokens) <= kMaxGroups, "a step has at most {} tokens; lower -ub", kMaxGroups);
+  require(most_patches(plan, limits) <= kMaxGroups, "an image has at most {} patches; lower --image-max-tokens",
+          kMaxGroups);
   require(limits.offload.empty(), "weights cannot stay in the host's memory; use --device cuda or cpu");
   place_buffers(lowering);
   begin_step = lowering.pipeline({"begin_step", {tuning.row_threads()}});
   lower_plan(plan, "Vulkan", arenas.weights.counting(), stages, assessment, [&] {
+    lowering.patches = plan.patches_of(static_cast<int>(stages.size()));
     stages.push_back(std::visit([&](const auto& op) { return lower(lowering, op); }, plan.ops[stages.size()]));
   });
   std::ranges::transform(lowering.scratch_bytes, scratch.begin(),
@@ -43,8 +46,10 @@ Layout::Layout(const Tuning& tuning, const Plan& plan, const Limits& limits, Are
 void Layout::place_buffers(Lowering& lowering) {
   const Plan& plan = lowering.plan;
   std::vector<int64_t> sizes(plan.buffers);
-  for (const ValueInfo& value : plan.values)
+  for (const ValueInfo& value : plan.values) {
+    lowering.patches = value.patches;
     sizes[value.buffer] = round_up(4 * lowering.most_rows(value.rows) * value.width, Arena::kAlignment);
+  }
   const int64_t piece = round_down(lowering.workspace.largest(), Arena::kAlignment);
   constexpr int kOpsSideBySide = 6;  // a router and a shared expert
   const PackedBuffers packed = pack_buffers(plan, sizes, piece, kOpsSideBySide);

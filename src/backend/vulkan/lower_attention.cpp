@@ -62,7 +62,8 @@ void record_runs(const Batch& batch, const Attender& attender, AttentionArgument
   for (const Run& run : batch.prompt_runs) {
     arguments.row_count = static_cast<int>(run.tokens.size());
     const int end = run.position + arguments.row_count;
-    if (visibility == Visibility::Run) arguments.last_of_run = end - 1;
+    const bool sees_run = visibility == Visibility::Run || (visibility == Visibility::Image && run.bidirectional);
+    arguments.last_of_run = sees_run ? end - 1 : 0;
     const int keys = arguments.window > 0 ? std::min(end, arguments.window + kPageTokens) : end;
     const Grid grid{arguments.kv_heads,
                     ceil_div(arguments.row_count * (arguments.heads / arguments.kv_heads), attender.lines)};
@@ -107,7 +108,7 @@ Stage lower(Lowering& lowering, const Attention& op) {
     const std::optional<Attender> coopmat = coopmat_attender(lowering, op);
     prefill = coopmat ? *coopmat : plain_attender(lowering, op, tuning.frugal ? 4 : 8);
     names.prompt = coopmat ? "coopmat flash attention" : "flash attention";
-    require(ceil_div(int64_t{lowering.limits.prompt_rows} * group, prefill.lines) <= kMaxGroups,
+    require(ceil_div(lowering.most_rows(Extent::Tokens) * group, prefill.lines) <= kMaxGroups,
             "a step has too many tokens for {} heads; lower -ub", op.heads.queries);
   }
 

@@ -28,6 +28,8 @@ std::vector<uint64_t> turns_of(const Rope& rope) {
     const double turn = frequency / (2 * std::numbers::pi);
     turns.push_back(2 * static_cast<uint64_t>(std::ldexp(turn - std::floor(turn), 63)));
   }
+  for (const Rope::Axis axis : rope.axes) turns.push_back(static_cast<uint64_t>(axis));
+  turns.resize(2 * rope.frequencies.size());
   return turns;
 }
 

@@ -32,6 +32,7 @@ struct Batch : StepAddresses {
   StepShape shape;
   Role role;
   std::span<const Run> prompt_runs;  // or those of a block of drafts, which is recorded anew for each step too
+  std::span<const FlatSpan> spans;
 
   int count(Extent extent) const { return extent == Extent::Tokens ? shape.tokens : shape.outputs; }
   Address rows(Extent extent) const { return extent == Extent::Tokens ? token_rows : output_rows; }
@@ -55,6 +56,7 @@ struct Lowering {
   Pipelines* pipelines;  // null while assessing
   std::vector<Address> buffers;
   PerScratch<int64_t> scratch_bytes{};
+  int patches = 0;  // ValueInfo::patches of the op at hand
 
   DeviceValue operator[](Value value) const {
     return {buffers[plan[value].buffer], plan[value].width, plan[value].rows};
@@ -68,7 +70,8 @@ struct Lowering {
 
   // The most rows of any step, and of one that is not a prefill.
   int64_t most_rows(Extent extent) const {
-    return extent == Extent::Tokens ? std::max(limits.prompt_rows, limits.generated_rows) : limits.outputs;
+    return extent == Extent::Tokens ? std::max(most_prompt_rows(plan, limits, patches), limits.generated_rows)
+                                    : limits.outputs;
   }
   int64_t most_decode_rows(Extent extent) const {
     return extent == Extent::Tokens ? limits.generated_rows : limits.outputs;
@@ -130,6 +133,9 @@ Stage lower(Lowering& lowering, const Pool& op);
 Stage lower(Lowering& lowering, const SelectRows& op);
 Stage lower(Lowering& lowering, const Feed& op);
 Stage lower(Lowering& lowering, const Emit& op);
+Stage lower(Lowering& lowering, const Splice& op);
+Stage lower(Lowering& lowering, const Copy& op);
+Stage lower(Lowering& lowering, const Deliver& op);
 Stage lower(Lowering& lowering, const Sample& op);
 
 }  // namespace sluice::vulkan

@@ -13,10 +13,13 @@ struct alignas(16) Header {
   uint32_t edits;
 };
 struct DeviceRow {
-  int32_t source, position, sequence, run, rope_position, segment, port_row, unused;
+  int32_t source, position, sequence, run, rope_position, segment, port_row;
+  uint32_t cell;
 
   static DeviceRow of(const FlatRow& row, int source, int run, int port_row) {
-    return {source, row.position, row.run->sequence, run, row.rope_position(), row.segment(), port_row};
+    const Turn turn = row.turn();
+    const uint32_t cell = static_cast<uint32_t>(turn.cell.row) << 16 | turn.cell.column;
+    return {source, row.position, row.run->sequence, run, turn.position, row.segment(), port_row, cell};
   }
 };
 struct DeviceRun {
@@ -101,7 +104,8 @@ Mailbox::Mailbox(const Plan& plan, const Limits& limits, Arena& workspace, Arena
     : vocabulary_(logits_width(plan)), tables_(plan, limits) {
   const int64_t outputs = limits.outputs;
   const int64_t description_bytes =
-      Offsets({std::max(limits.prompt_rows, limits.generated_rows), limits.sequences, limits.outputs}).lists +
+      Offsets({std::max(most_prompt_rows(plan, limits), limits.generated_rows), limits.sequences, limits.outputs})
+          .lists +
       outputs * 4 * (kMaxPenaltyWindow + 2 * kMaxLogitBiases + ceil_div(vocabulary_, 32)) +
       tally_room(plan, limits) * int64_t{sizeof(Tally)};
   const Place last_drawn = workspace.take(int64_t{4} * limits.sequences);
@@ -117,6 +121,7 @@ Mailbox::Mailbox(const Plan& plan, const Limits& limits, Arena& workspace, Arena
     ports_.push_back((port.to_host || port.relays ? host : workspace).take(bytes));
     if (port.to_host) host_port_ = ports_.back().host<float>();
   }
+  if (plan.image.row_width > 0) media_port_ = host.take(4 * MediaLayout(plan, limits).size);
   if (uploader != nullptr) uploader->clear(last_drawn, int64_t{4} * limits.sequences);
 }
 

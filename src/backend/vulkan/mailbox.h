@@ -48,6 +48,7 @@ class Mailbox {
   PageTables tables(int pool) const;
   Address port(int index) const { return ports_.at(index).address; }
   float* relayed_rows(int port) const { return ports_.at(port).host<float>(); }
+  const Place& media_port() const { return media_port_; }
 
   void post(const FlatStep& step);
   // Records the first dispatch of a step, which fetches what was posted.
@@ -68,6 +69,7 @@ class Mailbox {
   Address pages_ = 0;
   Address last_drawn_ = 0;
   std::vector<Place> ports_;
+  Place media_port_;
   const float* host_port_ = nullptr;
   std::array<Flight, Program::kMaxStepsInFlight> flights_;
 };

@@ -79,7 +79,7 @@ class VulkanProgram final : public HostHalf {
     if (step.step->role == Role::Generated && tuning_.replays && !is_block) {
       for (VkCommandBuffer commands : recording(step.ops, shape, step.place)) stream_.submit(commands);
     } else {
-      record(step.ops, shape, step.place, step.step->role, step.step->runs, [&](VkCommandBuffer commands) {
+      record(step.ops, shape, step.place, step.step->role, step.step->runs, step.spans, [&](VkCommandBuffer commands) {
         stream_.submit(commands);
         stream_.retire(commands);
       });
@@ -98,16 +98,20 @@ class VulkanProgram final : public HostHalf {
     stream_.run_once(commands);
   }
 
+  float* media_port() override { return layout_->mailbox.media_port().host<float>(); }
+
   void record(OpRange ops, const StepShape& shape, int place, Role role, std::span<const Run> runs,
-              std::function<void(VkCommandBuffer)> deliver) {
+              std::span<const FlatSpan> spans, std::function<void(VkCommandBuffer)> deliver) {
     Recorder recorder(stream_, gpu_.pipelines.layout(), tuning_.most_work, std::move(deliver));
-    const Batch batch{layout_->mailbox.begin(recorder, layout_->begin_step, shape, place),
-                      recorder,
-                      layout_->scratch,
-                      shape,
-                      role,
-                      runs};
+    Batch batch{layout_->mailbox.begin(recorder, layout_->begin_step, shape, place),
+                recorder,
+                layout_->scratch,
+                shape,
+                role,
+                runs,
+                spans};
     for (int op = ops.begin; op < ops.end && shape.tokens > 0; ++op) {
+      if (shape.pass == Pass::Kind::Image) batch.shape.tokens = shape.tokens / plan().patches_of(op);
       recorder.use_buffers(layout_->buffer_sizes[op]);
       layout_->stages[op].record(batch);
     }
@@ -124,7 +128,7 @@ class VulkanProgram final : public HostHalf {
       }
     }
     std::vector<VkCommandBuffer> recorded;
-    record(ops, shape, place, Role::Generated, {}, [&](VkCommandBuffer commands) { recorded.push_back(commands); });
+    record(ops, shape, place, Role::Generated, {}, {}, [&](VkCommandBuffer commands) { recorded.push_back(commands); });
     return known[shape] = std::move(recorded);
   }
 

@@ -66,7 +66,8 @@ std::vector<Drafter::Order> BlockDrafter::submit(std::span<const Order> orders) 
     step.runs.push_back({.sequence = sequence.seat,
                          .position = sequence.known - 1,
                          .tokens = std::span(tokens).subspan(first_row),
-                         .page_tables = cache_.page_tables(sequence.seat)});
+                         .page_tables = cache_.page_tables(sequence.seat),
+                         .rope_shift = sequence.images.rope_shift(sequence.known)});
     for (int guess = 1; guess <= order.tokens; ++guess) step.outputs.push_back({.row = first_row + guess});
     included.push_back(order);
   }

@@ -52,7 +52,7 @@ std::optional<StepwiseDrafter::Guess> HeadDrafter::next_guess(Sequence& sequence
           .position = position,
           .tokens = std::span(sequence.tokens).last(1),
           .page_tables = cache_.page_tables(sequence.seat),
-          .rope_shift = has_own_cache_ ? 0 : 1,
+          .rope_shift = sequence.images.rope_shift(sequence.known) + (has_own_cache_ ? 0 : 1),
           .port_row = depth == 0 ? sequence.port_row : own_row};
   if (!still_has_window(run)) return std::nullopt;
   return Guess{.run = std::move(run), .port_row = own_row, .noise_shift = guessing_at - position};

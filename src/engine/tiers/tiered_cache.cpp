@@ -27,7 +27,7 @@ int pages_of_a_resume_point(const Retention& retention) {
 std::vector<int64_t> host_bytes(const PageMemory& memory, const Workload& model, const EngineOptions& options) {
   std::vector<int64_t> bytes;
   int64_t point_bytes = 0;
-  for (int pool = 0; pool < std::ssize(model.plan->pools); ++pool) {
+  for (int pool = 0; pool < std::ssize(model.plan->kept_pools()); ++pool) {
     bytes.push_back(memory.buffer_bytes(pool));
     point_bytes += std::min(pages_of_a_resume_point(model.plan->pools[pool]), model.limits.pages[pool]) * bytes.back();
   }
@@ -43,17 +43,18 @@ std::vector<int64_t> host_bytes(const PageMemory& memory, const Workload& model,
 }  // namespace
 
 TieredCache::TieredCache(Program& program, const Workload& model, const EngineOptions& options)
-    : memory_(program, static_cast<int>(model.plan->pools.size()), ram_budget(options), options.caches_on_disk()),
+    : memory_(program, static_cast<int>(model.plan->kept_pools().size()), ram_budget(options),
+              options.caches_on_disk()),
       store_(memory_),
       disk_(options.caches_on_disk() ? std::make_unique<DiskTier>(memory_, store_, options) : nullptr),
       host_bytes_(host_bytes(memory_, model, options)),
-      cache_({.pools = model.plan->pools,
+      cache_({.pools = model.plan->kept_pools(),
               .pages = model.limits.pages,
               .host_bytes = host_bytes_,
               .sequences = model.limits.sequences},
              store_, disk_.get()) {
   if (disk_) restorer_.emplace(cache_, memory_, *disk_);
-  for (const Retention& pool : model.plan->pools) {
+  for (const Retention& pool : model.plan->kept_pools()) {
     burst_pages_.push_back(pool.rule == Retention::Rule::All ? ceil_div(model.limits.positions, kPageTokens)
                                                              : kPointsInABurst * pages_of_a_resume_point(pool));
   }

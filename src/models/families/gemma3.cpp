@@ -48,8 +48,8 @@ Value forward(PlanBuilder& plan, Reader& model) {
     const Value qkv = plan.linear(in, qkv_projections(layer, heads));  // [tokens, (queries + 2 * kv) * size]
     const Queries queries = plan.rope_and_store(qkv, heads, retention.window > 0 ? sliding : global,
                                                 plan.kv_cache(heads, retention), head_norms(layer));
-    const Value mixed = plan.attention(queries, {.scale = scale});  // [tokens, queries * size]
-    x = gemma::add_attention(plan, layer, x, mixed);                // [tokens, width]
+    const Value mixed = plan.attention(queries, {.scale = scale, .visibility = image_visibility(model)});
+    x = gemma::add_attention(plan, layer, x, mixed);  // [tokens, width]
     x = plan.combine(gemma::feed_forward(plan, layer, x), {.norm = layer.norm("post_ffw_norm"), .residual = x});
   }
   return gemma::head(plan, model, x);  // [outputs, vocabulary]

@@ -152,14 +152,20 @@ Value forward(PlanBuilder& plan, Reader& model) {
                              ? 0
                              : model.count("embedding_length_per_layer_input", kMaxHeadSize);
 
+  // Once nothing more is cached, only the outputs go on, unless an image's rows must still see each other.
+  const Visibility in_windows = image_visibility(model);
+  const int64_t layers_with_all_rows =
+      in_windows == Visibility::Causal ? std::min<int64_t>(first_sharing, model.layer_count()) : model.layer_count();
+
   Value x = gemma::embed(plan, model);  // [tokens, width]
   Value inputs = input_size > 0 ? per_layer_inputs(plan, model, x, input_size) : Value{};
   Caches caches;
   for (const Layer& layer : model.layers(plan)) {
     const Queries queries = queries_of(plan, layer, x, windows[layer.index], layer.index >= first_sharing, caches);
-    x = gemma::add_attention(plan, layer, x, plan.attention(queries, {.scale = 1}));
-    if (layer.index + 1 >= std::min<int64_t>(first_sharing, model.layer_count())) {  // nothing more is cached
-      x = plan.select_rows(x);                                                       // [outputs, width] from here on
+    const Visibility visibility = windows[layer.index].window > 0 ? in_windows : Visibility::Causal;
+    x = gemma::add_attention(plan, layer, x, plan.attention(queries, {.scale = 1, .visibility = visibility}));
+    if (layer.index + 1 >= layers_with_all_rows) {
+      x = plan.select_rows(x);  // [outputs, width] from here on
       if (input_size > 0) inputs = plan.select_rows(inputs);
     }
     x = add_feed_forward(plan, layer, x, inputs, input_size);

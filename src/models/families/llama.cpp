@@ -1,4 +1,4 @@
-// Llama 1 to 3 (arXiv 2302.13971), SmolLM, and Mistral (arXiv 2310.06825), which adds a sliding window.
+// Llama 1 to 3 (arXiv 2302.13971), SmolLM, SmolVLM, and Mistral (arXiv 2310.06825), which adds a sliding window.
 
 #include "models/blocks.h"
 #include "models/family.h"
@@ -10,7 +10,8 @@ namespace {
 Value forward(PlanBuilder& plan, Reader& model) {
   const Heads heads = read_heads(model);
   const Rope rope = read_rope(model, heads, reordered_pairing(model));
-  const bool is_mistral = model.config<std::string>("model_type", "llama") != "llama";
+  const auto type = model.config<std::string>("model_type", "llama");
+  const bool is_mistral = type == "mistral" || type == "ministral";
   const std::vector<Retention> windows =
       is_mistral ? sliding_windows(model, kUsualWindow) : switched_sliding_windows(model);
 
@@ -24,6 +25,12 @@ Value forward(PlanBuilder& plan, Reader& model) {
 
 }  // namespace
 
-Family llama() { return {.architectures = {{"llama", {"llama", "mistral", "ministral"}}}, .forward = forward}; }
+Family llama() {
+  return {
+      .architectures = {{"llama", {"llama", "mistral", "ministral", "idefics3", "smolvlm"}}},
+      .forward = forward,
+      .folder = {.wrapper = "text_model.", .unread = {"vision_model.", "connector."}},
+  };
+}
 
 }  // namespace sluice::models

@@ -6,6 +6,7 @@
 #include "models/experts.h"
 #include "models/family.h"
 #include "models/rope.h"
+#include "models/vision/tower.h"
 
 namespace sluice::models {
 namespace {
@@ -49,10 +50,14 @@ Value forward(PlanBuilder& plan, Reader& model) {
   // transformers renormalizes only if told to. llama.cpp always does, so its files do not say.
   const Routing routing = is_mixture ? read_routing(model, !model.is_folder()) : Routing{};
 
+  const int deepstack = model.tower() != nullptr ? model.tower()->traits().deepstack : 0;
+  if (model.tower() != nullptr) model.expect("n_deepstack_layers", deepstack, "the image encoder");
+
   Value x = embed_tokens(plan, model);  // [tokens, width]
   for (const Layer& layer : model.layers(plan)) {
     x = self_attention(plan, layer, x, {heads, rope, windows[layer.index], head_norms(layer)});
     x = is_mixture ? mixed_feed_forward(plan, layer, x, routing) : gated_feed_forward(plan, layer, x);
+    if (layer.index < deepstack) x = plan.splice(x, layer.index + 1);
   }
   if (model.embedding()) return pooled_head(plan, model, x);
   return output_head(plan, model, x);  // [outputs, vocabulary]

@@ -19,7 +19,8 @@ struct AttentionArgs {
   int window = 0;
   int value_size = 0;  // the first elements of a row of values that count
   const float* sinks = nullptr;
-  bool bidirectional = false;  // a token sees all of its sequence's new tokens
+  bool bidirectional = false;                   // a token sees all of its sequence's new tokens
+  const int32_t* bidirectional_runs = nullptr;  // null, or the same for each sequence
 };
 
 // Such a cache has kernel instances of its own, so that the others pay nothing for it.

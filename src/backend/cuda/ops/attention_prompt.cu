@@ -25,7 +25,9 @@ struct QueryTile : KeyRange {
     kv_head = blockIdx.x % args.heads.kv;
     span = args.sequences[sequence];
     first = (gridDim.x / lanes - 1 - blockIdx.x / lanes) * rows;
-    lookahead = args.bidirectional ? span.count : 0;
+    const bool sees_run =
+        args.bidirectional || (args.bidirectional_runs != nullptr && args.bidirectional_runs[sequence] != 0);
+    lookahead = sees_run ? span.count : 0;
     begin = first_visible(position(0), args.window);
     end = last_key(rows - 1) + 1;
   }

@@ -31,8 +31,11 @@ struct NewToken {
 
 template <class Source>
 SLUICE_DEVICE float2 cos_and_sin(const Rotation& rotation, const NewToken& token, int pair) {
-  const int64_t position =
-      rotation.positions != nullptr ? rotation.positions[token.row] : token.position + token.rope_shift;
+  int64_t position = rotation.positions != nullptr ? rotation.positions[token.row] : token.position + token.rope_shift;
+  if (rotation.turns != nullptr) {
+    const int axis = rotation.axes != nullptr ? static_cast<int>(rotation.axes[pair]) : 0;
+    position = rotation.turns[axis * rotation.rows + token.row];
+  }
   if (rotation.frequencies == nullptr) {
     const int64_t index = position * rotation.pairs + pair;
     return {static_cast<const Source*>(rotation.cos)[index], static_cast<const Source*>(rotation.sin)[index]};

@@ -28,6 +28,11 @@ struct Rotation {
   const void* cos = nullptr;
   const void* sin = nullptr;
   const int64_t* positions = nullptr;  // of each row; null: its place in the cache
+  // In a step with images: the position of each row along each axis, and each pair's Rope::Axis, as a float, if it has
+  // one.
+  const int32_t* turns = nullptr;  // [axis, rows]
+  int rows = 0;
+  const float* axes = nullptr;
 };
 
 struct RopeArgs {

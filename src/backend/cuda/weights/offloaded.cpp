@@ -91,12 +91,13 @@ void Offloaded::write_tables(MatrixHome& matrix) {
   }
 }
 
-void Offloaded::begin_streaming() {
-  for (int turn = 0; turn < std::ssize(buffers_); ++turn) start_copy(turn);
+void Offloaded::begin_streaming(int first_turn, int end_turn) {
+  end_turn_ = end_turn;
+  for (int turn = first_turn; turn < first_turn + std::ssize(buffers_); ++turn) start_copy(turn);
 }
 
 void Offloaded::start_copy(int turn) {
-  if (turn >= std::ssize(streamed_)) return;
+  if (turn >= end_turn_) return;
   const Buffer& buffer = buffers_[turn % buffers_.size()];
   check(cudaStreamWaitEvent(copier_.get(), buffer.free.get()), kStreaming);
   for (const Copy& copy : matrices_[streamed_[turn]].copies) {

@@ -42,8 +42,9 @@ class Offloaded {
   // The matrix without the experts that are not on the device.
   Matrix resident_only(const Matrix& matrix) const { return reading(matrix, kResident); }
 
-  // A prompt step that streams calls begin_streaming, and then use_staged for each matrix.
-  void begin_streaming();
+  // A prompt step that streams calls begin_streaming with the turns of its pass, and then use_staged for each matrix.
+  void begin_streaming(int first_turn, int end_turn);
+  int turns() const { return static_cast<int>(streamed_.size()); }
   void use_staged(cudaStream_t stream, const Matrix& matrix, const auto& launch) {
     const int turn = matrix.offloaded < 0 ? -1 : matrices_[matrix.offloaded].turn;
     if (turn < 0) return launch(matrix);
@@ -94,6 +95,7 @@ class Offloaded {
   Arena& host_;
   std::deque<Residence> residences_;
   std::vector<MatrixHome> matrices_;
+  int end_turn_ = 0;               // of the step that streams
   std::vector<int> streamed_;      // indexes matrices_
   std::array<Buffer, 2> buffers_;  // which the streamed matrices take in turn
   Stream copier_;

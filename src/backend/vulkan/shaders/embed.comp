@@ -21,13 +21,15 @@ layout(push_constant, std430) uniform Arguments {
 }
 args;
 
-const uint kByToken = 0, kByPosition = 1, kBySegment = 2;
+const uint kByToken = 0, kByPosition = 1, kBySegment = 2, kByRow = 3, kByColumn = 4;
 
 uint group_argument() { return args.group; }
 
 uint index_of(Row row) {
   if (args.index == kByPosition) return row.position;
   if (args.index == kBySegment) return row.segment;
+  if (args.index == kByRow) return row.cell >> 16;
+  if (args.index == kByColumn) return row.cell & 0xffffu;
   return row.source < 0 ? args.last_drawn.at[row.sequence] : uint(row.source);
 }
 

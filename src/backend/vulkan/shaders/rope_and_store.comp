@@ -17,7 +17,7 @@ layout(push_constant, std430) uniform Arguments {
   Rows rows;
   Address keys;
   Address values;
-  Words2 turns;  // of each pair at position 1, as a 64-bit fraction
+  Words2 turns;  // of each pair at position 1, as a 64-bit fraction; and then the axis of each
   Floats norms;  // for each kind of head: whether it has one, its epsilon, and its weights
   uint query_heads;
   uint kv_heads;
@@ -47,9 +47,11 @@ vec2 direction(uint phase) {
   return quarter < 2 ? turned : -turned;
 }
 
-void rotate(uint position) {
+void rotate(Row row) {
   for (uint pair = THREAD; pair < args.pairs; pair += kThreads) {
     const uvec2 turn = args.turns.at[pair];
+    const uint axis = row.cell != 0 ? args.turns.at[args.pairs + pair].x : 0;
+    const uint position = row.rope_position + (axis == 1 ? row.cell >> 16 : axis == 2 ? row.cell & 0xffffu : 0);
     uint carried, unused;
     umulExtended(turn.x, position, carried, unused);
     const vec2 by = direction(turn.y * position + carried) * args.magnitude;
@@ -141,7 +143,7 @@ void main() {
     for (uint i = THREAD; i < args.normed; i += kThreads) head[i] = head[i] * factor * args.norms.at[norm + 2 + i];
   }
   barrier();
-  if (kind != kValue) rotate(row.rope_position);
+  if (kind != kValue) rotate(row);
   barrier();
 
   if (kKeyHadamard + kValueHadamard != 0) transform_head(kind == kValue ? kValueHadamard : kKeyHadamard);

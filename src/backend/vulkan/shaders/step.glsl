@@ -10,7 +10,7 @@ struct Row {
   uint rope_position;
   uint segment;
   int port_row;  // for an output, negative if it goes to no port
-  uint unused;
+  uint cell;     // in an image: its row in the high half, and its column in the low one
 };
 layout(buffer_reference, std430, buffer_reference_align = 16) readonly buffer Rows { Row at[]; };
 
