@@ -27,7 +27,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from standin_models import BF16, F32, IQ4_NL, Q4_0, Q4_1, Q4_K, Q8_0, QUIET_TOKENS, Format, Model, Tensor
+from standin_models import BF16, F32, IQ4_NL, Q2_0, Q4_0, Q4_1, Q4_K, Q8_0, QUIET_TOKENS, Format, Model, Tensor
 from standin_presets import PRESETS, build
 
 ALIGNMENT = 32
@@ -43,7 +43,9 @@ def pack_string(text: str) -> bytes:
 
 
 def pack_value(value: object) -> bytes:
-    """A typed GGUF value. Integers are u32 on their own and i32 in arrays."""
+    """A typed GGUF value. Integers are u32 on their own and i32 in lists; a numpy array is of u64."""
+    if isinstance(value, np.ndarray):
+        return struct.pack("<IIQ", 9, 10, len(value)) + value.astype("<u8").tobytes()
     items: list[Any] = value if isinstance(value, list) else [value]
     integer = (5, "i") if items is value else (4, "I")
     type_id, code = {int: integer, float: (6, "f"), bool: (7, "?"), str: (8, "")}[type(items[0])]
@@ -91,7 +93,7 @@ def stencil(fmt: Format, std: float) -> tuple[np.ndarray, np.ndarray]:
         return (as_bytes(np.full(count, loose), "<u2").ravel(), as_bytes(bits & (0xFFFF ^ loose), "<u2").ravel())
     scale = std / fmt.unit_rms * rng.uniform(0.8, 1.2, count)
     pin(fmt.scale_at, as_bytes(scale, "<f2"))
-    if fmt in (Q4_0, IQ4_NL):  # their levels are lopsided; a random sign on the scale centres them
+    if fmt in (Q2_0, Q4_0, IQ4_NL):  # their levels are lopsided; a random sign on the scale centres them
         free[:, 1] = 0x80
     elif fmt is Q8_0:  # odd levels only: symmetric, and never the -128 that real files lack
         fixed[:, 2:] = 1

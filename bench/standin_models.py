@@ -41,6 +41,7 @@ Q4_0, Q4_1, Q8_0 = Format(2, 32, 18, 4.64), Format(3, 32, 20, 4.61), Format(8, 3
 Q4_K, Q6_K = Format(12, 256, 144, 216.0), Format(14, 256, 210, 1365.0, scale_at=208)
 IQ3_XXS, IQ3_S = Format(18, 256, 98, 142.5), Format(21, 256, 110, 141.3)
 IQ2_S, IQ4_NL = Format(22, 256, 82, 56.5), Format(20, 32, 18, 67.4)
+Q2_0 = Format(42, 64, 18, 1.22)
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,12 @@ class Mix:
 def expert_mix(file_type: int, gate_up: Format) -> Mix:
     experts = {"ffn_gate_exps": gate_up, "ffn_up_exps": gate_up, "ffn_down_exps": IQ4_NL}
     return Mix(file_type, Q4_K, {"output": Q6_K, "attn_v": Q6_K, **experts})
+
+
+def flash_next_mix(file_type: int, gate_up: Format) -> Mix:
+    """Rows of 160, 320 and 640 weights hold no whole blocks of 256."""
+    experts = {"ffn_gate_exps": gate_up, "ffn_up_exps": gate_up, "ffn_down_exps": Q2_0, "ffn_down_shexp": IQ4_NL}
+    return Mix(file_type, Q4_K, {"output": Q6_K, "attn_v": Q6_K, "per_layer_token_embd": IQ4_NL, **experts})
 
 
 MIX_F16, MIX_Q8_0 = Mix(1, F16), Mix(7, Q8_0)

@@ -15,6 +15,7 @@ from standin_models import (
     MIX_Q4_0,
     MIX_Q4_K_M,
     MIX_Q8_0,
+    Q2_0,
     Q6_K,
     Q8_0,
     RESIDUAL_GAIN,
@@ -22,6 +23,7 @@ from standin_models import (
     Model,
     describe,
     expert_mix,
+    flash_next_mix,
 )
 
 
@@ -162,14 +164,18 @@ def deepseek_v2_lite(m: Model) -> None:
             m.ffn(2 * 1408, "_shexp")
 
 
-def delta_net(m: Model, value_heads: int) -> None:
+def delta_net(m: Model, value_heads: int, merged: bool = False) -> None:
     values = 128 * value_heads
     channels = 2 * 16 * 128 + values
     m.keys("ssm", conv_kernel=4, state_size=128, group_count=16, time_step_rank=value_heads, inner_size=values)
-    m.matrix("attn_qkv", m.width, channels)
-    m.matrix("attn_gate", m.width, values)
-    m.matrix("ssm_alpha", m.width, value_heads)
-    m.matrix("ssm_beta", m.width, value_heads)
+    if merged:
+        m.matrix("attn_qkv_gate", m.width, channels + values)
+        m.matrix("ssm_beta_alpha", m.width, 2 * value_heads)
+    else:
+        m.matrix("attn_qkv", m.width, channels)
+        m.matrix("attn_gate", m.width, values)
+        m.matrix("ssm_alpha", m.width, value_heads)
+        m.matrix("ssm_beta", m.width, value_heads)
     m.add("ssm_conv1d.weight", (4, channels), F32, 0.5)
     m.add("ssm_dt.bias", (value_heads,), F32, 0.5)
     m.add("ssm_a", (value_heads,), F32, 0, mean=-np.geomspace(0.002, 2, value_heads))  # slow to fast decay
@@ -230,6 +236,80 @@ def qwen36_35b_a3b(m: Model) -> None:
     qwen35_layers(m, 16, 2, 32, mixture)
 
 
+def hyper_connection(m: Model, name: str, writes: bool = True) -> None:
+    m.norm(f"{name}_norm", 4 * m.width, mean=2.0)  # the sigmoids halve it
+    m.matrix(f"{name}_down_inject" if writes else f"{name}_down", 4 * m.width, 320 + 4 * writes, fmt=Q8_0)
+    m.matrix(f"{name}_up", 320, 4 * m.width, fmt=Q8_0)
+
+
+def ngram_layer(m: Model) -> None:
+    for kind in ("ple_norm_key", "ple_norm_query", "ple_norm_conv"):
+        m.norm(kind, 4 * m.width)
+    m.matrix("ple_key", m.width, 4 * m.width)
+    m.matrix("ple_value", m.width, m.width, gain=RESIDUAL_GAIN)
+    m.add("ple_conv1d.weight", (4, 4 * m.width), F32, RESIDUAL_GAIN / 2)
+
+
+def flash_next_layer(m: Model, attends: bool) -> None:
+    hyper_connection(m, "hc_attn")
+    if attends:
+        m.attention(24, 2, 256, gated=True)
+        m.matrix("indexer.q_proj", m.width, 4 * 128, fmt=BF16)
+        m.matrix("indexer.k_proj", m.width, 128, fmt=BF16)
+        m.norm("indexer.q_norm", 128)
+        m.norm("indexer.k_norm", 128)
+    else:
+        delta_net(m, 48, merged=True)
+    hyper_connection(m, "hc_ffn")
+    m.experts(640, 512, 10)
+    m.matrix("ffn_gate_inp_shexp", m.width, fmt=F32)
+    m.ffn(640, "_shexp")
+
+
+def qwen38_flash_next(m: Model) -> None:
+    """Its table of n-grams has a fortieth of the real one's rows."""
+    m.begin(
+        "qwen4exp",
+        "qwen35",
+        width=2560,
+        vocab=248320,
+        context=262144,
+        heads=24,
+        kv_heads=2,
+        head_size=256,
+        rope_base=1e7,
+    )
+    m.tensors.pop()  # the last mix of the streams stands in for output_norm
+    attends = [i % 4 == 3 for i in range(m.layers)]
+    m.keys(full_attention_interval=4, block_count=m.layers + 1, nextn_predict_layers=1)
+    m.keys(expert_shared_feed_forward_length=640, embedding_length_per_layer_input=160)
+    m.keys("rope", dimension_count=64, dimension_sections=[11, 11, 10, 0])
+    m.keys("hyper_connection", count=4, low_rank=320)
+    m.keys("attention", compress_ratios=[4 * each for each in (*attends, True)])
+    m.keys("attention.indexer", head_count=4, key_length=128, top_k=2048)
+    sizes = 500_001 + 2 * np.arange(16)
+    m.keys("ple", layers=[1], ngram_size=3, heads_per_ngram=8, conv_kernel=4, eos_token_id=0)
+    m.keys("ple", head_vocab_sizes=sizes, head_offsets=sizes.cumsum() - sizes)
+    m.keys("ple", layer_multipliers=np.array([23703573157769, 20109073645365, 8052911324071]))
+    m.matrix("per_layer_token_embd", 160, int(sizes.sum()), gain=math.sqrt(160), share=0)
+    hyper_connection(m, "output_hc", writes=False)
+    for layer in range(m.layers):
+        m.layer = layer
+        if layer == 1:
+            ngram_layer(m)
+        flash_next_layer(m, attends[layer])
+
+    trunk = len(m.tensors)
+    m.layer = m.layers
+    m.matrix("nextn.eh_proj", 2 * m.width, m.width, fmt=Q8_0)
+    m.norm("nextn.enorm")
+    m.norm("nextn.hnorm", 4 * m.width)
+    hyper_connection(m, "nextn.hc_head", writes=False)
+    flash_next_layer(m, attends=True)
+    for tensor in m.tensors[trunk:]:
+        tensor.share = 0
+
+
 # name: (architecture, quant mix, true depth, least depth that --layers accepts)
 PRESETS: dict[str, tuple[Callable[[Model], None], Mix, int, int]] = {
     "qwen3-0.6b-q4_0": (qwen3_0_6b, MIX_Q4_0, 28, 1),
@@ -245,6 +325,8 @@ PRESETS: dict[str, tuple[Callable[[Model], None], Mix, int, int]] = {
     "deepseek-v2-lite-q8_0": (deepseek_v2_lite, MIX_Q8_0, 27, 2),
     "qwen3.6-35b-a3b-q4_k_m": (qwen36_35b_a3b, MIX_Q4_K_M, 40, 4),
     "qwen3.6-27b-q4_k_m": (qwen36_27b, MIX_Q4_K_M, 64, 4),
+    "qwen3.8-flash-next-q2_0": (qwen38_flash_next, flash_next_mix(41, Q2_0), 48, 4),
+    "qwen3.8-flash-next-iq3_s": (qwen38_flash_next, flash_next_mix(26, IQ3_S), 48, 4),
 }
 
 

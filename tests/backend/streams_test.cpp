@@ -41,6 +41,40 @@ TEST_P(Ops, MatchesStreams) {
   }
 }
 
+// As a model has them: the second begins with the first one's spread, and the last has selected rows and writes
+// nothing.
+TEST_P(Ops, RunsHyperConnections) {
+  using enum Format;
+  struct Case {
+    int streams;
+    int width;
+    int rank;
+    Format down;
+    Format up;
+  };
+  for (const Case& each : {Case{4, 512, 320, Q4_K, Q8_0}, Case{3, 64, 20, BF16, F16}, Case{2, 128, 256, IQ3_S, IQ2_S},
+                           Case{8, 24, 8, F16, F32}}) {
+    SCOPED_TRACE(fmt::format("{} streams of {}, rank {}", each.streams, each.width, each.rank));
+    const int all = each.streams * each.width;
+    PlanBuilder builder;
+    const auto connect = [&](Value x, bool writes) {
+      Norm norm = random.norm(all);
+      norm.groups = each.streams;
+      const Input normed = builder.norm(x, norm);
+      const auto gates =
+          writes ? std::optional(builder.linear(normed, {{random.matrix(F16, each.streams, all)}})) : std::nullopt;
+      const Value low =
+          builder.linear(normed, {{random.matrix(each.down, each.rank, all)}}, {.activation = Activation::Silu});
+      const Value mixed = builder.mix_streams(
+          normed.value, builder.linear({low}, {{random.matrix(each.up, all, each.rank)}}), each.streams);
+      return writes ? builder.spread_streams(mixed, each.streams, {.gates = gates, .gain = 2, .residual = x}) : mixed;
+    };
+    const Value x = connect(connect(input(builder, random, all), true), true);
+    const Plan plan = show(builder, connect(builder.select_rows(x), false));
+    check_texts(drive(plan, two_texts(random, 33)), 33);
+  }
+}
+
 TEST_P(Ops, EmbedsNgramsAcrossStepsAndBoundaries) {
   const NgramHash hash{.multipliers = {4295158889763781, 17440218147737327, 1270917961434445, 0xfedcba9876543211},
                        .heads = {{0, 53}, {53, 59}, {112, 61}, {173, 67}, {3, 1}, {0, 250}},

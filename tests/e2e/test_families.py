@@ -51,6 +51,37 @@ DELTA = {
     "linear_key_head_dim": 32,
     "linear_value_head_dim": 48,
 }
+SPARSE = DELTA | {
+    "hc_count": 3,
+    "hc_lowrank": 24,
+    "indexer_n_heads": 3,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 32,
+    "indexer_budget": 16,
+    "indexer_compress_ratio": 8,
+}
+NGRAMS = EXPERTS | {
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e5,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [3, 3, 2],
+    },
+    "shared_expert_intermediate_size": 40,
+    "ple_layer_ids": [1],
+    "ple_embed_dim": 72,
+    "ple_conv_kernel_size": 3,
+    "ngram_size": 4,
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 100,
+    "split_ngram_parts": 4,
+    "eos_token_id": [TOKENS[9], TOKENS[20]],
+}
+TWO_TABLES = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention"] * 2 + ["full_attention"],
+    "ple_layer_ids": [1, 2],
+}
 MINISTRAL3 = YARN | {"rope_theta": 1e6, "mscale": 1.0, "mscale_all_dim": 0.7, "llama_4_scaling_beta": 0.3}
 GRANITE = {
     "attention_multiplier": 0.07,
@@ -143,6 +174,24 @@ MODELS = {
         {},
     ),
     "qwen3next": ("qwen3_next", DELTA | EXPERTS | {"shared_expert_intermediate_size": 40}, {}),
+    "qwen4exp": ("qwen4_exp_text", SPARSE | NGRAMS | {"output_gate_type": "sigmoid"}, {}),
+    "qwen4moe-two-tables": (
+        "qwen4_moe_text",
+        SPARSE | NGRAMS | TWO_TABLES | {"norm_topk_prob": False},
+        {"fused": True},
+    ),
+    "qwen4-multimodal": (
+        "qwen4_text",
+        SPARSE
+        | {
+            "hc_count": 2,
+            "indexer_head_dim": 64,
+            "indexer_compress_ratio": 5,
+            "indexer_budget": 10,
+            "tie_word_embeddings": True,
+        },
+        {"dtype": "bfloat16", "within": "qwen4"},
+    ),
     "qwen3-yarn-unread-factor": ("qwen3", {"rope_parameters": YARN | {"attn_factor": 0.83}}, {"v4": True}),
     "gemma3-published-pattern": (
         "gemma3_text",

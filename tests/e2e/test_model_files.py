@@ -16,7 +16,7 @@ from tiny import VOCABULARY, Model, Stored, store, tiny_model
 TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, 70).tolist()
 FORMATS = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
 FORMATS += ["Q2_K", "Q3_K", "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"]
-FORMATS += ["TQ1_0", "TQ2_0", "MXFP4", "NVFP4"]
+FORMATS += ["TQ1_0", "TQ2_0", "MXFP4", "NVFP4", "Q1_0", "Q2_0", "F8_E4M3"]
 QUANTIZED_LIMIT = 6e-2  # allows 8-bit activations
 
 
@@ -24,7 +24,7 @@ REFERENCES = {
     "oracle": "llama qwen2 qwen3 qwen3moe qwen3moe-iq3_xxs llama-q4_k_m qwen3-q4_0 qwen35 qwen35moe gemma3 gemma4 "
     "gpt-oss deepseek2 deepseek2-v3",
     "families": "qwen35-merged qwen35moe-layers deepseek2-glm qwen3next qwen3vl mistral3 smollm3 granite lfm2 "
-    "muse-glimmer nemotron_h_moe",
+    "muse-glimmer nemotron_h_moe qwen4exp",
 }
 
 
@@ -96,13 +96,13 @@ def test_missing_and_concatenated_shards(refusal, tmp_path):
 
 def test_every_unsupported_type_is_named(refusal, tmp_path):
     model = tiny_model()
-    for weight, name in [("output.weight", "Q8_K"), ("token_embd.weight", "Q1_0")]:
+    for weight, name in [("output.weight", "Q8_K"), ("token_embd.weight", "F64")]:
         kind = gguf.GGMLQuantizationType[name]
         shape = gguf.quant_shape_to_byte_shape((VOCABULARY, 256), kind)
         model.tensors[weight] = Stored(kind, np.zeros(shape, np.uint8))
     line = refusal(model.write(tmp_path / "tiny.gguf"))
     assert "Q8_K (output.weight)" in line
-    assert "Q1_0 (token_embd.weight)" in line
+    assert "F64 (token_embd.weight)" in line
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Tiny GGUF models with random weights, a working byte-level tokenizer and a ChatML template."""
 
+import enum
 import itertools
 import string
 from dataclasses import dataclass
@@ -19,6 +20,10 @@ SCALE_OFFSETS = {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,), "Q2_K": (80, 82
 SCALE_OFFSETS |= dict.fromkeys(["IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"], (0,))
 # The second scale is that of the minimums, and this ratio to the first centres the weights.
 CENTRING = {"Q2_K": 1.5, "Q4_K": 7.5, "Q5_K": 15.5}
+# The gguf package cannot decode these yet. Each has its id, and the weights and bytes of a block.
+NEWER_TYPES = {"Q1_0": (41, 128, 18), "Q2_0": (42, 64, 18), "F8_E4M3": (43, 1, 1)}
+NewerType = enum.IntEnum("NewerType", {name: row[0] for name, row in NEWER_TYPES.items()})
+gguf.GGML_QUANT_SIZES.update({NewerType[name]: row[1:] for name, row in NEWER_TYPES.items()})
 
 
 def tokenizer_settings(pre="llama-bpe", added_tokens=()):
@@ -49,11 +54,33 @@ class Stored:
     blocks: np.ndarray
 
     def decoded(self):
-        return gguf.dequantize(self.blocks, self.type)
+        if not isinstance(self.type, NewerType):
+            return gguf.dequantize(self.blocks, self.type)
+        if self.type == NewerType.F8_E4M3:
+            exponent, mantissa = (self.blocks >> 3 & 15).astype(int), self.blocks & 7
+            size = np.where(exponent == 0, mantissa / 512, (1 + mantissa / 8) * 2.0 ** (exponent - 7))
+            return np.where(self.blocks < 128, size, -size).astype(np.float32)
+        blocks = self.blocks.reshape(-1, 18)
+        bits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").astype(np.float32)
+        levels = 2 * bits - 1 if self.type == NewerType.Q1_0 else bits[:, 0::2] + 2 * bits[:, 1::2] - 1
+        return (levels * blocks[:, :2].copy().view("<f2")).reshape(*self.blocks.shape[:-1], -1)
+
+
+def store_in_newer_type(values, kind):
+    if kind == NewerType.F8_E4M3:  # rounded away from zero
+        sizes = Stored(kind, np.arange(127, dtype=np.uint8)).decoded()
+        return Stored(kind, (np.searchsorted(sizes, np.abs(values)) | (values < 0) << 7).astype(np.uint8))
+    rng = np.random.default_rng(int(values.view(np.uint32).flat[0]))
+    blocks = rng.integers(0, 256, (values.size // gguf.GGML_QUANT_SIZES[kind][0], 18), np.uint8)
+    scales = values.std() * rng.uniform(0.5, 1.2, (len(blocks), 1)) * rng.choice([-1, 1], (len(blocks), 1))
+    blocks[:, :2] = scales.astype("<f2").view(np.uint8)
+    return Stored(kind, blocks.reshape(*values.shape[:-1], -1))
 
 
 def store(values, type_name):
     """`values` in that type, or where the gguf package cannot encode it, random blocks of the same shape."""
+    if type_name in NEWER_TYPES:
+        return store_in_newer_type(values, NewerType[type_name])
     kind = gguf.GGMLQuantizationType[type_name]
     try:
         return Stored(kind, gguf.quantize(values, kind).view(np.uint8))

@@ -4,7 +4,7 @@ import numpy as np
 from tiny import VOCABULARY, store, tiny_model
 
 FAMILIES = ["llama", "qwen2", "qwen3", "qwen3moe", "gemma3", "gemma4", "gpt-oss", "deepseek2", "qwen35", "qwen35moe"]
-WIDTH, HEADS, HEAD_SIZE, EXPERTS = 256, 4, 64, 4
+WIDTH, HEADS, HEAD_SIZE, EXPERTS, STREAMS = 256, 4, 64, 4, 4
 
 
 class Builder:
@@ -92,21 +92,44 @@ class Builder:
             self.add(layer, ssm_conv1d=self.values(512, 4, deviation=0.5), ssm_dt_bias=self.values(4))
             self.model.tensors[f"blk.{layer}.ssm_a"] = np.array([-0.001, -0.01, -0.1, -1], np.float32)
 
+    def streams_blocks_and_ngrams(self):
+        """In place of every norm of the residual stream. A page ends within a block of 3."""
+        wide = STREAMS * WIDTH
+        self.set({"hyper_connection.count": STREAMS, "attention.compress_ratios": [0, 3]})
+        self.set({"attention.indexer.head_count": 2, "attention.indexer.key_length": 64, "attention.indexer.top_k": 24})
+        self.set({"ple.layer_multipliers": [2**31 - 1, 987654321, 123456789], "ple.eos_token_id": 2})
+        self.set({"ple.head_offsets": [0, 101, 204, 311], "ple.head_vocab_sizes": [101, 103, 107, 109]})
+        tensors = self.model.tensors
+        del tensors["output_norm.weight"]
+        mixers = {f"blk.{layer}.{name}": STREAMS for layer in self.layers for name in ("hc_attn", "hc_ffn")}
+        for name, writes in (mixers | {"output_hc": 0}).items():
+            tensors[f"{name}_down{'_inject' if writes else ''}.weight"] = self.halves(32 + writes, wide)
+            tensors |= {f"{name}_up.weight": self.halves(wide, 32), f"{name}_norm.weight": self.norm(wide, 2)}
+        for layer in self.layers:
+            self.drop(layer, "attn_norm", "ffn_norm")
+        self.add(1, **{"indexer.q_proj": self.halves(128, WIDTH), "indexer.k_proj": self.halves(64, WIDTH)})
+        self.add(1, **{"indexer.q_norm": self.norm(64), "indexer.k_norm": self.norm(64)})
+        tensors["per_layer_token_embd.weight"] = self.halves(420, 32)
+        self.add(0, ple_key=self.halves(wide, 128), ple_value=self.halves(WIDTH, 128), ple_conv1d=self.values(wide, 4))
+        self.add(0, ple_norm_key=self.norm(wide), ple_norm_query=self.norm(wide), ple_norm_conv=self.norm(wide))
+
 
 def family_model(family, matrix_type="F16", window=80, **options):
     """`window` is for the families that slide, which they do in every other layer. `options` are `tiny_model`'s."""
     slides = family in ("gemma3", "gemma4", "gpt-oss")
     builder = Builder(family, 4 if family == "gemma4" else 2, matrix_type, window=window if slides else 0, **options)
-    if family in ("qwen3moe", "gemma3", "gemma4", "qwen35", "qwen35moe"):
+    if family in ("qwen3moe", "gemma3", "gemma4", "qwen35", "qwen35moe", "qwen4exp"):
         builder.head_norms(key_gain=HEAD_SIZE**-0.5 if family == "gemma4" else 1.0)
-    if family in ("qwen3moe", "gpt-oss", "deepseek2", "qwen35moe"):
+    if family in ("qwen3moe", "gpt-oss", "deepseek2", "qwen35moe", "qwen4exp"):
         builder.experts()
     if family in ("gpt-oss", "qwen35", "qwen35moe"):
         builder.rename_feed_forward_norms()
     if family.startswith("gemma"):
         builder.gemma()
-    if family.startswith("qwen35"):
+    if family.startswith(("qwen35", "qwen4")):
         builder.delta_net()
+    if family == "qwen4exp":
+        builder.streams_blocks_and_ngrams()
     if family == "gemma4":
         builder.shared_caches_and_layer_inputs()
     if family == "deepseek2":

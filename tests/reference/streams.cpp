@@ -11,7 +11,10 @@ Row Interpreter::evaluate(const MixStreams& op, Place place) {
   const Row& in = value(op.in, place);
   const Row& gates = value(op.gates, place);
   std::vector<Sum> sums(plan_[op.out].width);
-  for (size_t i = 0; i < in.size(); ++i) sums[i % sums.size()].add(in[i], activated(Activation::Sigmoid, gates[i]));
+  // A device may mix the streams as a product has read them.
+  const double precision = rounding_.half_products ? kF16 : 0;
+  for (size_t i = 0; i < in.size(); ++i)
+    sums[i % sums.size()].add(rounded(in[i], precision), activated(Activation::Sigmoid, gates[i]));
   const Estimate share{1.0 * plan_[op.out].width / plan_[op.in].width};
   Row out;
   for (const Sum& sum : sums) out.push_back(sum.total() * share);

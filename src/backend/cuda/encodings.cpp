@@ -14,6 +14,7 @@ Encoding queries_for(const Plan& plan, const CacheView& keys) {
 Encoding computed_by(const Plan& plan, const Op& op) {
   return std::visit(Overloaded{[](const GatedLinear&) { return Encoding::ProductOperand; },
                                [](const Attention&) { return Encoding::ProductOperand; },
+                               [](const StoreBlockKeys&) { return Encoding::F16Queries; },
                                [&](const RopeAndStore& rope) { return queries_for(plan, rope.keys); },
                                [&](const RopeAndStoreLatent& rope) { return queries_for(plan, rope.keys); },
                                [](const auto&) { return Encoding::Floats; }},
@@ -29,6 +30,7 @@ Encoding also_read_by(const Plan& plan, const Op& op) {
                                [](const Combine&) { return Encoding::ProductOperand; },
                                [](const Hadamard&) { return Encoding::ProductOperand; },
                                [](const SelectRows&) { return Encoding::ProductOperand; },
+                               [](const SelectBlocks&) { return Encoding::F16Queries; },
                                [&](const Attention& attention) { return queries_for(plan, attention.keys); },
                                [](const auto&) { return Encoding::Floats; }},
                     op);

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "backend/common/assessing.h"
+#include "backend/cuda/lower_streams.h"
 #include "plan/properties.h"
 
 namespace sluice::cuda {
@@ -15,7 +16,8 @@ Layout::Layout(const Gpu& gpu, const BackendOptions& options, const Plan& plan, 
       mailbox(plan, limits, arenas_.workspace),
       media(plan, limits, arenas_.workspace),
       offloaded(arenas_.weights, arenas_.offloaded),
-      traffic(plan, limits.offload, offloaded, cpu, arenas_.workspace) {
+      traffic(plan, limits.offload, offloaded, cpu, arenas_.workspace),
+      ngrams(plan, limits, cache, arenas_.workspace) {
   Lowering lowering{plan,
                     limits,
                     options,
@@ -26,6 +28,7 @@ Layout::Layout(const Gpu& gpu, const BackendOptions& options, const Plan& plan, 
                     arenas_.workspace,
                     offloaded,
                     traffic,
+                    ngrams,
                     {arenas_.weights, offloaded, gpu},
                     {plan, limits, arenas_.workspace}};
   lower_plan(plan, "CUDA", arenas_.weights.counting(), stages, assessment, [&] {
@@ -63,6 +66,12 @@ void Layout::lower_next(Lowering& lowering) {
   const int patches = lowering.plan.patches_of(index);
   lowering.activations.set_patches(patches);
   lowering.weights.place_in(residence_of(lowering.plan, offload, index));
+
+  if (lowering.options.enabled(Feature::Fusion)) {
+    const auto place = [&](int op) { lowering.weights.place_in(residence_of(lowering.plan, offload, op)); };
+    for (Stage& stage : lower_connection(lowering, place)) stages.push_back(std::move(stage));
+    if (std::ssize(stages) > index) return;
+  }
 
   std::vector<const Linear*> together;
   for (const Op& op : rest.first(lowering.options.enabled(Feature::Fusion) ? linears_in_one_product(rest) : 0)) {

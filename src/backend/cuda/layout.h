@@ -28,6 +28,7 @@ class Layout {
   MediaPort media;
   Offloaded offloaded;
   ExpertTraffic traffic;
+  NgramTables ngrams;
   std::vector<Stage> stages;
   Assessment assessment;
   // A prompt step of this many tokens reads so much of the offloaded matrices that copying them whole is faster.

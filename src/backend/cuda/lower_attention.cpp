@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "backend/cuda/lowering.h"
+#include "backend/cuda/lower_sparse.h"
 #include "backend/cuda/ops/convert.h"
 #include "backend/cuda/ops/rope_and_store.h"
 #include "base/error.h"
@@ -131,7 +131,8 @@ Stage lower(Lowering& lowering, const Attention& op) {
   require(op.scale > 0, "an attention scale of {} is not positive", op.scale);
 
   const bool whole_runs = op.visibility == Visibility::Run && !lowering.plan.text().ops.contains(lowering.op);
-  const bool splits = lowering.options.enabled(Feature::FlashDecode) && !whole_runs;
+  const bool splits = lowering.options.enabled(Feature::FlashDecode) && !whole_runs && !op.blocks;
+  const BlockChoice choice = op.blocks ? block_choice(lowering, op) : BlockChoice{};
   const DecodeWorkspace workspace = splits ? decode_workspace(lowering, op.heads, out.extent) : DecodeWorkspace{};
   const AttentionArgs fixed{.heads = op.heads,
                             .cache = layer.cache,
@@ -153,9 +154,13 @@ Stage lower(Lowering& lowering, const Attention& op) {
     args.queries = queries.operand(batch);
     if (media != nullptr) args.bidirectional_runs = media->bidirectional_runs();
     args.out = out.operand_with_cleared_padding(batch);
+    if (choice.count > 0)
+      return (out.is_prefill(batch) ? sparse_prompt_attention : sparse_decode_attention)(batch.queue, args, choice);
     if (splits && !out.is_prefill(batch)) return decode_attention(batch.queue, args, workspace);
     prompt_attention(batch.queue, args);
   };
+  if (op.blocks)
+    return result.deliver({{flash + ", sparse mma", fmt::format("{}sparse mma {}", before, layer.formats)}, launch});
   return result.deliver({{out.extent == ValueInfo::Rows::Tokens ? flash : few, few}, launch});
 }
 

@@ -11,6 +11,7 @@
 #include "backend/cuda/expert_traffic.h"
 #include "backend/cuda/mailbox.h"
 #include "backend/cuda/media_port.h"
+#include "backend/cuda/ngram_tables.h"
 #include "backend/cuda/ops/attention.h"
 #include "backend/cuda/paged_cache.h"
 #include "backend/cuda/settings.h"
@@ -36,6 +37,7 @@ struct Lowering {
   Arena& workspace;
   Offloaded& offloaded;
   ExpertTraffic& traffic;
+  const NgramTables& ngrams;
   WeightStore weights;
   Activations activations;
   std::map<std::array<int, 4>, DecodeWorkspace> decode_workspaces;  // by the shape of the heads, and the rows

@@ -97,6 +97,7 @@ class CudaProgram final : public HostHalf {
     card_.select();
     const BatchShape shape = layout_.mailbox.post(step);
     layout_.media.post(step, stream_.get());
+    layout_.ngrams.expect_step();
     if (shape.role == Role::Generated && step.step->pass == Pass::Kind::Text) {
       layout_.traffic.before_step(stream_.get());
       if (cpu_) cpu_->expect_step();
@@ -114,6 +115,7 @@ class CudaProgram final : public HostHalf {
   Delivery wait(int place) override {
     card_.select();  // so that a failure names it
     check(cudaEventSynchronize(finished_[place].get()), "running a step");
+    layout_.ngrams.finish_step();
     if (cpu_) cpu_->check_answers();
     return layout_.mailbox.delivery(place);
   }
@@ -129,6 +131,7 @@ class CudaProgram final : public HostHalf {
     const Queue queue{stream_.get(), card_.gpu};
     Batch batch = layout_.mailbox.begin(queue, shape);
     if (shape.rows == 0) return;
+    layout_.ngrams.ask(batch, ops);
     const bool encodes =
         shape.role == Role::Prompt && ops.begin >= plan().text().ops.end && plan().patches_of(ops.begin) > 0;
     if (shape.role == Role::Prompt && (encodes || shape.rows >= layout_.rows_that_stream) && host_memory_) {

@@ -27,8 +27,9 @@ Layout::Layout(const Tuning& tuning, const Plan& plan, const Limits& limits, Are
                Uploader* uploader)
     : weights(tuning.textures ? arenas.textures : arenas.weights, arenas.weights, uploader),
       cache(plan, limits, arenas.cache, weights),
-      mailbox(plan, limits, arenas.workspace, arenas.host, uploader) {
-  Lowering lowering{plan, limits, tuning, cache, mailbox, arenas.workspace, weights, pipelines};
+      mailbox(plan, limits, arenas.workspace, arenas.host, uploader),
+      ngrams(arenas.host) {
+  Lowering lowering{plan, limits, tuning, cache, mailbox, arenas.workspace, weights, ngrams, pipelines};
   require(lowering.most_rows(Extent::Tokens) <= kMaxGroups, "a step has at most {} tokens; lower -ub", kMaxGroups);
   require(most_patches(plan, limits) <= kMaxGroups, "an image has at most {} patches; lower --image-max-tokens",
           kMaxGroups);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/vulkan/lowering.h"
+#include "backend/vulkan/ngram_tables.h"
 
 namespace sluice::vulkan {
 
@@ -24,6 +25,7 @@ struct Layout {
   WeightStore weights;
   PagedCache cache;
   Mailbox mailbox;
+  NgramTables ngrams;
   PerScratch<Address> scratch{};
   const Pipeline* begin_step = nullptr;
   std::vector<Stage> stages;

@@ -77,6 +77,7 @@ void record_runs(const Batch& batch, const Attender& attender, AttentionArgument
 }  // namespace
 
 Stage lower(Lowering& lowering, const Attention& op) {
+  if (op.blocks) return lower_sparse(lowering, op);
   const Tuning& tuning = lowering.tuning;
   const DeviceValue queries = lowering[op.queries];
   const int group = op.heads.queries / op.heads.kv;

@@ -21,18 +21,6 @@ struct RopeArguments {
   float magnitude, query_gain;
 };
 
-// Whole turns fall away in the shader's integer product, so the angle is as exact at any position.
-std::vector<uint64_t> turns_of(const Rope& rope) {
-  std::vector<uint64_t> turns;
-  for (const float frequency : rope.frequencies) {
-    const double turn = frequency / (2 * std::numbers::pi);
-    turns.push_back(2 * static_cast<uint64_t>(std::ldexp(turn - std::floor(turn), 63)));
-  }
-  for (const Rope::Axis axis : rope.axes) turns.push_back(static_cast<uint64_t>(axis));
-  turns.resize(2 * rope.frequencies.size());
-  return turns;
-}
-
 // For queries, keys and values.
 std::vector<float> norms_of(int size, const std::array<const Norm*, 3>& norms) {
   std::vector<float> table;
@@ -79,6 +67,18 @@ void record_rope(const Batch& batch, const Pipeline* pipeline, RopeArguments arg
 }
 
 }  // namespace
+
+// Whole turns fall away in the shader's integer product, so the angle is as exact at any position.
+std::vector<uint64_t> turns_of(const Rope& rope) {
+  std::vector<uint64_t> turns;
+  for (const float frequency : rope.frequencies) {
+    const double turn = frequency / (2 * std::numbers::pi);
+    turns.push_back(2 * static_cast<uint64_t>(std::ldexp(turn - std::floor(turn), 63)));
+  }
+  for (const Rope::Axis axis : rope.axes) turns.push_back(static_cast<uint64_t>(axis));
+  turns.resize(2 * rope.frequencies.size());
+  return turns;
+}
 
 Stage lower(Lowering& lowering, const RopeAndStore& op) {
   const auto pointer = [](const std::optional<Norm>& norm) { return norm ? &*norm : nullptr; };

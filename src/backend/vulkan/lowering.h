@@ -45,6 +45,8 @@ struct Stage {
   std::function<void(const Batch&)> record;
 };
 
+class NgramTables;
+
 struct Lowering {
   const Plan& plan;
   const Limits& limits;
@@ -53,6 +55,7 @@ struct Lowering {
   const Mailbox& mailbox;
   Arena& workspace;
   WeightStore& weights;
+  NgramTables& ngrams;
   Pipelines* pipelines;  // null while assessing
   std::vector<Address> buffers;
   PerScratch<int64_t> scratch_bytes{};
@@ -107,6 +110,9 @@ struct CopyArguments {
   int columns, source_pitch, target_pitch;
 };
 
+// Each frequency as a 64-bit fraction of a turn, and then each one's axis.
+std::vector<uint64_t> turns_of(const Rope& rope);
+
 Stage lower(Lowering& lowering, const Embed& op);
 Stage lower(Lowering& lowering, const Linear& op);
 Stage lower(Lowering& lowering, const GatedLinear& op);
@@ -117,6 +123,7 @@ Stage lower(Lowering& lowering, const Experts& op);
 Stage lower(Lowering& lowering, const RopeAndStore& op);
 Stage lower(Lowering& lowering, const RopeAndStoreLatent& op);
 Stage lower(Lowering& lowering, const Attention& op);
+Stage lower_sparse(Lowering& lowering, const Attention& op);
 Stage lower(Lowering& lowering, const ShortConvolution& op);
 Stage lower(Lowering& lowering, const GatedDelta& op);
 Stage lower(Lowering& lowering, const SelectiveScan& op);

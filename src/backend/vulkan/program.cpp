@@ -75,6 +75,7 @@ class VulkanProgram final : public HostHalf {
   void launch(const FlatStep& step) override {
     const StepShape shape = StepShape::of(step);
     layout_->mailbox.post(step);
+    if (layout_->ngrams.has_any(step.ops)) read_ngram_rows(step, shape);
     const bool is_block = shape.pass == Pass::Kind::Draft && plan().blocks;
     if (step.step->role == Role::Generated && tuning_.replays && !is_block) {
       for (VkCommandBuffer commands : recording(step.ops, shape, step.place)) stream_.submit(commands);
@@ -85,6 +86,19 @@ class VulkanProgram final : public HostHalf {
       });
     }
     finished_[step.place] = stream_.last();
+  }
+
+  // Fetching the step's description twice changes nothing.
+  void read_ngram_rows(const FlatStep& step, const StepShape& shape) {
+    Recorder recorder(stream_, gpu_.pipelines.layout(), tuning_.most_work, [&](VkCommandBuffer commands) {
+      stream_.submit(commands);
+      stream_.retire(commands);
+    });
+    layout_->ngrams.ask(recorder, layout_->mailbox.begin(recorder, layout_->begin_step, shape, step.place), step.ops,
+                        shape.tokens);
+    recorder.finish();
+    stream_.wait(stream_.last());
+    layout_->ngrams.answer(step.ops, shape.tokens);
   }
 
   Delivery wait(int place) override {

@@ -44,6 +44,7 @@ Connection connect(PlanBuilder& plan, const Weights& weights, const std::string&
                    Writes writes) {
   const Weight up = weights.matrix(name + "_up");
   weights.model().expect("hyper_connection.low_rank", up.columns, up.name);
+  weights.model().expect("hyper_connection.count", up.rows / weights.model().width(), up.name);
   const auto divided = [streams](Projection projection) {
     projection.weight.scale /= static_cast<float>(streams);
     return projection;
@@ -305,9 +306,11 @@ FolderLayout folder() {
                                                  {"indexer_head_dim", "attention.indexer.key_length"},
                                                  {"indexer_budget", "attention.indexer.top_k"},
                                                  {"indexer_compress_ratio", "attention.compress_ratios"}});
-  layout.defaults.insert(
-      layout.defaults.end(),
-      {{"hc_count", 4}, {"indexer_head_dim", 256}, {"indexer_budget", 2048}, {"indexer_compress_ratio", 4}});
+  layout.defaults = {{"head_dim", 256},
+                     {"hc_count", 4},
+                     {"indexer_head_dim", 256},
+                     {"indexer_budget", 2048},
+                     {"indexer_compress_ratio", 4}};
   return layout;
 }
 

@@ -1,0 +1,37 @@
+#pragma once
+
+// The device's part of an NgramEmbed op: it tells the host each token's n-gram, and takes the rows that the host reads.
+
+#include "backend/common/ngram_table.h"
+#include "backend/cuda/device/runtime.h"
+#include "backend/cuda/ops/kv.h"
+
+namespace sluice::cuda {
+
+// In pinned memory, but for the count of questions.
+struct NgramExchange {
+  struct Flags {
+    alignas(64) uint32_t asked = 0;
+    int32_t rows = 0;
+    alignas(64) uint32_t answered = 0;
+  };
+  Flags* flags = nullptr;
+  Ngram* ngrams = nullptr;
+  float* rows = nullptr;
+  uint32_t* questions = nullptr;
+};
+
+struct NgramArgs {
+  NgramExchange exchange;
+  Sequences sequences;
+  const Token* tokens = nullptr;
+  int rows = 0;
+  int order = 0;
+  HeadCache history;
+  int width = 0;
+  float* out = nullptr;
+};
+void ask_for_ngram_rows(const Queue& queue, const NgramArgs& args);
+void take_ngram_rows(const Queue& queue, const NgramArgs& args);
+
+}  // namespace sluice::cuda
