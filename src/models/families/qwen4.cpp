@@ -232,7 +232,9 @@ Value with_prediction_head(PlanBuilder& plan, Reader& model, const Layer& head, 
   const Value drafted =
       plan.select_rows(block(plan, head, head_input(plan, model, head, plan.feed(port), streams), shared, cache));
   plan.emit(drafted, port);
-  return logits_of(plan, model, head, "nextn.hc_head", drafted, streams);
+  const Value logits = logits_of(plan, model, head, "nextn.hc_head", drafted, streams);
+  plan.allow_shortlists(logits);
+  return logits;
 }
 
 // GGUF has no key for it, and the published model's is the sigmoid.

@@ -193,6 +193,7 @@ void route(const Queue& queue, const RouteArgs& args) {
   launch(queue,
          args.experts <= 128   ? route_kernel<4>
          : args.experts <= 256 ? route_kernel<8>
+         : args.experts <= 512 ? route_kernel<16>
                                : route_kernel<kMaxExperts / 32>,
          {.blocks = dim3(args.tokens), .threads = 32, .shared_bytes = (2 * args.experts + args.groups + args.used) * 4},
          args);
