@@ -73,7 +73,8 @@ ExpertLayer::ExpertLayer(Lowering& lowering, const Experts& op)
                 can_fuse_gate(lowering, op.in, op.gate.matrices.front(), op.up.matrices.front(), op.gating);
   if (fuses_gate_) {
     gated_ = lowering.weights.interleaved(op.gate.matrices, op.up.matrices);
-    hidden_scale_ = scale_for_f16(lowering.weights.gated_bound(gated_, experts_, op.in.norm->weight));
+    hidden_scale_ =
+        scale_for_f16(lowering.weights.gated_bound(gated_, experts_, bounding_weights(lowering.plan, op.in)));
   } else if (has_gate_) {
     gated_ = lowering.weights.of_experts({op.gate.matrices, op.up.matrices});
   } else {

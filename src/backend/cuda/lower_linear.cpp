@@ -87,7 +87,7 @@ Stage lower(Lowering& lowering, const GatedLinear& op) {
   DeviceValue& out = result.operand();
   if (can_fuse_gate(lowering, op.in, op.gate, op.up, op.gating)) {
     const Matrix matrix = lowering.weights.interleaved({&op.gate, 1}, {&op.up, 1});
-    out.scale = scale_for_f16(lowering.weights.gated_bound(matrix, 1, op.in.norm->weight));
+    out.scale = scale_for_f16(lowering.weights.gated_bound(matrix, 1, bounding_weights(lowering.plan, op.in)));
     const auto launch = [=](const Batch& batch) {
       in.multiply(batch, kernel, matrix,
                   {.gated = out.operand(batch), .gated_scale = out.scale, .gate_activation = gating.activation});

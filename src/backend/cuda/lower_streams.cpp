@@ -43,6 +43,12 @@ bool only_does(const Plan& plan, const Combine& op, bool norm, Activation activa
          !op.gate && !op.residual && op.scale == 1 && op.softcap == 0;
 }
 
+// With an RMS norm of each stream.
+bool only_normalises(const Plan& plan, const Combine& op, const StreamShape& shape) {
+  return only_does(plan, op, true, Activation::Identity) && op.norm->kind == Norm::Kind::Rms && op.norm->bias.empty() &&
+         op.norm->groups == shape.streams && op.norm->group_size() == shape.width;
+}
+
 bool only_multiplies(const Linear& op, Value in) {
   return op.in.value == in && !op.in.norm && !op.residual && op.parts.size() == 1 && op.parts.front().bias.empty();
 }
@@ -72,16 +78,14 @@ std::optional<Connection> find_connection(const Plan& plan, int first) {
   const StreamShape shape = shape_of(plan, ops.mix->in, ops.mix->out);
   const bool is_wired =
       (ops.spread == nullptr || (ops.spread->out == ops.norm->in && plan[ops.spread->in].width == shape.width)) &&
-      only_does(plan, *ops.norm, true, Activation::Identity) && only_multiplies(*ops.down, normed) &&
+      only_normalises(plan, *ops.norm, shape) && only_multiplies(*ops.down, normed) &&
       (ops.writes == nullptr ||
        (only_multiplies(*ops.writes, normed) && plan[ops.writes->out].width == shape.streams)) &&
       ops.silu->in == ops.down->out && only_does(plan, *ops.silu, false, Activation::Silu) &&
       only_multiplies(*ops.up, ops.silu->out) && ops.mix->in == normed && ops.mix->gates == ops.up->out;
   if (!is_wired) return std::nullopt;
-  const Norm& norm = *ops.norm->norm;
-  const bool fits = norm.kind == Norm::Kind::Rms && norm.bias.empty() && norm.groups == shape.streams &&
-                    norm.group_size() == shape.width && shape.width % 8 == 0 &&
-                    shape.width <= StreamNormArgs::kMaxWidth && plan[normed].width % kSlabColumns == 0;
+  const bool fits =
+      shape.width % 8 == 0 && shape.width <= StreamNormArgs::kMaxWidth && plan[normed].width % kSlabColumns == 0;
   return fits && !is_read_later(plan, ops) ? std::optional(ops) : std::nullopt;
 }
 
@@ -123,7 +127,27 @@ Stage lower_product(Lowering& lowering, const std::vector<const Linear*>& ops, M
   return {kernel.names(""), [=](const Batch& batch) { in.multiply(batch, kernel, matrix, epilogue); }};
 }
 
+template <class Kind>
+const Kind* writer_of(const Plan& plan, Value value) {
+  for (const Op& each : plan.ops) {
+    if (const auto* op = std::get_if<Kind>(&each); op != nullptr && op->out == value) return op;
+  }
+  return nullptr;
+}
+
 }  // namespace
+
+// A mix of normalised streams is no larger than their mean, had each column the largest of its weights.
+std::vector<float> bounding_weights(const Plan& plan, const Input& input) {
+  if (input.norm) return input.norm->weight;
+  const auto* mix = writer_of<MixStreams>(plan, input.value);
+  const auto* normed = mix != nullptr ? writer_of<Combine>(plan, mix->in) : nullptr;
+  if (normed == nullptr || !only_normalises(plan, *normed, shape_of(plan, mix->in, mix->out))) return {};
+  std::vector<float> largest(plan[mix->out].width);
+  for (size_t at = 0; at < normed->norm->weight.size(); ++at)
+    largest[at % largest.size()] = std::max(largest[at % largest.size()], std::abs(normed->norm->weight[at]));
+  return largest;
+}
 
 Stage lower(Lowering& lowering, const MixStreams& op) {
   const DeviceValue in = lowering.activations[op.in];

@@ -116,8 +116,8 @@ bool same_input(const Input& a, const Input& b) {
 }
 
 bool can_fuse_gate(const Lowering& lowering, const Input& input, const Weight& gate, const Weight& up, Gating gating) {
-  return lowering.options.enabled(Feature::Fusion) && input.norm && gate.format == up.format && gate.scale == 1 &&
-         up.scale == 1 && !gating.clamped &&
+  return lowering.options.enabled(Feature::Fusion) && !bounding_weights(lowering.plan, input).empty() &&
+         gate.format == up.format && gate.scale == 1 && up.scale == 1 && !gating.clamped &&
          (gating.activation == Activation::Silu || gating.activation == Activation::Gelu);
 }
 

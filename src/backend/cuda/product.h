@@ -68,6 +68,9 @@ class ProductInput {
 
 bool same_input(const Input& a, const Input& b);
 
+// Weights w such that the input is w times a row whose root mean square is at most 1. Empty if nothing bounds it.
+std::vector<float> bounding_weights(const Plan& plan, const Input& input);
+
 // Whether the gate can be the product's epilogue, which needs interleaved weights and a bound on its result.
 bool can_fuse_gate(const Lowering& lowering, const Input& input, const Weight& gate, const Weight& up, Gating gating);
 
