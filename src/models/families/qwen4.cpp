@@ -28,6 +28,7 @@ struct Shared {
 
 Value norm_streams(PlanBuilder& plan, const Weights& weights, std::string_view name, Value x, int streams) {
   Norm norm = weights.norm(name);
+  weights.model().expect("hyper_connection.count", std::ssize(norm.weight) / weights.model().width(), name);
   norm.groups = streams;
   return plan.norm(x, std::move(norm)).value;
 }
@@ -44,7 +45,6 @@ Connection connect(PlanBuilder& plan, const Weights& weights, const std::string&
                    Writes writes) {
   const Weight up = weights.matrix(name + "_up");
   weights.model().expect("hyper_connection.low_rank", up.columns, up.name);
-  weights.model().expect("hyper_connection.count", up.rows / weights.model().width(), up.name);
   const auto divided = [streams](Projection projection) {
     projection.weight.scale /= static_cast<float>(streams);
     return projection;
