@@ -17,6 +17,8 @@ int Plan::layer_of(int op) const {
 }
 
 int Plan::patches_of(int op) const {
+  const Pass* pass = find(Pass::Kind::Image);
+  if (pass == nullptr || !pass->ops.contains(op)) return 0;
   const OpProperties flow = properties(ops[op]);
   return (*this)[flow.result.value ? *flow.result.value : flow.reads.front()].patches;
 }

@@ -138,7 +138,7 @@ TEST_P(Images, KeepTheirBitsThroughBatchesChunksPausesAndDrafts) {
   std::vector<Update> expected;
   const auto plain = start({.context = kContext, .prompt_rows = kContext}, {.launch_ahead = false});
   for (int index = 0; index < 10; ++index) {
-    Request request = index % 3 == 2 ? requests[index - 2] : asking(dice.below(40), 60 + dice.below(60));
+    Request request = index % 3 == 2 ? requests[index - 2] : asking(dice.below(40), 100 + dice.below(100));
     for (int more = 1 + dice.below(2); more > 0 && request.prompt.size() < 200; --more)
       show(request, 1 + dice.below(10), 1 + dice.below(10), dice.below(3), dice.below(4));
     requests.push_back(request);
