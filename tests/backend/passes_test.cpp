@@ -50,44 +50,7 @@ TEST_P(Ops, TakesAcceptedDraftsIntoAStateWithTheSameBits) {
   const Value mixed = builder.gated_delta(qkv, input(builder, random, 4, 2), {1, 2, 32, 64}, {-0.01F, -0.1F});
   const Plan plan = show(builder, builder.selective_scan(mixed, input(builder, random, 2, 2), {2, 32, 1, 32},
                                                          {-0.01F, -1}, random.values(2)));
-  Texts texts(2, std::vector<Token>(120));
-  std::mt19937 dice(1);
-  for (auto& text : texts) std::ranges::generate(text, [&] { return dice() % kVocabulary; });
-  Driver plain = drive(plan, texts);
-  std::vector<Logits> expected;
-  for (int position = 0; position < 120; ++position)
-    std::ranges::move(plain.run(Role::Generated, {{0}, {1}}), std::back_inserter(expected));
-
-  Driver driver = drive(plan, texts);
-  std::array<int, 2> positions{};
-  std::array<int, 2> accepted{};
-  std::vector<Logits> got;
-  while (std::ranges::max(positions) < 95) {
-    Step step{.role = Role::Generated};
-    std::array<std::vector<Token>, 2> tokens;
-    int rows = 0;
-    for (int sequence = 0; sequence < 2; ++sequence) {
-      const int drafted = dice() % 4 == 0 ? 0 : static_cast<int>(dice() % 21);
-      const int right = static_cast<int>(dice() % (drafted + 1));
-      const int position = positions[sequence];
-      tokens[sequence].assign(&texts[sequence][position], &texts[sequence][position + 1 + right]);
-      tokens[sequence].resize(1 + drafted, 0);
-      driver.seek(sequence, position);
-      auto& run = step.runs.emplace_back(driver.next_run(sequence, tokens[sequence]));
-      run.drafted = drafted;
-      run.accepted = std::exchange(accepted[sequence], right);
-      for (int row = 0; row <= right; ++row) {
-        step.outputs.push_back({.row = rows + row, .keep_logits = true});
-        got.push_back({sequence, position + row});
-      }
-      rows += 1 + drafted;
-      positions[sequence] += 1 + right;
-    }
-    driver.program().submit(step);
-    auto row = got.end() - std::ssize(step.outputs);
-    for (const OutputResult& result : driver.program().collect()) row++->values = logits_of(result);
-  }
-  EXPECT_TRUE(same_bits(got, expected));
+  check_drafts(drive(plan, draft_texts()), drive(plan, draft_texts()));
 }
 
 TEST_P(Ops, TurnsByAPositionOtherThanTheCaches) {

@@ -19,4 +19,8 @@ Texts two_texts(reference::RandomWeights& random, int length = 70);
 // A prompt of `length` and generated tokens after it, beside a second sequence; then the same in other steps.
 void check_texts(Driver&& driver, int length = 70, int chunk = 29);
 
+Texts draft_texts();
+// Feeds draft_texts() to one driver token by token, and to the other with drafts of which some are wrong.
+void check_drafts(Driver&& plain, Driver&& driver);
+
 }  // namespace sluice::test

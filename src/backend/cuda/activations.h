@@ -44,6 +44,7 @@ enum class Scratch {
   ExpertHidden,
   ExpertOutputs,
   ExpertTables,
+  Fused,
   Int8Operand,
   DeltaChunks
 };

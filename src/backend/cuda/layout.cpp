@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "backend/common/assessing.h"
+#include "backend/cuda/fusion.h"
 #include "backend/cuda/lower_streams.h"
 #include "plan/properties.h"
 
@@ -35,6 +36,8 @@ Layout::Layout(const Gpu& gpu, const BackendOptions& options, const Plan& plan, 
     lower_next(lowering);
     if (plan.patches_of(lowering.op) == 0) first_image_turn = offloaded.turns();
   });
+  if (options.enabled(Feature::Fusion)) fuse_generated_steps(lowering, stages);
+  std::ranges::transform(stages, assessment.kernels.begin(), &Stage::kernels);
   offloaded.reserve_staging(arenas_.workspace);
   assessment.memory = {arenas_.weights.used(), arenas_.cache.used(), arenas_.workspace.used(),
                        arenas_.offloaded.used()};

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "backend/cuda/fusion.h"
 #include "backend/cuda/lower_sparse.h"
 #include "backend/cuda/ops/convert.h"
 #include "backend/cuda/ops/rope_and_store.h"
@@ -146,7 +147,7 @@ Stage lower(Lowering& lowering, const Attention& op) {
   const std::string flash = fmt::format("{}paged flash {} {}", before, lowering.instruction(), layer.formats);
   const std::string few = splits ? fmt::format("{}paged split-key mma {}", before, layer.formats) : flash;
   const MediaPort* media = op.visibility == Visibility::Image ? &lowering.media : nullptr;
-  const auto launch = [=, pool = layer.pool](const Batch& batch) {
+  const GatedAttention launch = [=, pool = layer.pool](const Batch& batch, const float* gates) {
     if (!given.is_operand)
       floats_to_operand(batch.queue, {queries.view(batch), fixed.cache.element, given.floats(), given.rows(batch)});
     AttentionArgs args = fixed;
@@ -156,12 +157,14 @@ Stage lower(Lowering& lowering, const Attention& op) {
     args.out = out.operand_with_cleared_padding(batch);
     if (choice.count > 0)
       return (out.is_prefill(batch) ? sparse_prompt_attention : sparse_decode_attention)(batch.queue, args, choice);
-    if (splits && !out.is_prefill(batch)) return decode_attention(batch.queue, args, workspace);
+    if (splits && !out.is_prefill(batch)) return decode_attention(batch.queue, args, workspace, gates);
     prompt_attention(batch.queue, args);
   };
+  const auto ungated = [launch](const Batch& batch) { launch(batch, nullptr); };
   if (op.blocks)
-    return result.deliver({{flash + ", sparse mma", fmt::format("{}sparse mma {}", before, layer.formats)}, launch});
-  return result.deliver({{out.extent == ValueInfo::Rows::Tokens ? flash : few, few}, launch});
+    return result.deliver({{flash + ", sparse mma", fmt::format("{}sparse mma {}", before, layer.formats)}, ungated});
+  return result.deliver(
+      {{out.extent == ValueInfo::Rows::Tokens ? flash : few, few}, ungated, splits ? std::any(launch) : std::any()});
 }
 
 }  // namespace sluice::cuda

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <numeric>
 
 #include "backend/cuda/ops/head_linear.h"
 #include "backend/cuda/product.h"
@@ -31,26 +30,24 @@ Stage lower(Lowering& lowering, const HeadLinear& op) {
     fixed.block_tokens = arena.take<int32_t>(lines);
   });
 
-  std::vector<float> heads(fixed.heads);
-  std::iota(heads.begin(), heads.end(), 0.0F);
-  // With a block for each head, the weights can start on their way before the inputs are there.
-  const ExpertBlocks one_block_each{.experts = lowering.weights.floats(heads), .settled = true};
-
   const ProductKernel kernel = choose_product(lowering, {in.extent, {&op.matrices.front(), 1}});
+  const bool in_one_kernel =
+      lowering.options.enabled(Feature::Fusion) && matrix.offloaded < 0 && fixed.columns <= kMostHeadGemvColumns;
   return {kernel.names(" by head"), [=](const Batch& batch) {
             HeadLines args = fixed;
             args.in = in.view(batch);
             args.tokens = in.rows(batch);
+            if (in_one_kernel && !in.is_prefill(batch)) return head_gemv(batch.queue, matrix, args);
             args.inputs.block_shift = out.operand(batch).block_shift;
+            if (!in.is_prefill(batch))
+              args.inputs.block_shift = std::min(args.inputs.block_shift, kMostExpertBlockShift);
             args.lines_per_head = round_up(args.tokens, args.inputs.block_rows());
             split_heads(batch.queue, args);
             const ProductArgs product{matrix,
                                       args.inputs,
                                       args.heads * args.lines_per_head,
                                       {.token_scales = args.scales, .out = products, .width = args.rows},
-                                      args.lines_per_head == args.inputs.block_rows() && !in.is_prefill(batch)
-                                          ? one_block_each
-                                          : ExpertBlocks{args.block_heads, args.block_tokens}};
+                                      {args.block_heads, args.block_tokens}};
             kernel.launch(batch, product);
             join_heads(batch.queue, args);
           }};

@@ -1,4 +1,4 @@
-#include "backend/cuda/product.h"
+#include "backend/cuda/fusion.h"
 #include "base/error.h"
 
 namespace sluice::cuda {
@@ -71,9 +71,11 @@ Stage lower(Lowering& lowering, std::span<const Linear* const> ops) {
     }
   }
   const ProductKernel kernel = choose_product(lowering, {in.operand().extent, weights, first.in.norm.has_value()});
-  return {kernel.names(first.residual ? " + residual" : ""), [=](const Batch& batch) {
-            in.multiply(batch, kernel, has_gaps ? without_rows(matrix, batch.shape.gap) : matrix, epilogue);
-          }};
+  const auto launch = [=](const Batch& batch) {
+    in.multiply(batch, kernel, has_gaps ? without_rows(matrix, batch.shape.gap) : matrix, epilogue);
+  };
+  return {kernel.names(first.residual ? " + residual" : ""), launch,
+          has_gaps ? std::any() : DenseProduct{in, kernel, matrix, epilogue}};
 }
 
 Stage lower(Lowering& lowering, const Linear& op) { return lower(lowering, std::array{&op}); }
@@ -92,7 +94,8 @@ Stage lower(Lowering& lowering, const GatedLinear& op) {
       in.multiply(batch, kernel, matrix,
                   {.gated = out.operand(batch), .gated_scale = out.scale, .gate_activation = gating.activation});
     };
-    return result.deliver({kernel.names(" + gate"), launch});
+    const Epilogue gate{.gated_scale = out.scale, .gate_activation = gating.activation};
+    return result.deliver({kernel.names(" + gate"), launch, DenseProduct{in, kernel, matrix, gate}});
   }
   const Matrix matrix = lowering.weights.stacked(weights);
   const int64_t rows = lowering.activations.capacity(out.extent);

@@ -1,4 +1,4 @@
-#include "backend/cuda/lowering.h"
+#include "backend/cuda/fusion.h"
 #include "backend/cuda/ops/recurrent.h"
 #include "base/error.h"
 
@@ -10,13 +10,14 @@ template <class Args>
 Stage stateful(const Lowering& lowering, int slot, KernelChoice kernels, Args fixed, auto run) {
   const HeadCache& pages = lowering.cache[{.slot = slot}];
   fixed.states = {.data = reinterpret_cast<float*>(pages.data), .floats_per_page = pages.outer_stride / 4};
-  return {std::move(kernels), [=, pool = lowering.plan.slots.at(slot).pool](const Batch& batch) {
-            Args args = fixed;
-            args.states.sequences = batch.of(ValueInfo::Rows::Tokens, pool);
-            args.states.run_rows = batch.run_rows;
-            args.states.journals = batch.journals;
-            run(batch, args);
-          }};
+  const StatefulArgs<Args> args_of = [=, pool = lowering.plan.slots.at(slot).pool](const Batch& batch) {
+    Args args = fixed;
+    args.states.sequences = batch.of(ValueInfo::Rows::Tokens, pool);
+    args.states.run_rows = batch.run_rows;
+    args.states.journals = batch.journals;
+    return args;
+  };
+  return {std::move(kernels), [=](const Batch& batch) { run(batch, args_of(batch)); }, args_of};
 }
 
 float* journal(Lowering& lowering, int width) {

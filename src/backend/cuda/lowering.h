@@ -2,6 +2,7 @@
 
 // Turns each op into the launches that run it. Choosing the kernels is also the check that the op can run.
 
+#include <any>
 #include <functional>
 #include <map>
 #include <string>
@@ -23,6 +24,7 @@ namespace sluice::cuda {
 struct Stage {
   KernelChoice kernels;
   std::function<void(const Batch&)> launch;
+  std::any parts;  // what a fusion needs of it, as fusion.h lists
 };
 
 // What the ops of one program draw on.

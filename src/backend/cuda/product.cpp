@@ -90,14 +90,29 @@ ProductInput::ProductInput(Lowering& lowering, const Input& input)
   source_.epsilon = input.norm->epsilon;
 }
 
+ProductInput ProductInput::reading(const DeviceValue& operand) const {
+  ProductInput input = *this;
+  input.operand_ = operand;
+  input.is_prepared_here_ = false;
+  return input;
+}
+
+ProductInput ProductInput::made_from(const NormSource& source) const {
+  ProductInput input = *this;
+  input.source_ = source;
+  return input;
+}
+
 bool ProductInput::normalizes_in_product(const Batch& batch) const {
   return fuses_ && is_prepared_here_ && !operand_.is_prefill(batch) &&
          gemv_can_normalize(operand_.rows(batch), operand_.width);
 }
 
 void ProductInput::prepare(const Batch& batch) const {
-  if (is_prepared_here_ && !is_ready_)
-    norm(batch.queue, {source_, operand_.operand(batch), operand_.rows(batch), operand_.token_scales});
+  if (!is_prepared_here_ || is_ready_) return;
+  const NormArgs args{source_, operand_.operand(batch), operand_.rows(batch), operand_.token_scales};
+  if (!operand_.is_prefill(batch) && NormSource::can_be_held(source_.width)) return decode_norm(batch.queue, args);
+  norm(batch.queue, args);
 }
 
 void ProductInput::multiply(const Batch& batch, const ProductKernel& kernel, const Matrix& matrix,

@@ -48,6 +48,10 @@ class ProductInput {
 
   const DeviceValue& operand() const { return operand_; }
 
+  // The same product's input, if a fusion leaves the operand ready, or has it made from other rows.
+  ProductInput reading(const DeviceValue& operand) const;
+  ProductInput made_from(const NormSource& source) const;
+
   // Whether the GEMV makes its operand itself in this step, given source().
   bool normalizes_in_product(const Batch& batch) const;
   const NormSource& source() const { return source_; }

@@ -45,6 +45,8 @@ struct DecodeWorkspace {
   static int64_t ticket_bytes(const Heads& heads, int sequences);
   static int64_t partial_bytes(const Heads& heads, int sequences);
 };
-void decode_attention(const Queue& queue, const AttentionArgs& args, const DecodeWorkspace& workspace);
+// With `gates`, a row for each token, each result is multiplied by the sigmoid of its own.
+void decode_attention(const Queue& queue, const AttentionArgs& args, const DecodeWorkspace& workspace,
+                      const float* gates = nullptr);
 
 }  // namespace sluice::cuda

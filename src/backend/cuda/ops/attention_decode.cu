@@ -1,5 +1,5 @@
 // Decoding for heads of up to 128. Blocks take jobs in turn. Each warp reads 16 keys at a time straight into mma
-// fragments, with the heads as the 8-wide operand. The block that finishes a head's last segment adds all of them.
+// fragments, with the queries as the 8-wide operand.
 
 #include <algorithm>
 
@@ -12,6 +12,8 @@ constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * 32;
 constexpr int kBlocksPerMultiprocessor = 3;
 constexpr int kWidestHead = 128;
+// A ticket saves a kernel, but holds up its block, which in a larger batch has more jobs to do.
+constexpr int kMostSequencesByTicket = 4;
 
 struct JobShape {
   static constexpr int kTeamHeads = 8;
@@ -62,39 +64,85 @@ SLUICE_DEVICE Merged merge(const float* partial, int stride, int count, int colu
   return merged;
 }
 
-// Merges the warps' results, and then, if the job turns out to be its team's last, the segments'.
+SLUICE_DEVICE void merge_segments(const DecodeArgs& args, int row, int head, int column, int segments) {
+  const int size = args.attention.value_size;
+  const float4 gates = gates_of(args, row, head, column);
+  const auto in_batches = [&]<int kBatch>() {
+    return merge<kBatch>(partials_of(args, row, head), partial_floats(size), segments, column, size,
+                         ScoreRule(args.attention).gain, [](const auto* from) { return __ldcg(from); });
+  };
+  deliver(args, row, head, column, gates,
+          segments <= 8 ? in_batches.template operator()<8>() : in_batches.template operator()<24>());
+}
+
+// Merges the warps' results, and then, if the job turns out to be its team's last, the segments'. A warp takes one
+// query at a time, and a lane four columns of it.
 SLUICE_DEVICE void finish(const DecodeArgs& args, const Job& job, const float* warp_partials) {
-  const AttentionArgs& attention = args.attention;
-  const int size = attention.value_size;
+  const int size = args.attention.value_size;
   const int floats = partial_floats(size);
-  const float gain = ScoreRule(attention).gain;
-  const auto for_each_quad = [&](auto visit) {
-    for (int at = threadIdx.x * 4; at < job.heads * size; at += kThreads * 4) visit(at / size, at % size);
+  const float gain = ScoreRule(args.attention).gain;
+  const int column = 4 * lane_index();
+  const auto for_each_query = [&](auto visit) {
+    for (int index = threadIdx.x / 32; index < job.queries && column < size; index += kWarps)
+      visit(index, job.query(args, index));
   };
 
-  for_each_quad([&](int head, int column) {
-    const Merged merged = merge<kWarps>(warp_partials + head * floats, job.heads * floats, kWarps, column, size, gain,
-                                        [](const auto* from) { return *from; });
-    if (job.segments == 1) return deliver(attention, job.row, job.first_head + head, column, merged);
-    float* partial = partials_of(args, job.row, job.first_head + head) + job.segment * floats;
+  for_each_query([&](int index, const Query& query) {
+    const Merged merged = merge<kWarps>(warp_partials + index * floats, job.queries * floats, kWarps, column, size,
+                                        gain, [](const auto* from) { return *from; });
+    if (job.segments == 1)
+      return deliver(args, query.row, query.head, column, gates_of(args, query.row, query.head, column), merged);
+    float* partial = partials_of(args, query.row, query.head) + job.segment * floats;
     store(partial + column, merged.sums);
     if (column == 0) store(partial + size, float2{merged.maximum.largest, merged.total});
   });
   __syncthreads();
-  if (job.segments == 1) return;
+  if (job.segments == 1 || !args.merges_by_ticket) return;
 
-  auto* ticket = reinterpret_cast<unsigned*>(args.workspace.tickets) + job.row * args.teams + job.team;
+  auto* ticket = reinterpret_cast<unsigned*>(args.workspace.tickets) + job.sequence * args.teams + job.team;
   if (!__syncthreads_or(threadIdx.x == 0 && draw_ticket(ticket, job.segments))) return;
-  for_each_quad([&](int head, int column) {
-    deliver(attention, job.row, job.first_head + head, column,
-            merge<24>(partials_of(args, job.row, job.first_head + head), floats, job.segments, column, size, gain,
-                      [](const auto* from) { return __ldcg(from); }));
-  });
+  for_each_query([&](int, const Query& query) { merge_segments(args, query.row, query.head, column, job.segments); });
 }
 
+// A warp takes one head of one token.
+__global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__ DecodeArgs args) {
+  let_next_kernel_start();
+  const AttentionArgs& attention = args.attention;
+  const int row = args.first_sequence + blockIdx.y;
+  const int head = blockIdx.x * kWarps + threadIdx.x / 32;
+  const NewTokens span = attention.sequences[row];
+  const int segments = span.count > 0 ? Segments<JobShape>(args, span.total()).count() : 0;
+  wait_for_previous_kernel();
+  if (segments > 1 && head < attention.heads.queries && 4 * lane_index() < attention.value_size)
+    merge_segments(args, row, head, 4 * lane_index(), segments);
+}
+
+// The start of a job's keys and values, for a warp to ask for. Lane 0 has the keys, and lane 1 the values.
+// More than a chunk for each warp would not all stay in the L2 cache.
+template <class Types>
+class FirstChunks {
+ public:
+  SLUICE_DEVICE FirstChunks(const AttentionArgs& args, const Job& job)
+      : chunk_(job.begin + warp_index() * kChunkKeys), rows_(lane_index() < 2 ? min(kChunkKeys, job.end - chunk_) : 0) {
+    if (rows_ > 0) page_ = cache(args).page(args.sequences.table(job.sequence), job.sequence, job.kv_head, chunk_);
+  }
+
+  SLUICE_DEVICE void prefetch(const AttentionArgs& args) const {
+    if (rows_ > 0) prefetch_rows(page_, cache(args).quantized, Types::nibbles(cache(args)), chunk_, rows_);
+  }
+
+ private:
+  SLUICE_DEVICE static const HeadCache& cache(const AttentionArgs& args) {
+    return lane_index() % 2 == 0 ? args.cache.keys : args.cache.values;
+  }
+
+  int chunk_;
+  int rows_;
+  PageRows page_;
+};
+
 template <class Types, int kWidth>
-SLUICE_DEVICE void run_job(const DecodeArgs& args, const Job& job) {
-  extern __shared__ __align__(16) float warp_partials[];
+SLUICE_DEVICE void attend(const DecodeArgs& args, const Job& job, float* warp_partials) {
   const AttentionArgs& attention = args.attention;
   const int turn = warp_index();
   const PageId* table = attention.sequences.table(job.sequence);
@@ -114,44 +162,69 @@ SLUICE_DEVICE void run_job(const DecodeArgs& args, const Job& job) {
   PageRows values = page(attention.cache.values, chunk);
   PageRows next_keys = page(attention.cache.keys, chunk + kStride);
   PageRows next_values = page(attention.cache.values, chunk + kStride);
-  // Earlier steps wrote nearly all of these, so they can be on their way during the previous kernel.
-  prefetch(keys, values, chunk);
-  prefetch(next_keys, next_values, chunk + kStride);
+  WarpAttention<Types, kWidth> share(args, job);
   wait_for_previous_kernel();
 
-  WarpAttention<Types, kWidth> share(attention, job);
+  share.load_queries();
   for (; chunk < job.end; chunk += kStride) {
     const PageRows later_keys = page(attention.cache.keys, chunk + 2 * kStride);
     const PageRows later_values = page(attention.cache.values, chunk + 2 * kStride);
-    share.add_chunk(chunk, keys, values, [&] { prefetch(later_keys, later_values, chunk + 2 * kStride); });
+    share.add_chunk(chunk, keys, values, [&] { prefetch(next_keys, next_values, chunk + kStride); });
     keys = next_keys;
     values = next_values;
     next_keys = later_keys;
     next_values = later_values;
   }
-  share.write(warp_partials + turn * job.heads * partial_floats(attention.value_size));
-  __syncthreads();
-  finish(args, job, warp_partials);
+  share.write(warp_partials + turn * job.queries * partial_floats(attention.value_size));
 }
 
 template <class Types, int kWidth>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     decode_kernel(const __grid_constant__ DecodeArgs args) {
   let_next_kernel_start();
-  const JobList<JobShape> jobs(args);
-  for (int index = blockIdx.x; index < jobs.size(); index += gridDim.x) run_job<Types, kWidth>(args, jobs[index]);
+  extern __shared__ __align__(16) float warp_partials[];
+  // Attending takes all the registers, so what is needed after it waits in shared memory.
+  struct Parked {
+    JobList<JobShape> jobs[32];
+    FirstChunks<Types> of_next_job[2];
+    Job job;
+  };
+  __shared__ __align__(16) std::byte parking[kWarps][sizeof(Parked)];
+  Parked& parked = *reinterpret_cast<Parked*>(parking[threadIdx.x / 32]);
+  const int lane = lane_index();
+  JobList<JobShape> jobs(args);
+  parked.jobs[lane] = jobs;
+  for (int index = blockIdx.x; index < jobs.size(); index += gridDim.x, jobs = parked.jobs[lane]) {
+    const Job job = jobs.at(args, index);
+    // Earlier steps wrote nearly all of these, so they can be on their way during the previous kernel or job.
+    if (index == blockIdx.x) FirstChunks<Types>(args.attention, job).prefetch(args.attention);
+    const bool has_next = index + gridDim.x < jobs.size();
+    if (has_next) {
+      const FirstChunks<Types> chunks(args.attention, jobs.at(args, index + gridDim.x));
+      if (lane < 2) parked.of_next_job[lane] = chunks;
+    }
+    __syncwarp();
+    if (lane == 0) parked.job = job;
+    attend<Types, kWidth>(args, job, warp_partials);
+    if (has_next && lane < 2) parked.of_next_job[lane].prefetch(args.attention);
+    __syncthreads();
+    finish(args, Job(parked.job), warp_partials);
+  }
   if (blockIdx.x == 0) wait_for_previous_kernel();
 }
 
 template <class Types>
 void launch_jobs(const Queue& queue, const DecodeArgs& args) {
   const Heads& heads = args.attention.heads;
-  const int team_heads = std::min(heads.queries / heads.kv, JobShape::kTeamHeads);
+  const int team_heads = std::min(args.sequences * args.group.value, JobShape::kTeamHeads);
   launch(queue, heads.size <= 64 ? decode_kernel<Types, 64> : decode_kernel<Types, kWidestHead>,
          {.blocks = dim3(std::min(args.sequences * args.teams * args.max_segments,
                                   kBlocksPerMultiprocessor * queue.gpu.multiprocessors)),
           .threads = kThreads,
           .shared_bytes = kWarps * team_heads * partial_floats(heads.size) * 4},
+         args);
+  if (args.merges_by_ticket) return;
+  launch(queue, merge_kernel, {.blocks = dim3(ceil_div(heads.queries, kWarps), args.sequences), .threads = kThreads},
          args);
 }
 
@@ -165,7 +238,8 @@ int64_t DecodeWorkspace::partial_bytes(const Heads& heads, int sequences) {
   return int64_t{sequences} * heads.queries * max_segments(heads) * partial_floats(heads.size) * sizeof(float);
 }
 
-void decode_attention(const Queue& queue, const AttentionArgs& attention, const DecodeWorkspace& workspace) {
+void decode_attention(const Queue& queue, const AttentionArgs& attention, const DecodeWorkspace& workspace,
+                      const float* gates) {
   const Heads& heads = attention.heads;
   const bool stages = heads.size > kWidestHead || splits_head(attention);
   for (int first = 0; first < attention.sequences.count; first += kMaxJobSequences) {
@@ -174,7 +248,10 @@ void decode_attention(const Queue& queue, const AttentionArgs& attention, const 
                           .first_sequence = first,
                           .sequences = std::min(attention.sequences.count - first, kMaxJobSequences),
                           .teams = stages ? team_count(heads, kStagedTeamHeads) : team_count(heads),
-                          .max_segments = max_segments(heads)};
+                          .max_segments = max_segments(heads),
+                          .group = {heads.queries / heads.kv},
+                          .gates = gates,
+                          .merges_by_ticket = attention.sequences.count <= kMostSequencesByTicket};
     if (stages) {
       staged_decode_attention(queue, args);
     } else {

@@ -1,5 +1,5 @@
 // Decoding for wide heads. A block brings tiles of 32 keys and of their values into shared memory, or one tile for both
-// where values are the start of the keys' rows (MLA). The query heads are the 16-row operand. Each warp takes a quarter
+// where values are the start of the keys' rows (MLA). The queries are the 16-row operand. Each warp takes a quarter
 // of the columns, so the warps add their scores up and then mix their own values. A second kernel adds the segments.
 
 #include "backend/cuda/ops/attention_copy.cuh"
@@ -94,22 +94,25 @@ class TileStream {
   int taken_ = 0;
 };
 
-// One warp's share of a job. The rows of its tiles are heads, and lane 4g + t loads the queries of g and g + 8.
+// One warp's share of a job. The rows of its tiles are queries, and lane 4g + t follows g and g + 8.
 template <class T>
 class ColumnShare {
  public:
   using Element = typename T::Element;
-  using Scores = SumTile<T::kKeys>;  // [head][key]
+  using Scores = SumTile<T::kKeys>;  // [query][key]
   static constexpr int kGroups = Scores::kGroups;
 
-  SLUICE_DEVICE ColumnShare(const AttentionArgs& args, const Job& job) : args_(args), job_(job), rule_(args) {
+  SLUICE_DEVICE ColumnShare(const DecodeArgs& decode, const Job& job)
+      : args_(decode.attention), job_(job), rule_(args_), own_{job.query(decode, g()), job.query(decode, g() + 8)} {}
+
+  SLUICE_DEVICE void load_queries() {
 #pragma unroll
     for (int i = 0; i < 2 * T::kOwnPieces; ++i) {
-      const int head = g() + i % 2 * 8;
+      const Query& query = own_[i % 2];
       const int column = 8 * key_chunk(i / 2);
-      const bool present = head < job.heads && column < args.heads.size;
+      const bool present = g() + i % 2 * 8 < job_.queries && column < args_.heads.size;
       queries_[i / 2][i % 2] =
-          present ? load<uint4>(args.queries.at(job.row, (job.first_head + head) * args.heads.size + column)) : uint4{};
+          present ? load<uint4>(args_.queries.at(query.row, query.head * args_.heads.size + column)) : uint4{};
     }
   }
 
@@ -130,7 +133,7 @@ class ColumnShare {
     add_other_warps(scores);
 
     if (rule_.caps()) scores.map([&](float score) { return rule_.cap(score); });
-    scores.mask([&](int, int column) { return job_.covers(first_key + Scores::first_column() + column); });
+    scores.mask([&](int row, int column) { return own_[row].sees(first_key + Scores::first_column() + column); });
     softmax_.weigh(scores, rule_.gain);
     sums_.scale_rows(softmax_.factors);
     scores.template round_to<Element>(weights_);
@@ -154,10 +157,9 @@ class ColumnShare {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float total = softmax_.total(row);
-      const int head = Scores::row(row);
-      if (head >= job_.heads) continue;
+      if (Scores::row(row) >= job_.queries) continue;
       float* partial =
-          partials_of(decode, job_.row, job_.first_head + head) + job_.segment * partial_floats(args_.value_size);
+          partials_of(decode, own_[row].row, own_[row].head) + job_.segment * partial_floats(args_.value_size);
       const int first_column = 8 * warp() * T::kOwnChunks + Scores::first_column();
       sums_.for_each_pair(row, [&](float sum, float next, int column) {
         if (first_column + column < args_.value_size) store(partial + first_column + column, float2{sum, next});
@@ -197,10 +199,11 @@ class ColumnShare {
   const AttentionArgs& args_;
   const Job& job_;
   ScoreRule rule_;
+  Query own_[2];
   uint4 queries_[T::kOwnPieces][2];
   Fragment weights_[T::kKeys / 16];
   RunningSoftmax softmax_;
-  SumTile<8 * T::kOwnChunks> sums_ = {};  // [head][column of the values]
+  SumTile<8 * T::kOwnChunks> sums_ = {};  // [query][column of the values]
 };
 
 template <class T>
@@ -210,11 +213,12 @@ __global__ void __launch_bounds__(kCopiers, T::kSplitsHead ? 2 : 3)
   let_next_kernel_start();
   const JobList<T> jobs(args);
   for (int index = blockIdx.x; index < jobs.size(); index += gridDim.x) {
-    const Job job = jobs[index];
+    const Job job = jobs.at(args, index);
     TileStream<T> tiles(args.attention, job, memory);
     tiles.prefetch();
+    ColumnShare<T> share(args, job);
     wait_for_previous_kernel();
-    ColumnShare<T> share(args.attention, job);
+    share.load_queries();
     tiles.start();
     const int turns_per_tile = values_are_in_keys<T>(args.attention) ? 1 : 2;
 #pragma unroll 1
@@ -250,6 +254,7 @@ __global__ void merge_kernel(const __grid_constant__ DecodeArgs args) {
   };
   wait_for_previous_kernel();
 
+  const float4 gates = gates_of(args, row, blockIdx.x, column);
   float2 stats[2];
   float4 sums[kBatch];
   for (int i = 0; i < 2; ++i) read(stats[i], 32 * i + lane_index(), attention.value_size);
@@ -271,7 +276,7 @@ __global__ void merge_kernel(const __grid_constant__ DecodeArgs args) {
       if (first + kBatch < segments) read(sums[i], first + kBatch + i, column);
     }
   }
-  if (column == 4 * threadIdx.x) deliver(attention, row, blockIdx.x, column, merged);
+  if (column == 4 * threadIdx.x) deliver(args, row, blockIdx.x, column, gates, merged);
 }
 
 template <class T>

@@ -1,9 +1,11 @@
 #pragma once
 
-// How decoding is shared among blocks. A job is one segment of a token's keys, for a team of query heads of one KV
-// head. It gives a partial result, and those are added in order.
+// How decoding is shared among blocks. A job is one segment of a sequence's keys, for a team of queries of one KV head.
+// It gives a partial result, and those are added in order. A query is one head of one token. The tokens of a draft read
+// the same keys, so their queries share teams.
 
 #include "backend/cuda/ops/attention.cuh"
+#include "backend/cuda/ops/elementwise.cuh"
 #include "base/arithmetic.h"
 
 namespace sluice::cuda {
@@ -12,35 +14,63 @@ constexpr int kMaxJobSequences = 64;  // of one launch
 constexpr int kMostSegments = 64;
 constexpr int kSegmentKeys = 128;  // until there would be too many segments
 
+// Divides numbers below 2^16 with one product.
+struct Divisor {
+  int value;
+  uint64_t reciprocal = (uint64_t{1} << 32) / value + 1;
+
+  constexpr int quotient(unsigned of) const { return static_cast<int>(of * reciprocal >> 32); }
+};
+
 struct DecodeArgs {
   AttentionArgs attention;
   DecodeWorkspace workspace;
   int first_sequence;
   int sequences;
-  int teams;  // over all KV heads
+  int teams;  // of one token, over all KV heads
   int max_segments;
+  Divisor group;          // query heads for each KV head
+  const float* gates;     // null, or a row for each token, whose sigmoids multiply the result
+  bool merges_by_ticket;  // or else a second kernel adds the segments
 };
 
 // For heads that are too wide for one warp's registers.
 constexpr int kStagedTeamHeads = 16;
 void staged_decode_attention(const Queue& queue, const DecodeArgs& args);
 
-// Some of one token's keys, for one team.
+struct Query {
+  int row;
+  int head;
+  int first_key;  // that it sees
+  int end;
+
+  SLUICE_DEVICE bool sees(int key) const { return key >= first_key && key < end; }
+};
+
+// Some of the keys of consecutive tokens, for one team.
 struct Job {
-  int sequence;
-  int64_t row;
+  int sequence;  // and row, of the first token
+  int total;     // its keys
   int team;
   int kv_head;
-  int first_head;
-  int heads;
+  int first_query;  // among the KV head's, token after token
+  int queries;
   int segment;
   int segments;
-  int first_key;  // that the token sees
+  int first_key;  // that any token sees
   int begin;
   int end;
 
   // For a key from `begin` on.
   SLUICE_DEVICE bool covers(int key) const { return key >= first_key && key < end; }
+
+  // Past the team's end, its last.
+  SLUICE_DEVICE Query query(const DecodeArgs& args, int index) const {
+    const int own = first_query + min(index, queries - 1);
+    const int token = args.group.quotient(own);
+    return {sequence + token, (kv_head - token) * args.group.value + own,
+            first_visible(total + token - 1, args.attention.window), total + token};
+  }
 };
 
 // A partial result is a head's weighted values, then its largest score and the sum of its weights.
@@ -66,36 +96,30 @@ struct Segments {
   SLUICE_DEVICE int count() const { return ceil_div(end - origin, length); }
 };
 
-SLUICE_DEVICE Job job_of_team(const Heads& heads, int team, int team_heads) {
-  const int group = heads.queries / heads.kv;
-  const int teams_per_kv_head = ceil_div(group, team_heads);
-  Job job{.team = team, .kv_head = team / teams_per_kv_head};
-  job.first_head = job.kv_head * group + team % teams_per_kv_head * team_heads;
-  job.heads = min(team_heads, (job.kv_head + 1) * group - job.first_head);
-  return job;
-}
-
-// Numbers the jobs of all sequences, so that blocks share them evenly however ragged the batch is. The tokens of a
-// draft read the same keys, so their jobs take turns: those for one segment then run together, and find it in the L2
-// cache.
+// Numbers the jobs of all sequences, so that blocks share them evenly however ragged the batch is. A lane has one
+// sequence in each half. Those that are consecutive tokens, with the same segments, are one run, whose first has the
+// jobs.
 template <class Shape>
 class JobList {
  public:
-  SLUICE_DEVICE explicit JobList(const DecodeArgs& args) : args_(args) {
+  SLUICE_DEVICE explicit JobList(const DecodeArgs& args) {
     const Sequences& sequences = args.attention.sequences;
     const int lane = lane_index();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
+      if (half == 1 && args.sequences <= 32) break;
       const bool present = half * 32 + lane < args.sequences;
       const int sequence = args.first_sequence + half * 32 + lane;
       const NewTokens span = present ? sequences[sequence] : NewTokens{};
       const int table = present && sequences.tables != nullptr ? sequences.tables[sequence] : -1 - lane;
+      const Segments<Shape> segments(args, max(span.total(), 1));
+      const int count = span.count > 0 ? segments.count() : 0;
+      const auto as_before = [](int value) { return __shfl_up_sync(kAllLanes, value, 1) == value; };
+      const bool follows = as_before(table) & as_before(span.total() - lane) & as_before(segments.origin) &
+                           as_before(segments.length) & as_before(count) & (lane > 0);
       totals_[half] = span.total();
-      const int jobs = span.count > 0 ? Segments<Shape>(args, span.total()).count() * args.teams : 0;
-      const bool same_table = __shfl_up_sync(kAllLanes, table, 1) == table;
-      const bool same_jobs = __shfl_up_sync(kAllLanes, jobs, 1) == jobs;
-      leaders_[half] = __ballot_sync(kAllLanes, lane == 0 || !same_table || !same_jobs);
-      int end = jobs;
+      tokens_[half] = __ffs(~(__ballot_sync(kAllLanes, follows) >> lane >> 1));
+      int end = follows ? 0 : count * args.attention.heads.kv * teams_of(args, tokens_[half]);
 #pragma unroll
       for (int distance = 1; distance < 32; distance *= 2) {
         const int before = __shfl_up_sync(kAllLanes, end, distance);
@@ -108,38 +132,39 @@ class JobList {
 
   SLUICE_DEVICE int size() const { return size_; }
 
-  SLUICE_DEVICE Job operator[](int index) const {
+  SLUICE_DEVICE Job at(const DecodeArgs& args, int index) const {
     const int found =
         __popc(__ballot_sync(kAllLanes, ends_[0] <= index)) + __popc(__ballot_sync(kAllLanes, ends_[1] <= index));
-    const auto of_lane = [&](const int(&values)[2], int lane) {
-      return __shfl_sync(kAllLanes, found < 32 ? values[0] : values[1], lane);
+    const auto of_run = [&](const int(&values)[2]) {
+      return __shfl_sync(kAllLanes, found < 32 ? values[0] : values[1], found % 32);
     };
-    // Lanes [first, end) of its half take turns.
-    const unsigned leaders = found < 32 ? leaders_[0] : leaders_[1];
-    const unsigned up_to_found = kAllLanes >> (31 - found % 32);
-    const int first = 31 - __clz(leaders & up_to_found);
-    const int end = (leaders & ~up_to_found) != 0 ? __ffs(leaders & ~up_to_found) - 1 : 32;
-    const unsigned from_end = of_lane(ends_, end - 1) - 1 - index;
-    const int from_last = from_end / (end - first);
-    const int lane = end - 1 - (from_end - from_last * (end - first));
+    const int tokens = of_run(tokens_);
+    const unsigned from_last = of_run(ends_) - 1 - index;
+    const unsigned teams_per_kv_head = teams_of(args, tokens);
+    const unsigned teams = teams_per_kv_head * args.attention.heads.kv;
 
-    const Segments<Shape> segments(args_, of_lane(totals_, lane));
-    Job job = job_of_team(args_.attention.heads, from_last % args_.teams, Shape::kTeamHeads);
-    job.sequence = args_.first_sequence + found / 32 * 32 + lane;
-    job.row = job.sequence;
+    Job job{.sequence = args.first_sequence + found, .total = of_run(totals_)};
+    job.team = from_last % teams;
+    job.kv_head = job.team / teams_per_kv_head;
+    job.first_query = job.team % teams_per_kv_head * Shape::kTeamHeads;
+    job.queries = min(Shape::kTeamHeads, tokens * args.group.value - job.first_query);
+    const Segments<Shape> segments(args, job.total);
     job.segments = segments.count();
-    job.segment = job.segments - 1 - from_last / args_.teams;
+    job.segment = job.segments - 1 - from_last / teams;
     job.first_key = segments.first_key;
     job.begin = segments.origin + job.segment * segments.length;
-    job.end = min(job.begin + segments.length, segments.end);
+    job.end = min(job.begin + segments.length, job.total + tokens - 1);
     return job;
   }
 
  private:
-  const DecodeArgs& args_;
-  int totals_[2];
-  int ends_[2];
-  unsigned leaders_[2];  // the lanes whose jobs do not take turns with those of the lane before
+  SLUICE_DEVICE static unsigned teams_of(const DecodeArgs& args, unsigned tokens) {
+    return (tokens * args.group.value + Shape::kTeamHeads - 1) / Shape::kTeamHeads;
+  }
+
+  int totals_[2] = {};
+  int tokens_[2] = {};
+  int ends_[2] = {INT32_MAX, INT32_MAX};
   int size_ = 0;
 };
 
@@ -156,11 +181,23 @@ SLUICE_DEVICE float* partials_of(const DecodeArgs& args, int64_t row, int head) 
   return reinterpret_cast<float*>(args.workspace.partials) + index * partial_floats(args.attention.value_size);
 }
 
-SLUICE_DEVICE void deliver(const AttentionArgs& args, int64_t row, int head, int column, const Merged& merged) {
+// Asking for them early hides their latency.
+SLUICE_DEVICE float4 gates_of(const DecodeArgs& args, int64_t row, int head, int column) {
+  if (args.gates == nullptr) return {};
+  return load<float4>(args.gates + (row * args.attention.heads.queries + head) * args.attention.value_size + column);
+}
+
+SLUICE_DEVICE void deliver(const DecodeArgs& decode, int64_t row, int head, int column, const float4& gates,
+                           const Merged& merged) {
+  const AttentionArgs& args = decode.attention;
   const float share = 1 / (merged.total + sink_weight(args, head, merged.maximum, ScoreRule(args).gain));
+  float4 out{merged.sums.x * share, merged.sums.y * share, merged.sums.z * share, merged.sums.w * share};
+  if (decode.gates != nullptr) {
+    out = {sigmoid_share(out.x, gates.x), sigmoid_share(out.y, gates.y), sigmoid_share(out.z, gates.z),
+           sigmoid_share(out.w, gates.w)};
+  }
   store(args.out.at(row, head * args.value_size + column),
-        uint2{pack_as(args.out_element, merged.sums.x * share, merged.sums.y * share),
-              pack_as(args.out_element, merged.sums.z * share, merged.sums.w * share)});
+        uint2{pack_as(args.out_element, out.x, out.y), pack_as(args.out_element, out.z, out.w)});
 }
 
 }  // namespace sluice::cuda

@@ -35,21 +35,28 @@ SLUICE_DEVICE void read_rows(uint4 (&octets)[kKeys][kOctets], const PageRows& pa
   });
 }
 
-// One warp's share of a job. Lane 4g + t follows heads 2t and 2t + 1. Within a product the order of a head's elements
+// One warp's share of a job. Lane 4g + t follows queries 2t and 2t + 1. Within a product the order of a head's elements
 // is free, so each lane takes those of its own 16-byte loads.
 template <class Types, int kWidth>
 class WarpAttention {
  public:
   using Element = typename Types::Element;
-  using Tile = SumTile<8>;  // its columns are heads
+  using Tile = SumTile<8>;  // its columns are queries
 
-  SLUICE_DEVICE WarpAttention(const AttentionArgs& args, const Job& job) : args_(args), job_(job), rule_(args) {
+  SLUICE_DEVICE WarpAttention(const DecodeArgs& decode, const Job& job)
+      : args_(decode.attention),
+        job_(job),
+        rule_(args_),
+        loaded_(job.query(decode, g())),
+        own_{job.query(decode, 2 * t()), job.query(decode, 2 * t() + 1)} {}
+
+  SLUICE_DEVICE void load_queries() {
 #pragma unroll
     for (int j = 0; j < kWidth / 32; ++j) {
       const int column = key_column(j);
-      const bool present = g() < job.heads && column < args.heads.size;
+      const bool present = g() < job_.queries && column < args_.heads.size;
       queries_[j] =
-          present ? load<uint4>(args.queries.at(job.row, (job.first_head + g()) * args.heads.size + column)) : uint4{};
+          present ? load<uint4>(args_.queries.at(loaded_.row, loaded_.head * args_.heads.size + column)) : uint4{};
     }
   }
 
@@ -65,7 +72,7 @@ class WarpAttention {
 
     while_loading();
 
-    Tile tile = {};  // [key][head]
+    Tile tile = {};  // [key][query]
     Sums& scores = tile.groups[0];
     Sums more = {};  // a second chain, so that the products need not wait for each other
 #pragma unroll
@@ -77,7 +84,7 @@ class WarpAttention {
 #pragma unroll
     for (int i = 0; i < 4; ++i) scores[i] += more[i];
     tile.map([&](float score) { return rule_.caps() ? rule_.cap(score) : score; });
-    tile.mask([&](int row, int) { return job_.covers(chunk + Tile::row(row)); });
+    tile.mask([&](int row, int column) { return own_[column].sees(chunk + Tile::row(row)); });
     float factors[2];
 #pragma unroll
     for (int head = 0; head < 2; ++head) {
@@ -102,12 +109,12 @@ class WarpAttention {
     }
   }
 
-  // One partial result for each of the job's heads.
+  // One partial result for each of the job's queries.
   SLUICE_DEVICE void write(float* partials) {
 #pragma unroll
     for (int own = 0; own < 2; ++own) {
       const float total = Tile::across_column(totals_[own], Plus{});
-      if (2 * t() + own >= job_.heads) continue;
+      if (2 * t() + own >= job_.queries) continue;
       float* partial = partials + (2 * t() + own) * partial_floats(args_.value_size);
 #pragma unroll
       for (int pair = 0; pair < kWidth / 16; pair += 2) {
@@ -129,6 +136,8 @@ class WarpAttention {
   const AttentionArgs& args_;
   const Job& job_;
   ScoreRule rule_;
+  Query loaded_;
+  Query own_[2];
   uint4 queries_[kWidth / 32];
   RunningMax maxima_[2];
   float totals_[2] = {};

@@ -13,45 +13,6 @@ constexpr int kThreads = 128;
 constexpr int kTapsAtOnce = 4;
 constexpr int kLongStretch = 8;
 
-// One column of a run's inputs. Its tokens count from 0. Before those come its accepted drafts, and then the state.
-class Column {
- public:
-  SLUICE_DEVICE Column(const ConvolutionArgs& args, const StatefulRun& run, int column)
-      : run_(run),
-        width_(args.width),
-        kept_(args.tap_count - 1),
-        in_(args.in + run.tokens.first_row * width_ + column),
-        journal_(args.journal + column),
-        column_(column) {}
-
-  // Null where the input is 0, or is past the run's end.
-  SLUICE_DEVICE const float* find(int token) const {
-    const int unabsorbed = run_.journal.accepted + token;
-    if (token >= 0) return token < run_.tokens.count ? in_ + token * width_ : nullptr;
-    if (unabsorbed >= 0) return journal_ + (run_.journal.accepted_from + unabsorbed) * width_;
-    return run_.before != nullptr ? run_.before + (kept_ + unabsorbed) * width_ + column_ : nullptr;
-  }
-
-  // The first token that the new state or the journal keeps.
-  SLUICE_DEVICE int first_kept() const { return run_.certain() - kept_; }
-
-  // Two stretches may both keep an input, which writes the same number twice.
-  SLUICE_DEVICE void keep(int token, float x) const {
-    if (token < first_kept() || token >= run_.tokens.count) return;
-    const int draft = token - run_.certain();
-    *(draft < 0 ? run_.after + (kept_ + draft) * width_ + column_
-                : journal_ + (run_.journal.drafted_to + draft) * width_) = x;
-  }
-
- private:
-  const StatefulRun& run_;
-  int64_t width_;
-  int kept_;
-  const float* in_;
-  float* journal_;
-  int column_;
-};
-
 // kAnyForm allows for a bias, and for any activation.
 template <int kTokens, bool kAnyForm>
 __global__ void __launch_bounds__(kThreads) convolution_kernel(const __grid_constant__ ConvolutionArgs args) {
@@ -63,7 +24,7 @@ __global__ void __launch_bounds__(kThreads) convolution_kernel(const __grid_cons
     if (blockIdx.y == 0) wait_for_previous_kernel();  // the first sequence's blocks do the waiting
     return;
   }
-  const Column inputs(args, run, column);
+  const ConvolvedColumn inputs(args, run, column);
   const int kept = args.tap_count - 1;
   for (int tap = 0; tap <= kept && blockIdx.z == 0; ++tap) {
     prefetch_to_l2(args.taps + tap * args.width + column);

@@ -1,10 +1,11 @@
 #pragma once
 
-// A product for each head is a product by expert, in which every token chooses every head once. These kernels go before
-// and after it. A head's lines are whole blocks, with a row for each token.
+// A product for each head. For a prompt it is a product by expert, in which every token chooses every head once, with a
+// kernel before and after it. A head's lines are then whole blocks, with a row for each token.
 
 #include "backend/cuda/device/runtime.h"
 #include "backend/cuda/ops/view.h"
+#include "backend/cuda/weights/matrix.h"
 
 namespace sluice::cuda {
 
@@ -28,5 +29,9 @@ struct HeadLines {
 };
 void split_heads(const Queue& queue, const HeadLines& args);
 void join_heads(const Queue& queue, const HeadLines& args);
+
+// For a few tokens, all in one kernel, which needs no lines. The matrix must be on the device.
+constexpr int kMostHeadGemvColumns = 2048;
+void head_gemv(const Queue& queue, const Matrix& matrix, const HeadLines& args);
 
 }  // namespace sluice::cuda

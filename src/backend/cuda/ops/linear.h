@@ -17,6 +17,18 @@ struct NormSource {
   int width = 0;
   const float* weight = nullptr;
   float epsilon = 0;
+
+  // With `gates`, a row is first combined: gated(its gate, the row). The norm then covers each `group` columns before
+  // the gate, and the result is scaled as if there were none.
+  const float* gates = nullptr;
+  Activation gate_activation = Activation::Silu;
+  int group = 0;
+  int pitch = 0;  // of `rows`, unless it is their width
+
+  // Whether decode_norm and a GEMV's prologue take it, which they need for `gates`. They keep a row in registers.
+  static constexpr int kMostHeldColumns = 8192;
+  static constexpr int kLargestGroup = 128;
+  static constexpr bool can_be_held(int width) { return width % 4 == 0 && width <= kMostHeldColumns; }
 };
 
 // What becomes of the sums.
@@ -24,6 +36,7 @@ struct Epilogue {
   // These undo the scale of the whole input operand, and those of its rows if they have any.
   float scale = 1;
   const float* token_scales = nullptr;
+  const float* token_gates = nullptr;  // only for the GEMV: a token's sums are multiplied by the sigmoid of its own
 
   // out[token][row] = sum + bias[row], added to what is there if `accumulate`
   float* out = nullptr;
@@ -37,8 +50,8 @@ struct Epilogue {
   };
   std::array<Place, Matrix::kMaxParts> places;
 
-  // Or, where each tile holds eight gate rows above their up rows: gated = gated(gate, up) * gated_scale, for SiLU or
-  // GELU
+  // For a part with no such place, each of whose tiles holds eight gate rows above their up rows:
+  // gated = gated(gate, up) * gated_scale, for SiLU or GELU
   Operand gated;
   float gated_scale = 1;
   Activation gate_activation = Activation::Silu;
@@ -66,11 +79,12 @@ struct ProductArgs {
 
 // The GEMV runs at the speed of memory, for one block of `in` a pass over the weights. A sum's order depends
 // on the matrix alone, so a token has the same bits in any batch.
+constexpr int kMostExpertBlockShift = 3;  // blocks for experts have up to 8 rows
 int gemv_block_rows(const Gpu& gpu, int tokens);
 void gemv(const Queue& queue, const ProductArgs& args);
 
-// For one token, or for one route a block, the same bits as norm() and then gemv(), in one kernel. It reads neither
-// args.in nor token scales.
+// For one token, or for one route a block, the same bits as decode_norm() and then gemv(), in one kernel. It reads
+// neither args.in nor token scales.
 bool gemv_can_normalize(int tokens, int width);
 void gemv(const Queue& queue, const ProductArgs& args, const NormSource& source);
 
@@ -91,6 +105,8 @@ struct NormArgs {
   float* token_scales = nullptr;  // for a source without a weight
 };
 void norm(const Queue& queue, const NormArgs& args);
+// For the GEMV, and a source that can be held.
+void decode_norm(const Queue& queue, const NormArgs& args);
 
 // A row holds `width` gates and then their ups, or the ups alone. gated(gate, up), or else activation(up), gets the
 // power of two that suits its largest element.

@@ -43,6 +43,45 @@ struct StatefulRun {
   }
 };
 
+// One column of a run's inputs. Its tokens count from 0. Before those come its accepted drafts, and then the state.
+class ConvolvedColumn {
+ public:
+  SLUICE_DEVICE ConvolvedColumn(const ConvolutionArgs& args, const StatefulRun& run, int column)
+      : run_(run),
+        width_(args.width),
+        kept_(args.tap_count - 1),
+        in_(args.in + run.tokens.first_row * width_ + column),
+        journal_(args.journal + column),
+        column_(column) {}
+
+  // Null where the input is 0, or is past the run's end.
+  SLUICE_DEVICE const float* find(int token) const {
+    const int unabsorbed = run_.journal.accepted + token;
+    if (token >= 0) return token < run_.tokens.count ? in_ + token * width_ : nullptr;
+    if (unabsorbed >= 0) return journal_ + (run_.journal.accepted_from + unabsorbed) * width_;
+    return run_.before != nullptr ? run_.before + (kept_ + unabsorbed) * width_ + column_ : nullptr;
+  }
+
+  // The first token that the new state or the journal keeps.
+  SLUICE_DEVICE int first_kept() const { return run_.certain() - kept_; }
+
+  // Two stretches may both keep an input, which writes the same number twice.
+  SLUICE_DEVICE void keep(int token, float x) const {
+    if (token < first_kept() || token >= run_.tokens.count) return;
+    const int draft = token - run_.certain();
+    *(draft < 0 ? run_.after + (kept_ + draft) * width_ + column_
+                : journal_ + (run_.journal.drafted_to + draft) * width_) = x;
+  }
+
+ private:
+  const StatefulRun& run_;
+  int64_t width_;
+  int kept_;
+  const float* in_;
+  float* journal_;
+  int column_;
+};
+
 SLUICE_DEVICE float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }
 
 // One token's inputs to one head of the delta rule.
@@ -56,14 +95,6 @@ class DeltaToken {
         gates_(args.gates + row * 2 * args.heads.values),
         row_(row),
         head_(head) {}
-
-  // It cannot be written.
-  SLUICE_DEVICE static DeltaToken from_journal(const DeltaArgs& args, int64_t row, int head) {
-    DeltaToken token(args, 0, head);
-    token.qkv_ = args.journal + row * args.journal_width();
-    token.gates_ = token.qkv_ + args.qkv_width();
-    return token;
-  }
 
   // By one warp, in which lane l gets elements l, l + 32 and so on. Both come out with length 1.
   SLUICE_DEVICE void read_query_and_key(float (&query)[kOwnElements], float (&key)[kOwnElements]) const {

@@ -48,6 +48,9 @@ struct DeltaArgs {
 };
 // Token by token, so a token's bits do not depend on where steps end.
 void gated_delta(const Queue& queue, const DeltaArgs& args);
+// The same with the convolution that gives `qkv`, in one kernel. That has SiLU, no bias, and at most this many taps.
+constexpr int kMostFusedTaps = 4;
+void gated_delta(const Queue& queue, const ConvolutionArgs& convolution, const DeltaArgs& args);
 
 // On tensor cores, in chunks of kPageTokens from the start of each run. Values and the state must be within F16's
 // range.

@@ -1,0 +1,219 @@
+#include "backend/cuda/fusion.h"
+
+#include <bit>
+
+#include "backend/cuda/ops/recurrent.h"
+#include "plan/properties.h"
+
+namespace sluice::cuda {
+namespace {
+
+using Launch = std::function<void(const Batch&)>;
+
+bool only_gates(const Combine& op) {
+  return op.gate && op.activation == Activation::Identity && !op.gating.clamped && is_sigmoidal(op.gating.activation) &&
+         !op.residual && op.scale == 1 && op.softcap == 0;
+}
+
+bool only_gates_by_sigmoid(const Combine& op) {
+  return only_gates(op) && op.gating.activation == Activation::Sigmoid && !op.norm && op.first_column == 0;
+}
+
+// Each fusion is tried at an op, and returns whether it took it.
+class Fuser {
+ public:
+  Fuser(Lowering& lowering, std::vector<Stage>& stages)
+      : lowering_(lowering), plan_(lowering.plan), stages_(stages), readers_(plan_.values.size()) {
+    for (const Op& op : plan_.ops) {
+      for (const Value read : properties(op).reads) ++readers_[read.id];
+    }
+  }
+
+  // Attention, a Combine that gates it, and a Linear.
+  bool gate_attention(int at) {
+    const auto* attention = op<Attention>(at);
+    const auto* combine = op<Combine>(at + 1);
+    const auto* launch = parts<GatedAttention>(at);
+    if (launch == nullptr || combine == nullptr || !only_gates_by_sigmoid(*combine) ||
+        !hands_over(attention->out, combine->in) || !gates_each_column(*combine) ||
+        plan_[combine->out].width != plan_[combine->in].width || !multiplies(at + 2, combine->out))
+      return false;
+    replace(at, stages_[at].kernels.generated + " + gate",
+            [launch = *launch, gates = lowering_.floats(*combine->gate)](const Batch& batch) { launch(batch, gates); });
+    absorb(at + 1, at);
+    DenseProduct product = *parts<DenseProduct>(at + 2);
+    product.in = product.in.reading(lowering_.activations[attention->out]);
+    replace(at + 2, product);
+    return true;
+  }
+
+  // A Combine that gates, perhaps after a norm of each head, and a Linear. `rows` stands in for the Combine's input.
+  bool gate_in_prologue(int at, const float* rows = nullptr) {
+    if (!can_gate_in_prologue(at)) return false;
+    const Combine& combine = *op<Combine>(at);
+    if (rows == nullptr) rows = lowering_.floats(combine.in);
+    DenseProduct product = *parts<DenseProduct>(at + 1);
+    product.in =
+        product.in.made_from({.rows = rows != nullptr ? rows + combine.first_column : nullptr,
+                              .width = plan_[combine.out].width,
+                              .weight = combine.norm ? lowering_.weights.floats(combine.norm->weight) : nullptr,
+                              .epsilon = combine.norm ? combine.norm->epsilon : 0,
+                              .gates = lowering_.floats(*combine.gate),
+                              .gate_activation = combine.gating.activation,
+                              .group = combine.norm ? combine.norm->group_size() : 0,
+                              .pitch = plan_[combine.in].width});
+    absorb(at, at + 1);
+    replace(at + 1, product);
+    return true;
+  }
+
+  // ShortConvolution and GatedDelta, and then the same. The delta rule's own buffer may lie where the convolution's
+  // input does, so it writes to scratch memory.
+  bool convolve_in_delta(int at) {
+    const auto* convolution = op<ShortConvolution>(at);
+    const auto* delta = op<GatedDelta>(at + 1);
+    const auto* delta_args = parts<StatefulArgs<DeltaArgs>>(at + 1);
+    if (convolution == nullptr || delta_args == nullptr || !convolution->bias.empty() ||
+        convolution->activation != Activation::Silu || std::ssize(convolution->taps) > kMostFusedTaps ||
+        !hands_over(convolution->out, delta->qkv) || !can_gate_in_prologue(at + 2) ||
+        !hands_over(delta->out, op<Combine>(at + 2)->in))
+      return false;
+    const auto* convolution_args = parts<StatefulArgs<ConvolutionArgs>>(at);
+    if (convolution_args == nullptr) return false;
+    auto* out = reinterpret_cast<float*>(scratch(plan_[delta->out].width * 4));
+    replace(at + 1, "convolution + " + stages_[at + 1].kernels.generated,
+            [out, first = *convolution_args, second = *delta_args](const Batch& batch) {
+              DeltaArgs args = second(batch);
+              args.out = out;
+              gated_delta(batch.queue, first(batch), args);
+            });
+    absorb(at, at + 1);
+    return gate_in_prologue(at + 2, out);
+  }
+
+  // Route, a shared expert's GatedLinear, perhaps a Combine that weights that, Experts, and the shared expert's Linear.
+  // The GatedLinear joins the router's product, and the weight waits until the last product's epilogue.
+  bool share_expert(int at) {
+    const auto* gated = op<GatedLinear>(at + 1);
+    const auto* weighting = op<Combine>(at + 2);
+    const int last = at + (weighting != nullptr ? 4 : 3);
+    if (op<Route>(at) == nullptr || gated == nullptr || op<Experts>(last - 1) == nullptr) return false;
+    if (weighting != nullptr &&
+        (!only_gates_by_sigmoid(*weighting) || plan_[*weighting->gate].width != 1 ||
+         plan_[weighting->out].width != plan_[gated->out].width || lowering_.activations[*weighting->gate].is_operand ||
+         !hands_over(gated->out, weighting->in)))
+      return false;
+    int first = at - 1;  // of the Linears in the router's product
+    while (op<Linear>(first) != nullptr && parts<DenseProduct>(first) == nullptr) --first;
+    const auto* hidden = parts<DenseProduct>(at + 1);
+    if (hidden == nullptr || op<Linear>(first) == nullptr || !same_input(op<Linear>(first)->in, gated->in) ||
+        op<Linear>(first)->residual || !multiplies(last, weighting != nullptr ? weighting->out : gated->out))
+      return false;
+    DenseProduct router = *parts<DenseProduct>(first);
+    if (router.matrix.part_count == Matrix::kMaxParts || router.matrix.offloaded >= 0 || hidden->matrix.offloaded >= 0)
+      return false;
+
+    DeviceValue operand = lowering_.activations[gated->out];
+    operand.data = scratch(round_up(operand.width, kSlabColumns) * 2);
+    router.matrix.parts.at(router.matrix.part_count++) = hidden->matrix.parts.front();
+    router.epilogue.out = nullptr;
+    router.epilogue.gated_scale = hidden->epilogue.gated_scale;
+    router.epilogue.gate_activation = hidden->epilogue.gate_activation;
+    replace(first, stages_[first].kernels.generated, [router, operand](const Batch& batch) {
+      DenseProduct both = router;
+      both.epilogue.gated = operand.operand(batch);
+      both.launch(batch);
+    });
+    absorb(at + 1, first);
+
+    DenseProduct down = *parts<DenseProduct>(last);
+    down.in = down.in.reading(operand);
+    if (weighting != nullptr) {
+      down.epilogue.token_gates = lowering_.floats(*weighting->gate);
+      absorb(at + 2, last);
+    }
+    replace(last, down);
+    return true;
+  }
+
+  bool is_taken(int at) const { return taken_[at]; }
+
+ private:
+  template <class Kind>
+  const Kind* op(int at) const {
+    return at >= 0 && at < std::ssize(plan_.ops) ? std::get_if<Kind>(&plan_.ops[at]) : nullptr;
+  }
+
+  template <class Parts>
+  const Parts* parts(int at) const {
+    return at >= 0 && at < std::ssize(stages_) && !taken_[at] ? std::any_cast<Parts>(&stages_[at].parts) : nullptr;
+  }
+
+  // Whether nothing else reads the value, so that it need not exist.
+  bool hands_over(Value result, Value input) const { return result == input && readers_[result.id] == 1; }
+
+  bool multiplies(int at, Value value) const {
+    const auto* linear = op<Linear>(at);
+    return linear != nullptr && parts<DenseProduct>(at) != nullptr && !linear->in.norm &&
+           hands_over(value, linear->in.value);
+  }
+
+  bool gates_each_column(const Combine& combine) const {
+    return plan_[*combine.gate].width == plan_[combine.out].width && !lowering_.activations[*combine.gate].is_operand;
+  }
+
+  bool can_gate_in_prologue(int at) const {
+    const auto* combine = op<Combine>(at);
+    if (combine == nullptr || !only_gates(*combine) || !gates_each_column(*combine) ||
+        lowering_.activations[combine->in].is_operand || !multiplies(at + 1, combine->out))
+      return false;
+    const int width = plan_[combine->out].width;
+    const unsigned group = combine->norm ? combine->norm->group_size() : 4;
+    return (!combine->norm || combine->norm->is_plain()) && std::has_single_bit(group) && group >= 4 &&
+           group <= NormSource::kLargestGroup && NormSource::can_be_held(width) &&
+           (combine->first_column | plan_[combine->in].width) % 4 == 0;
+  }
+
+  std::byte* scratch(int64_t row_bytes) {
+    return lowering_.activations.scratch(Scratch::Fused,
+                                         round_up(bucket_for(lowering_.limits.generated_rows), 8) * row_bytes);
+  }
+
+  void replace(int at, std::string name, Launch generated) {
+    Stage& stage = stages_[at];
+    stage.kernels.generated = std::move(name);
+    stage.launch = [prompt = std::move(stage.launch), generated = std::move(generated)](const Batch& batch) {
+      if (batch.shape.role == Role::Prompt) return prompt(batch);
+      generated(batch);
+    };
+    taken_[at] = true;
+  }
+
+  void replace(int at, const DenseProduct& product) {
+    replace(at, stages_[at].kernels.generated, [product](const Batch& batch) { product.launch(batch); });
+  }
+
+  void absorb(int at, int by) {
+    replace(at, fmt::format("in the {} of op {}", op<Linear>(by) != nullptr ? "product" : "kernel", by),
+            [](const Batch&) {});
+  }
+
+  Lowering& lowering_;
+  const Plan& plan_;
+  std::vector<Stage>& stages_;
+  std::vector<int> readers_;  // of each value
+  std::vector<bool> taken_ = std::vector<bool>(stages_.size());
+};
+
+}  // namespace
+
+void fuse_generated_steps(Lowering& lowering, std::vector<Stage>& stages) {
+  Fuser fuser(lowering, stages);
+  for (int at = 0; at < std::ssize(stages); ++at) {
+    if (fuser.is_taken(at) || fuser.gate_attention(at) || fuser.convolve_in_delta(at) || fuser.share_expert(at))
+      continue;
+    fuser.gate_in_prologue(at);
+  }
+}
+
+}  // namespace sluice::cuda

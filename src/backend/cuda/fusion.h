@@ -1,0 +1,33 @@
+#pragma once
+
+// A generated step waits for each kernel's start and end, so some runs of ops share kernels there. Each op is lowered
+// on its own first, and leaves in its stage what a fusion needs of it. A prompt keeps the ops' own kernels.
+
+#include <functional>
+#include <vector>
+
+#include "backend/cuda/product.h"
+
+namespace sluice::cuda {
+
+// A Linear, several of one input, or a GatedLinear with its gate in the epilogue.
+struct DenseProduct {
+  ProductInput in;
+  ProductKernel kernel;
+  Matrix matrix;
+  Epilogue epilogue;
+
+  void launch(const Batch& batch) const { in.multiply(batch, kernel, matrix, epilogue); }
+};
+
+// Launches an Attention whose result is multiplied by the sigmoids of `gates`.
+using GatedAttention = std::function<void(const Batch& batch, const float* gates)>;
+
+// Gives a step's arguments of an op that keeps a state.
+template <class Args>
+using StatefulArgs = std::function<Args(const Batch&)>;
+
+// Rewrites what `stages` launch for generated tokens.
+void fuse_generated_steps(Lowering& lowering, std::vector<Stage>& stages);
+
+}  // namespace sluice::cuda

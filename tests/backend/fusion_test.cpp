@@ -1,0 +1,124 @@
+// Runs of ops that a back end may compute in one kernel, in the forms that it takes and in some just beside those.
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <iterator>
+
+#include "backend/small_plans.h"
+
+namespace sluice::test {
+namespace {
+
+constexpr int kWidth = 64;
+
+Value projected(PlanBuilder& plan, reference::RandomWeights& random, Value value, std::optional<Value> residual = {}) {
+  return plan.linear({value}, {{random.matrix(Format::F16, kWidth, plan.width(value))}}, {.residual = residual});
+}
+
+TEST_P(Ops, GatesTheInputOfAProduct) {
+  struct Case {
+    int width, group, first_column;
+    Activation activation;
+  };
+  for (const auto& [width, group, first_column, activation] :
+       {Case{6144, 128, 0, Activation::Silu}, Case{8192, 4, 0, Activation::Sigmoid},
+        Case{260, 0, 520, Activation::Gelu}, Case{8448, 128, 0, Activation::Silu}, Case{512, 256, 0, Activation::Silu},
+        Case{96, 0, 3, Activation::Gelu}}) {
+    SCOPED_TRACE(fmt::format("{} columns in groups of {}", width, group));
+    PlanBuilder builder;
+    const Value in = input(builder, random, first_column + width, 300);
+    const Value gate = input(builder, random, width, 3);
+    const auto norm = group > 0 ? std::optional(random.norm(group)) : std::nullopt;
+    const Value gated =
+        builder.combine(in, {.first_column = first_column, .norm = norm, .gate = gate, .gating = {activation}}, width);
+    const Plan plan = show(builder, projected(builder, random, gated));
+    check_texts(drive(plan, two_texts(random, 8)), 8, 3);
+  }
+}
+
+TEST_P(Ops, GatesAttentionBeforeItsProduct) {
+  for (const Heads& heads : {Heads{6, 1, 256}, Heads{6, 2, 64}}) {
+    PlanBuilder builder;
+    const Value qkv = input(builder, random, (heads.queries + 2 * heads.kv) * heads.size);
+    const Value gate = input(builder, random, heads.queries * heads.size, 3);
+    const Value mixed = builder.attention(builder.rope_and_store(qkv, heads, make_rope(32), builder.kv_cache(heads)));
+    const Value gated = builder.combine(mixed, {.gate = gate, .gating = {Activation::Sigmoid}});
+    const Plan plan = show(builder, projected(builder, random, gated));
+    check_texts(drive(plan, two_texts(random, 140)), 140);
+  }
+}
+
+// The run crosses the ends of segments and of pages, and the window's start crosses a page's.
+TEST_P(Ops, AttendsWithTheSameBitsForEachTokenOfADraft) {
+  for (const Heads& heads : {Heads{6, 1, 256}, Heads{6, 2, 64}, Heads{12, 1, 128}}) {
+    for (const int window : {0, 195}) {
+      SCOPED_TRACE(fmt::format("{} heads of {}, window {}", heads.queries, heads.size, window));
+      PlanBuilder builder;
+      const Value qkv = input(builder, random, (heads.queries + 2 * heads.kv) * heads.size);
+      const KvViews cache =
+          builder.kv_cache(heads, {window > 0 ? Retention::Rule::Window : Retention::Rule::All, window});
+      const Plan plan = show(builder, builder.attention(builder.rope_and_store(qkv, heads, make_rope(32), cache)));
+      Driver driver = drive(plan, {random.tokens(290, kVocabulary)});
+      driver.prompt(0, 250);
+      std::vector<Logits> alone(40);
+      std::ranges::generate(alone, [&] { return driver.run(Role::Generated, {{0, 1}}).front(); });
+      for (const int count : {4, 5, 40}) {
+        driver.seek(0, 250);
+        for (int done = 0; done < 40; done += count)
+          EXPECT_TRUE(same_bits(driver.run(Role::Generated, {{0, count}}), alone)) << "runs of " << count;
+      }
+    }
+  }
+}
+
+TEST_P(Ops, RunsAWholeDeltaLayer) {
+  for (const auto& [heads, tap_count] : {std::pair{DeltaHeads{2, 4, 128, 128, true}, 4},
+                                         {DeltaHeads{2, 4, 22, 32, false}, 2},
+                                         {DeltaHeads{1, 4, 32, 32, false}, 5}}) {
+    SCOPED_TRACE(fmt::format("keys of {}, {} taps", heads.key_size, tap_count));
+    PlanBuilder builder;
+    const int width = 2 * heads.keys * heads.key_size + heads.values * heads.value_size;
+    const Value residual = input(builder, random, kWidth);
+    const Value qkv = input(builder, random, width);
+    const Value gates = input(builder, random, 2 * heads.values, 2);
+    const Value gate = input(builder, random, heads.values * heads.value_size);
+    std::vector<std::vector<float>> taps(tap_count);
+    for (auto& tap : taps) tap = random.values(width);
+    const Value mixed =
+        builder.gated_delta(builder.short_convolution(qkv, taps), gates, heads, {-0.01F, -0.1F, -1, -4});
+    const Value gated = builder.combine(mixed, {.norm = random.norm(heads.value_size), .gate = gate});
+    const Plan plan = show(builder, projected(builder, random, gated, residual));
+    check_texts(drive(plan, two_texts(random)), 70, kPageTokens);
+    check_drafts(drive(plan, draft_texts()), drive(plan, draft_texts()));
+  }
+}
+
+// Every expert is used, so that no rounding can change the choice.
+TEST_P(Ops, WeightsASharedExpert) {
+  constexpr int kExperts = 4;
+  for (const bool weighted : {true, false}) {
+    PlanBuilder builder;
+    const auto experts = [&](int rows, int columns) {
+      ExpertWeights weights;
+      for (int expert = 0; expert < kExperts; ++expert)
+        weights.matrices.push_back(random.matrix(Format::F16, rows, columns));
+      return weights;
+    };
+    const Value x = input(builder, random, kWidth);
+    const Input in = builder.norm(x, random.norm(kWidth));
+    const Value share = weighted ? builder.linear(in, {{random.matrix(Format::F32, 1, kWidth, 2)}}) : Value{};
+    const Value routes =
+        builder.route(builder.linear(in, {{random.matrix(Format::F32, kExperts, kWidth)}}), {.used = kExperts});
+    Value hidden =
+        builder.gated_linear(in, random.matrix(Format::Q8_0, 96, kWidth), random.matrix(Format::Q8_0, 96, kWidth));
+    if (weighted) hidden = builder.combine(hidden, {.gate = share, .gating = {Activation::Sigmoid}});
+    const Value mixed =
+        builder.experts(in, routes, experts(32, kWidth), experts(32, kWidth), experts(kWidth, 32), {.residual = x});
+    const Plan plan = show(builder, projected(builder, random, hidden, mixed));
+    check_texts(drive(plan, two_texts(random, 8)), 8, 3);
+  }
+}
+
+}  // namespace
+}  // namespace sluice::test
