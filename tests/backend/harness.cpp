@@ -16,6 +16,15 @@
 namespace sluice::test {
 namespace {
 
+bool is(const DeviceListing& device, std::string_view architecture) {
+  return device.description.find(architecture) != std::string::npos;
+}
+
+// Of F16 products with F32 sums.
+bool has_full_rate(const DeviceListing& device) {
+  return is(device, "sm_80") || is(device, "sm_90") || is(device, "sm_10");
+}
+
 std::vector<Variant> variants() {
   using Switches = std::vector<std::string>;
   const Switches cpu_switches = {"int-dot"};
@@ -29,9 +38,8 @@ std::vector<Variant> variants() {
                   .device = device.name,
                   .rounding = {.int8_activations = cpu,
                                .half_products = !cpu,
-                               .int8_experts = device.name.starts_with("cuda") &&
-                                               device.description.find("sm_90") == std::string::npos,
-                               .float_angles = !cpu}};
+                               .float_angles = !cpu,
+                               .narrow_prompts = device.name.starts_with("cuda") && !has_full_rate(device)}};
     std::erase(plain.label, ':');
     all.push_back(plain);
     for (const std::string& name : cpu                               ? cpu_switches
@@ -41,7 +49,13 @@ std::vector<Variant> variants() {
       variant.label += "_no_" + name;
       std::ranges::replace(variant.label, '-', '_');
       disable_features(variant.options, name);
-      variant.rounding.int8_experts |= name == "hopper";
+      variant.rounding.narrow_prompts |= name == "hopper" && is(device, "sm_90");
+    }
+    if (device.name.starts_with("cuda")) {
+      Variant& variant = all.emplace_back(plain);
+      variant.label += "_no_int_dot";
+      disable_features(variant.options, "hopper,int-dot");
+      variant.rounding.narrow_prompts = false;
     }
     if (device.name.starts_with("vulkan")) {
       Variant& variant = all.emplace_back(plain);
@@ -76,6 +90,11 @@ Driver::Driver(Backend& backend, reference::Rounding rounding, const Plan& plan,
       reference_(plan, rounding, texts),
       positions_(texts.size()),
       pages_(texts.size()) {
+  if (rounding.narrow_prompts) {
+    rounding.int8_activations = rounding.half_sums = true;
+    rounding.int8_experts = false;
+    prompt_reference_.emplace(plan, rounding, texts);
+  }
   Limits limits{.sequences = static_cast<int>(texts.size()),
                 .prompt_rows = room.prompt_rows,
                 .generated_rows = room.generated_rows,
@@ -113,6 +132,7 @@ Driver::Driver(Backend& backend, reference::Rounding rounding, const Plan& plan,
 void Driver::set_second_segment(int sequence, int position) {
   second_segments_[sequence] = position;
   reference_.set_second_segment(sequence, position);
+  if (prompt_reference_) prompt_reference_->set_second_segment(sequence, position);
 }
 
 Run Driver::next_run(int sequence, std::span<const Token> tokens) {
@@ -143,10 +163,11 @@ std::vector<Logits> Driver::run(Role role, const std::vector<Feed>& feeds, Keep 
     const int first = positions_[sequence];
     require(first + count <= std::ssize(texts_[sequence]), "the test feeds more than sequence {} has", sequence);
     step.runs.push_back(next_run(sequence, std::span(texts_[sequence]).subspan(first, count)));
+    had_prompt_[sequence] = role == Role::Prompt || (first > 0 && had_prompt_[sequence]);
     for (int i = 0; i < count; ++i, ++row) {
       if (keep == Keep::None || (keep == Keep::Last && i < count - 1)) continue;
       step.outputs.push_back({.row = row, .keep_logits = true});
-      rows.push_back({sequence, first + i});
+      rows.push_back({sequence, first + i, {}, had_prompt_[sequence]});
     }
   }
   program_->submit(step);
@@ -185,8 +206,9 @@ testing::AssertionResult Driver::right(const std::vector<Logits>& rows) {
   std::string first;
   int wrong = 0;
   for (size_t row = 0; row < rows.size(); ++row) {
-    const auto& [sequence, position, got] = rows[row];
-    const reference::Row& expected = reference_.logits(sequence, position);
+    const auto& [sequence, position, got, after_prompt] = rows[row];
+    reference::Interpreter& expecting = after_prompt && prompt_reference_ ? *prompt_reference_ : reference_;
+    const reference::Row& expected = expecting.logits(sequence, position);
     if (got.size() != expected.size()) {
       return testing::AssertionFailure() << fmt::format("row {} has {} columns, not {}", row, got.size(),
                                                         expected.size());

@@ -34,6 +34,7 @@ struct Logits {
   int sequence = 0;
   int position = 0;
   std::vector<float> values;
+  bool after_prompt = false;  // it or an earlier row of the sequence was computed as part of a prompt
 };
 
 // The next tokens of a sequence's text.
@@ -81,6 +82,8 @@ class Driver {
   Texts texts_;
   Room room_;
   reference::Interpreter reference_;
+  std::optional<reference::Interpreter> prompt_reference_;  // if prompts are rounded more
+  std::map<int, bool> had_prompt_;                          // by sequence
   std::vector<int> positions_;
   std::map<int, int> second_segments_;  // by sequence
   std::vector<PageTables> pages_;

@@ -131,7 +131,7 @@ TEST_P(Ops, ExpertsInDemandMoveToTheDeviceAndAreCounted) {
 }
 
 TEST_P(Ops, ExpertStagesChangeNoBit) {
-  if (!GetParam().rounding.int8_experts) GTEST_SKIP() << "only the portable CUDA kernel has stages";
+  if (!GetParam().rounding.narrow_prompts) GTEST_SKIP() << "only the portable CUDA kernel has stages";
   BackendOptions options = GetParam().options;
   options.set(cuda::kExpertStages, "2");
   const std::unique_ptr<Backend> two = open_backend(GetParam().device, options);

@@ -66,6 +66,9 @@ OTHER_CASES = [
     *(replace(phase, size=40, rope=rope) for phase, rope in itertools.product(PHASES, ("half", "interleaved"))),
     Case(lengths=((10, 50), (200, 201), (7, 7)), tokens=40, rope="half", rotary_size=6),
     Case(lengths=tuple((7 * i, 7 * i + (i % 5 != 4)) for i in range(70)), tokens=1),
+    # Long prompts have a RoPE kernel of their own, and more tiles than the card has multiprocessors.
+    Case(lengths=((30, 600),), tokens=610, heads=32, kv_heads=8, packed=True, rope="half", norms=True),
+    Case(lengths=((0, 300), (9, 100)), tokens=300, size=128, rope="interleaved", rotary_size=32),
 ]
 NORM_EPSILON = 1e-5
 

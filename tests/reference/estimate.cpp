@@ -65,6 +65,25 @@ void round_to_int8(std::span<Estimate> row) {
   }
 }
 
+// The sum is rounded after every 16 columns. The inputs are scaled until their magnitudes add up to between a half and
+// 1, so that they and the sum may become subnormal.
+double spread_of_half_sums(std::span<const float> weights, std::span<const Estimate> row) {
+  double spread = 0;
+  for (size_t first = 0; first < row.size(); first += 64) {
+    const size_t end = std::min(first + 64, row.size());
+    double magnitudes = 0;
+    for (size_t k = first; k < end; ++k) magnitudes += std::abs(row[k].value);
+    const double underflow = 2 * magnitudes * kF16Subnormal;
+    double sum = 0;
+    for (size_t k = first; k < end; ++k) {
+      sum += weights[k] * row[k].value;
+      spread += square(weights[k] * underflow);
+      if (k % 16 == 15 || k + 1 == end) spread += square(kF16 * sum) + square(underflow);
+    }
+  }
+  return spread;
+}
+
 void normalise(std::span<Estimate> row, const Norm& norm) {
   for (size_t first = 0; first < row.size(); first += norm.group_size()) {
     const std::span group = row.subspan(first, norm.group_size());

@@ -63,6 +63,8 @@ Estimate gated(const Gating& gating, Estimate gate, Estimate x);
 Row columns(const Row& row, ptrdiff_t first, ptrdiff_t count);
 double largest_magnitude(std::span<const Estimate> row);
 void round_to_int8(std::span<Estimate> row);
+// What summing a product in F16 adds to its spread.
+double spread_of_half_sums(std::span<const float> weights, std::span<const Estimate> row);
 // The row is as long as the norm's weight.
 void normalise(std::span<Estimate> row, const Norm& norm);
 

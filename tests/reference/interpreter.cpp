@@ -180,6 +180,7 @@ Row Interpreter::product(const Weight& weight, Row in) {
       }
       total.spread += square(kF16) * (square(terms * inputs) + square(products));
     }
+    if (!quantized && rounding_.half_sums) total.spread += spread_of_half_sums(row, in);
     out.push_back(weight.scale == 1 ? total : total * Estimate{weight.scale});
   }
   return out;

@@ -20,6 +20,8 @@ struct Rounding {
   bool half_products = false;     // both factors of every product are 16-bit floats
   bool int8_experts = false;      // the same rounding, in experts alone
   bool float_angles = false;      // RoPE's angles are F32
+  bool narrow_prompts = false;    // prompts alone have int8_activations and half_sums, which a caller must then set
+  bool half_sums = false;         // with an unquantized weight, each 64 columns are summed in F16
 };
 
 class Interpreter {

@@ -30,7 +30,7 @@ Stage lower(Lowering& lowering, const HeadLinear& op) {
     fixed.block_tokens = arena.take<int32_t>(lines);
   });
 
-  const ProductKernel kernel = choose_product(lowering, {in.extent, {&op.matrices.front(), 1}});
+  const ProductKernel kernel = choose_product(lowering, {in.extent, {&op.matrices.front(), 1}, false, lines});
   const bool in_one_kernel =
       lowering.options.enabled(Feature::Fusion) && matrix.offloaded < 0 && fixed.columns <= kMostHeadGemvColumns;
   return {kernel.names(" by head"), [=](const Batch& batch) {

@@ -1,8 +1,11 @@
 #include "backend/cuda/product.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cmath>
 
+#include "backend/cuda/ops/gemm.h"
 #include "base/error.h"
 
 namespace sluice::cuda {
@@ -19,48 +22,97 @@ std::string formats_of(std::span<const Weight> weights) {
   return formats;
 }
 
-// Hopper's F16 rate is not reduced, so int8 gains nothing there.
-bool takes_int8(const Lowering& lowering, const ProductNeeds& needs) {
-  const auto is_quantized = [](const Weight& weight) { return tiled_format(weight.format) != Format::F16; };
-  return needs.expert_lines > 0 && !lowering.gpu.wgmma && lowering.options.enabled(Feature::IntDot) &&
-         std::ranges::all_of(needs.weights, is_quantized);
+bool is_quantized(Format format) { return tiled_format(format) != Format::F16; }
+
+// Only the cards for data centres run F16 products with F32 sums at the full rate.
+bool has_narrow_prompts(const Lowering& lowering) {
+  const bool full_rate = lowering.gpu.wgmma || lowering.gpu.architecture == 80 || lowering.gpu.architecture / 10 == 10;
+  return !full_rate && lowering.options.enabled(Feature::IntDot);
+}
+
+// Smaller matrices, such as routers, gain less from F16 sums than it costs to rewrite their input.
+constexpr int64_t kLeastRowsForHalfSums = 1024;
+
+// The product of the quantized parts alone, or of the others.
+ProductArgs some_parts(const ProductArgs& all, bool quantized) {
+  ProductArgs some = all;
+  some.matrix.part_count = 0;
+  for (int index = 0; index < all.matrix.part_count; ++index) {
+    if (is_quantized(all.matrix.parts[index].format) != quantized) continue;
+    some.epilogue.places[some.matrix.part_count] = all.epilogue.places[index];
+    some.matrix.parts[some.matrix.part_count++] = all.matrix.parts[index];
+  }
+  return some;
 }
 
 }  // namespace
 
 ProductKernel choose_product(Lowering& lowering, const ProductNeeds& needs) {
+  using enum ProductKernel::Kind;
   const auto name = [&](std::string_view product) {
     return fmt::format("{}{} {}", needs.normed ? "norm, " : "", product, formats_of(needs.weights));
   };
   ProductKernel kernel;
   kernel.names_ = {name("GEMV mma"), name("GEMV mma")};
   if (needs.extent == ValueInfo::Rows::Outputs) return kernel;
-  if (!takes_int8(lowering, needs)) {
-    kernel.prompt_kind_ = ProductKernel::Kind::Gemm;
-    kernel.names_.prompt = name(fmt::format("GEMM {}", lowering.instruction()));
-    return kernel;
-  }
+  kernel.quantized_kind_ = kernel.unquantized_kind_ = lowering.gpu.wgmma ? Wgmma : Mma;
+  kernel.names_.prompt = name(fmt::format("GEMM {}", lowering.instruction()));
+  if (!has_narrow_prompts(lowering)) return kernel;
+
+  const bool by_expert = needs.expert_lines > 0;
+  const int64_t lines = by_expert ? needs.expert_lines : lowering.activations.capacity(needs.extent);
   const auto columns = static_cast<int>(std::ranges::max(needs.weights, {}, &Weight::columns).columns);
-  kernel.prompt_kind_ = ProductKernel::Kind::Int8Gemm;
-  kernel.int8_stages_ = expert_stages(lowering.options.value(kExpertStages), lowering.gpu.architecture,
-                                      needs.weights.front().format, needs.weights.back().format);
-  kernel.int8_operand_ =
-      lowering.activations.scratch(Scratch::Int8Operand, int8_operand_bytes(needs.expert_lines, columns));
-  kernel.names_.prompt = name(fmt::format("GEMM int8 in {} stages", kernel.int8_stages_));
+  int64_t unquantized_rows = 0;
+  for (const Weight& weight : needs.weights) unquantized_rows += is_quantized(weight.format) ? 0 : weight.rows;
+  int64_t bytes = 0;
+  std::vector<std::string> arithmetics;
+  if (std::ranges::any_of(needs.weights, is_quantized, &Weight::format)) {
+    kernel.quantized_kind_ = Int8;
+    bytes = int8_operand_bytes(lines, columns);
+    if (by_expert) {
+      kernel.int8_stages_ = expert_stages(lowering.options.value(kExpertStages), lowering.gpu.architecture,
+                                          needs.weights.front().format, needs.weights.back().format);
+    }
+    arithmetics.push_back(by_expert ? fmt::format("int8 in {} stages", kernel.int8_stages_) : "int8");
+  }
+  if (unquantized_rows >= kLeastRowsForHalfSums) {
+    kernel.unquantized_kind_ = HalfSums;
+    bytes = half_sums_operand_bytes(lines, columns);
+  }
+  if (unquantized_rows > 0) arithmetics.emplace_back(kernel.unquantized_kind_ == HalfSums ? "mma in F16 sums" : "mma");
+  kernel.workspace_ = lowering.activations.scratch(Scratch::Int8Operand, bytes);
+  kernel.names_.prompt = name(fmt::format("GEMM {}", fmt::join(arithmetics, " and ")));
   return kernel;
 }
 
+// The wgmma kernel narrows its tiles for each block by itself.
+int ProductKernel::expert_block_rows(int mean) const {
+  return quantized_kind_ != Kind::Wgmma && mean <= 3 * kPieceRows / 2 ? kPieceRows : kGemmBlockRows;
+}
+
 void ProductKernel::launch(const Batch& batch, const ProductArgs& args) const {
-  if (batch.shape.role == Role::Generated || prompt_kind_ == Kind::Gemv) return gemv(batch.queue, args);
-  const auto multiply = [&](const Matrix& matrix) {
+  if (batch.shape.role == Role::Generated || quantized_kind_ == Kind::Gemv) return gemv(batch.queue, args);
+  const auto multiply_by = [&](const Matrix& matrix) {
     ProductArgs own = args;
     own.matrix = matrix;
-    if (prompt_kind_ == Kind::Int8Gemm) return int8_gemm(batch.queue, own, int8_operand_, int8_stages_);
-    gemm(batch.queue, own);
+    if (quantized_kind_ == unquantized_kind_) return multiply(batch.queue, quantized_kind_, own);
+    multiply(batch.queue, quantized_kind_, some_parts(own, true));
+    multiply(batch.queue, unquantized_kind_, some_parts(own, false));
   };
   // A step that streams multiplies by a copy of an offloaded matrix.
-  if (batch.streamer != nullptr) return batch.streamer->use_staged(batch.queue.stream, args.matrix, multiply);
-  multiply(args.matrix);
+  if (batch.streamer != nullptr) return batch.streamer->use_staged(batch.queue.stream, args.matrix, multiply_by);
+  multiply_by(args.matrix);
+}
+
+void ProductKernel::multiply(const Queue& queue, Kind kind, const ProductArgs& args) const {
+  if (args.matrix.part_count == 0) return;
+  switch (kind) {
+    case Kind::Gemv: return gemv(queue, args);
+    case Kind::Wgmma: return hopper_gemm(queue, args);
+    case Kind::Mma: return gemm(queue, args);
+    case Kind::Int8: return int8_gemm(queue, args, workspace_, int8_stages_);
+    case Kind::HalfSums: return half_sums_gemm(queue, args, workspace_);
+  }
 }
 
 KernelChoice ProductKernel::names(std::string_view rest) const {

@@ -15,24 +15,30 @@ struct ProductNeeds {
   ValueInfo::Rows extent = ValueInfo::Rows::Tokens;
   std::span<const Weight> weights;  // for experts, one expert's, with the down matrix last
   bool normed = false;
-  int64_t expert_lines = 0;  // the most rows of an operand that is grouped by routes; 0: there are no routes
+  int64_t expert_lines = 0;  // the most rows of an operand whose blocks have matrices of their own; 0: it is dense
 };
 
 // The kernel that an op's products run in each step. Only choose_product makes one.
 class ProductKernel {
  public:
   void launch(const Batch& batch, const ProductArgs& args) const;
+  // The rows of a block of experts' lines in a prompt, where an expert has `mean` tokens.
+  int expert_block_rows(int mean) const;
   // For `inspect`. `rest` names what the op does besides.
   KernelChoice names(std::string_view rest) const;
 
  private:
   friend ProductKernel choose_product(Lowering& lowering, const ProductNeeds& needs);
-  enum class Kind { Gemv, Gemm, Int8Gemm };
+  enum class Kind { Gemv, Wgmma, Mma, Int8, HalfSums };
   ProductKernel() = default;
 
-  Kind prompt_kind_ = Kind::Gemv;  // generated tokens always take the GEMV
-  int int8_stages_ = 0;
-  std::byte* int8_operand_ = nullptr;
+  void multiply(const Queue& queue, Kind kind, const ProductArgs& args) const;
+
+  // For a prompt's quantized and unquantized parts. Generated tokens always take the GEMV.
+  Kind quantized_kind_ = Kind::Gemv;
+  Kind unquantized_kind_ = Kind::Gemv;
+  int int8_stages_ = 4;
+  std::byte* workspace_ = nullptr;
   KernelChoice names_;
 };
 

@@ -79,7 +79,9 @@ SLUICE_DEVICE void pin(Fragment (&fragments)[kCount]) {
 template <class Element, int kColumns, bool kTransposed>
 SLUICE_DEVICE void multiply(Sums* sums, const Fragment& a, uint64_t b) {
 #define SLUICE_INPUTS "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "l"(b), "n"(int{kTransposed})
-  if constexpr (kColumns == 64) {
+  if constexpr (kColumns == 32) {
+    SLUICE_WGMMA(32, "{%16,%17,%18,%19}, %20, 1, 1, 1, %21", SLUICE_INPUTS)
+  } else if constexpr (kColumns == 64) {
     SLUICE_WGMMA(64, "{%32,%33,%34,%35}, %36, 1, 1, 1, %37", SLUICE_INPUTS)
   } else {
     static_assert(kColumns == 128);

@@ -11,7 +11,12 @@
 namespace sluice::cuda {
 namespace {
 
-// The query rows of one block, and the keys that any of them sees.
+struct PromptArgs {
+  AttentionArgs attention;
+  int tiles;  // of all sequences and KV heads
+};
+
+// The query rows of one tile, and the keys that any of them sees.
 struct QueryTile : KeyRange {
   int group;
   NewTokens span;
@@ -19,12 +24,13 @@ struct QueryTile : KeyRange {
   int lookahead;  // how many keys after its own a row may see
 
   // The tiles with the most keys go first, so that the launch ends evenly.
-  SLUICE_DEVICE QueryTile(const AttentionArgs& args, int rows) : group(args.heads.queries / args.heads.kv) {
-    const int lanes = args.sequences.count * args.heads.kv;
-    sequence = blockIdx.x % lanes / args.heads.kv;
-    kv_head = blockIdx.x % args.heads.kv;
+  SLUICE_DEVICE QueryTile(const AttentionArgs& args, unsigned index, unsigned tiles, int rows)
+      : group(args.heads.queries / args.heads.kv) {
+    const unsigned lanes = args.sequences.count * args.heads.kv;
+    sequence = index % lanes / args.heads.kv;
+    kv_head = index % args.heads.kv;
     span = args.sequences[sequence];
-    first = (gridDim.x / lanes - 1 - blockIdx.x / lanes) * rows;
+    first = (tiles - 1 - index) / lanes * rows;
     const bool sees_run =
         args.bidirectional || (args.bidirectional_runs != nullptr && args.bidirectional_runs[sequence] != 0);
     lookahead = sees_run ? span.count : 0;
@@ -136,7 +142,7 @@ SLUICE_DEVICE void attend(const AttentionArgs& args, const QueryTile& tile, std:
   };
   wait_for_copies<0>();
   publish_shared_writes();
-  sync_first<T::kWarps * 32>();
+  T::share_queries(any_warp);
 
   int key = round_down(tile.begin, T::kKeys);
   const bool in_keys = values_are_in_keys<T>(args);
@@ -149,8 +155,10 @@ SLUICE_DEVICE void attend(const AttentionArgs& args, const QueryTile& tile, std:
   for (key += T::kKeys; key < tile.end; key += T::kKeys) {
     const Ring::Lease earlier_values = in_keys ? keys : ring.acquire();
     keys = ring.acquire();
+    T::take_turn(any_warp);
     T::score(scores, queries, keys.data(), warp);
     T::mix(outputs, weights, earlier_values.data() + own_values);
+    T::end_turn(any_warp);
     T::template finish<1>(scores);
     if (!in_keys) keys.release();
     weigh(key);
@@ -159,8 +167,10 @@ SLUICE_DEVICE void attend(const AttentionArgs& args, const QueryTile& tile, std:
     outputs.scale_rows(softmax.factors);
     scores.template round_to<typename T::Element>(weights);
   }
-  T::mix(outputs, weights, (in_keys ? keys : ring.acquire()).data() + own_values);
+  const Ring::Lease values = in_keys ? keys : ring.acquire();
+  T::mix(outputs, weights, values.data() + own_values);
   T::template finish<0>(outputs);
+  values.release();
 
   // Through the warp's own part of the query tile, so that device memory gets 16-byte stores.
   if constexpr (T::kSplitsHead) {
@@ -185,39 +195,63 @@ SLUICE_DEVICE void attend(const AttentionArgs& args, const QueryTile& tile, std:
     store(tile.element(args.out, row, args.value_size, chunk * 8),
           load<uint4>(queries + tile_offset<T::kRows>(row, chunk)));
   });
+  if constexpr (T::kSplitsHead) sync_first<T::kWarps * 32>();
+  __syncwarp();
+}
+
+// The blocks take the tiles in turn, forwards and then backwards, so that each gets about as many keys.
+SLUICE_DEVICE unsigned tile_of_turn(unsigned turn) {
+  return turn * gridDim.x + (turn % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
 }
 
 template <class T>
 __global__ void __launch_bounds__(T::kWarps * 32 + kCopiers, 1)
-    prompt_kernel(const __grid_constant__ AttentionArgs args) {
+    prompt_kernel(const __grid_constant__ PromptArgs prompt) {
   if constexpr (T::kCompiled) {
     extern __shared__ __align__(1024) std::byte memory[];  // the queries, then the ring
     __shared__ Ring::Gates gates[T::kStages];
     static_assert(T::kStages <= T::kWarps + kCopiers / 32);
     let_next_kernel_start();
-    const QueryTile tile(args, T::kRows);
+    const AttentionArgs& args = prompt.attention;
+    QueryTile tile(args, blockIdx.x, prompt.tiles, T::kRows);
+    const auto next = [&](unsigned turn) {
+      if (tile_of_turn(turn) >= prompt.tiles) return false;
+      tile = QueryTile(args, tile_of_turn(turn), prompt.tiles, T::kRows);
+      return true;
+    };
     Ring ring(gates, memory + T::kQueryBytes, T::kStages, T::kStageBytes);
     ring.init(kCopiers / 32, T::kWarps);
     wait_for_previous_kernel();
-    if (!tile.has(0)) return;
+    unsigned turn = 0;
     if (const int warp = warp_index(); warp >= T::kWarps) {
       T::become_copier();
-      copy_keys_and_values<T>(args, tile, ring);
+#pragma unroll 1
+      do {
+        if (tile.has(0)) copy_keys_and_values<T>(args, tile, ring);
+      } while (next(++turn));
     } else {
       T::become_multiplier();
-      attend<T>(args, tile, memory, ring, warp);
+      if (warp >= 4) T::end_turn(warp);
+#pragma unroll 1
+      do {
+        if (tile.has(0)) attend<T>(args, tile, memory, ring, warp);
+      } while (next(++turn));
     }
   }
 }
 
 template <class T>
 void launch_tiles(const Queue& queue, const AttentionArgs& args) {
-  const int tiles = ceil_div(args.sequences.tokens * (args.heads.queries / args.heads.kv), T::kRows);
+  const int tiles = ceil_div(args.sequences.tokens * (args.heads.queries / args.heads.kv), T::kRows) *
+                    args.sequences.count * args.heads.kv;
+  // A block that stays copies a tile's first keys during the tile before. Several sequences may differ so much in
+  // length that the card shares their tiles out better.
+  const int blocks = args.sequences.count == 1 ? std::min(tiles, queue.gpu.multiprocessors) : tiles;
   launch(queue, prompt_kernel<T>,
-         {.blocks = dim3(tiles * args.sequences.count * args.heads.kv),
+         {.blocks = dim3(blocks),
           .threads = T::kWarps * 32 + kCopiers,
           .shared_bytes = T::kQueryBytes + T::kStages * T::kStageBytes},
-         args);
+         PromptArgs{args, tiles});
 }
 
 template <class Types, int kWidth>

@@ -49,6 +49,20 @@ struct HopperTiles : TileShape<Types, kWidth, kWidth <= 128 ? 8 : 4,
     if constexpr (Shape::kWarps == 8) wgmma::grow_registers<224>();
   }
 
+  // Once each warp has copied its queries. Two warpgroups with rows of their own need not wait for each other.
+  SLUICE_DEVICE static void share_queries(int warp) {
+    if constexpr (Shape::kSplitsHead) return sync_first<Shape::kWarps * 32>();
+    asm volatile("bar.sync %0, 128;" ::"r"(3 + warp / 4) : "memory");
+  }
+
+  // Two warpgroups start their products in turns, so that one's run during the other's softmax.
+  SLUICE_DEVICE static void take_turn(int warp) {
+    if constexpr (Shape::kWarps == 8) asm volatile("bar.sync %0, 256;" ::"r"(5 + warp / 4) : "memory");
+  }
+  SLUICE_DEVICE static void end_turn(int warp) {
+    if constexpr (Shape::kWarps == 8) asm volatile("bar.arrive %0, 256;" ::"r"(6 - warp / 4) : "memory");
+  }
+
   SLUICE_DEVICE static void score(typename Shape::Scores& scores, const std::byte* queries, const std::byte* keys,
                                   int warp) {
     const uint64_t a = wgmma::describe(queries + warp / 4 * 64 * kSlabRowBytes);
@@ -105,6 +119,12 @@ struct PortableTiles : TileShape<Types, kWidth,
 
   SLUICE_DEVICE static void become_copier() {}
   SLUICE_DEVICE static void become_multiplier() {}
+  SLUICE_DEVICE static void share_queries(int /*warp*/) {
+    if constexpr (Shape::kSplitsHead) sync_first<Shape::kWarps * 32>();
+    __syncwarp();
+  }
+  SLUICE_DEVICE static void take_turn(int /*warp*/) {}
+  SLUICE_DEVICE static void end_turn(int /*warp*/) {}
 
   SLUICE_DEVICE static void score(typename Shape::Scores& scores, const std::byte* queries, const std::byte* keys,
                                   int warp) {

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 
 #include "backend/cuda/device/ptx.cuh"
 #include "backend/cuda/ops/experts.h"
@@ -118,36 +119,53 @@ __global__ void route_kernel(const __grid_constant__ RouteArgs args) {
   }
 }
 
+// The sum of the values of the threads before this one, in a block of 32 warps.
+SLUICE_DEVICE int sum_of_earlier(int value) {
+  __shared__ int of_warp[32];
+  int through = value;
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int earlier = __shfl_up_sync(kAllLanes, through, distance);
+    if (lane_index() >= distance) through += earlier;
+  }
+  if (lane_index() == 31) of_warp[threadIdx.x / 32] = through;
+  __syncthreads();
+  return through - value + __reduce_add_sync(kAllLanes, lane_index() < threadIdx.x / 32 ? of_warp[lane_index()] : 0);
+}
+
+// Counts each expert's assignments, gives it whole blocks for them, and then hands out their lines.
 __global__ void __launch_bounds__(kGroupThreads) group_kernel(const __grid_constant__ GroupArgs args) {
-  extern __shared__ int counts[];  // then each expert's first block
-  int* first_blocks = counts + args.experts;
+  constexpr int kOwnExperts = kMaxExperts / kGroupThreads;
+  __shared__ int counts[kMaxExperts];  // and later each expert's next free line
   let_next_kernel_start();
   const Assignments& assignments = args.assignments;
-  const int count = assignments.count();
-  for (int expert = threadIdx.x; expert < args.experts; expert += kGroupThreads) counts[expert] = 0;
+  const int first_expert = threadIdx.x * kOwnExperts;
+  for (int i = 0; i < kOwnExperts; ++i) counts[first_expert + i] = 0;
+  __syncthreads();
   wait_for_previous_kernel();
+#pragma unroll 4
+  for (int index = threadIdx.x; index < assignments.count(); index += kGroupThreads)
+    atomicAdd(&counts[assignments.expert(index)], 1);
   for (int block = threadIdx.x; block < args.blocks; block += kGroupThreads) args.block_tokens[block] = 0;
   __syncthreads();
-  for (int index = threadIdx.x; index < count; index += kGroupThreads) {
-    assignments.lines[index] = atomicAdd(&counts[assignments.expert(index)], 1);
-  }
-  __syncthreads();
 
-  for (int expert = warp_index(); expert < args.experts; expert += kGroupThreads / 32) {
-    int first = 0;
-    for (int before = lane_index(); before < expert; before += 32) first += ceil_div(counts[before], args.block_rows);
-    first = __reduce_add_sync(kAllLanes, first);
-    if (lane_index() == 0) first_blocks[expert] = first;
-    if (expert == args.experts - 1) *args.filled_blocks = first + ceil_div(counts[expert], args.block_rows);
-    for (int block = lane_index(); block * args.block_rows < counts[expert]; block += 32) {
-      args.block_experts[first + block] = static_cast<float>(expert);
-      args.block_tokens[first + block] = min(counts[expert] - block * args.block_rows, args.block_rows);
+  int own_blocks = 0;
+  for (int i = 0; i < kOwnExperts; ++i) own_blocks += ceil_div(counts[first_expert + i], args.block_rows);
+  int block = sum_of_earlier(own_blocks);
+  for (int expert = first_expert; expert < first_expert + kOwnExperts; ++expert) {
+    int left = counts[expert];
+    counts[expert] = block * args.block_rows;
+#pragma unroll 1
+    for (; left > 0; left -= args.block_rows, ++block) {
+      args.block_experts[block] = static_cast<float>(expert);
+      args.block_tokens[block] = min(left, args.block_rows);
     }
   }
+  if (threadIdx.x == kGroupThreads - 1) *args.filled_blocks = block;
   __syncthreads();
-  for (int index = threadIdx.x; index < count; index += kGroupThreads) {
-    assignments.lines[index] += first_blocks[assignments.expert(index)] * args.block_rows;
-  }
+#pragma unroll 4
+  for (int index = threadIdx.x; index < assignments.count(); index += kGroupThreads)
+    assignments.lines[index] = atomicAdd(&counts[assignments.expert(index)], 1);
 }
 
 // A block an assignment.
@@ -162,29 +180,39 @@ __global__ void scatter_kernel(const __grid_constant__ ScatterArgs args) {
   if (threadIdx.x == 0 && args.token_scales != nullptr) args.line_scales[line] = args.token_scales[token];
 }
 
+// A thread takes one column, or four neighbouring ones.
+template <class Vector>
 __global__ void mix_kernel(const __grid_constant__ MixArgs args) {
   constexpr int kBatch = 8;
+  constexpr int kColumns = sizeof(Vector) / sizeof(float);
+  using Floats = std::array<float, kColumns>;
   let_next_kernel_start();
   wait_for_previous_kernel();
   const Assignments& assignments = args.assignments;
   const int token = blockIdx.x;
-  const int column = blockIdx.y * kRowThreads + threadIdx.x;
+  const int column = (blockIdx.y * kRowThreads + threadIdx.x) * kColumns;
   if (column >= args.width) return;
   const float* weights = assignments.routes + (int64_t{token} * 2 + 1) * assignments.used;
   float* out = args.out + int64_t{token} * args.width + column;
-  const float residual = args.accumulate ? *out : 0;
-  float sum = 0;
+  const Floats residual = args.accumulate ? bits_as<Floats>(load<Vector>(out)) : Floats{};
+  Floats sums{};
   for (int first = 0; first < assignments.used; first += kBatch) {
-    float terms[kBatch];
+    Floats terms[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const int rank = min(first + i, assignments.used - 1);
-      terms[i] = weights[rank] * args.rows[assignments.line(token * assignments.used + rank) * args.width + column];
+      const float* row = args.rows + assignments.line(token * assignments.used + rank) * args.width;
+      terms[i] = bits_as<Floats>(load<Vector>(row + column));
+      for (float& term : terms[i]) term *= weights[rank];
     }
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) sum = fmaf(terms[i], first + i < assignments.used ? 1.0F : 0.0F, sum);
+    for (int i = 0; i < kBatch; ++i) {
+      for (int c = 0; c < kColumns; ++c)
+        sums[c] = fmaf(terms[i][c], first + i < assignments.used ? 1.0F : 0.0F, sums[c]);
+    }
   }
-  *out = residual + sum;
+  for (int c = 0; c < kColumns; ++c) sums[c] += residual[c];
+  store(out, bits_as<Vector>(sums));
 }
 
 }  // namespace
@@ -204,8 +232,7 @@ int GroupArgs::blocks_for(int assignments, int experts, int block_rows) {
 }
 
 void group_by_expert(const Queue& queue, const GroupArgs& args) {
-  launch(queue, group_kernel, {.blocks = dim3(1), .threads = kGroupThreads, .shared_bytes = 2 * args.experts * 4},
-         args);
+  launch(queue, group_kernel, {.blocks = dim3(1), .threads = kGroupThreads}, args);
 }
 
 void scatter_to_lines(const Queue& queue, const ScatterArgs& args) {
@@ -213,8 +240,10 @@ void scatter_to_lines(const Queue& queue, const ScatterArgs& args) {
 }
 
 void combine_experts(const Queue& queue, const MixArgs& args) {
-  launch(queue, mix_kernel,
-         {.blocks = dim3(args.assignments.tokens, ceil_div(args.width, kRowThreads)), .threads = kRowThreads}, args);
+  const int tokens = args.assignments.tokens;
+  const int columns = tokens >= 32 && args.width % 4 == 0 ? 4 : 1;
+  launch(queue, columns == 4 ? mix_kernel<float4> : mix_kernel<float>,
+         {.blocks = dim3(tokens, ceil_div(args.width, kRowThreads * columns)), .threads = kRowThreads}, args);
 }
 
 }  // namespace sluice::cuda

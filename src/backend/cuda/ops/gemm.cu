@@ -1,7 +1,5 @@
-// The GEMM, the product for prefill, in F16. On Hopper a block is two warpgroups, and one decodes its weights while the
-// tensor cores work for the other.
+// The GEMM on mma in F16, with sums in F32 or, within a slab, in F16.
 
-#include "backend/cuda/device/wgmma.cuh"
 #include "backend/cuda/ops/gemm.cuh"
 
 namespace sluice::cuda {
@@ -9,163 +7,126 @@ namespace {
 
 using namespace gemm_parts;
 
-constexpr int kStageBytes = kGemmBlockRows * kSlabRowBytes;
+template <class Slab>
+struct Fragments {
+  Fragment steps[kSteps];
 
-// Multiplies with wgmma, from a ring that one thread fills with bulk copies.
-class HopperPipeline {
- public:
-  static constexpr bool kCompiled = wgmma::kCompiled;
-  static constexpr int kStages = 6;
-  static constexpr int kBytes = kStages * kStageBytes;
-
-  SLUICE_DEVICE HopperPipeline(std::byte* memory, const std::byte* activations, int slabs)
-      : memory_(memory), activations_(activations), slabs_(slabs) {
-    __shared__ Barrier barriers[2 * kStages];
-    filled_ = barriers;
-    emptied_ = barriers + kStages;
-    if (threadIdx.x < kStages) {
-      filled_[threadIdx.x].init(1);
-      emptied_[threadIdx.x].init(kWarps);
-      publish_shared_writes();
-    }
-    __syncthreads();
-    wait_for_previous_kernel();
-    for (int slab = 0; slab < kAhead; ++slab) fill(slab);
+  SLUICE_DEVICE void decode(const Slab& slab) {
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) steps[step] = slab.fragment(step);
   }
-
-  template <int kTiles>
-  SLUICE_DEVICE void multiply(unsigned slab, Fragment (&a)[kTiles][kSteps], Sums (&sums)[kTiles][kGroups],
-                              auto read_next) {
-    read_next();
-    const unsigned stage = slab % kStages;
-    const uint64_t b = wgmma::describe(memory_ + stage * kStageBytes);
-#pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) {
-      wgmma::pin(a[tile]);
-      wgmma::pin(sums[tile]);
-    }
-    filled_[stage].wait(slab / kStages % 2);
-    wgmma::begin();
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-#pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) {
-        wgmma::multiply<half, kGemmBlockRows, false>(sums[tile], a[tile][step], b + 2 * step);
-      }
-    }
-    wgmma::commit();
-    fill(slab + kAhead);
-    wgmma::wait();
-#pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) wgmma::pin(sums[tile]);
-    if (lane_index() == 0) emptied_[stage].arrive();
-  }
-
- private:
-  // Short of the whole ring, so that the filling thread does not wait for the other warpgroup.
-  static constexpr int kAhead = kStages - 2;
-
-  SLUICE_DEVICE void fill(unsigned slab) {
-    if (threadIdx.x == 0 && slab < slabs_) {
-      const unsigned stage = slab % kStages;
-      emptied_[stage].wait(slab / kStages % 2 ^ 1);
-      filled_[stage].arrive_expecting(kStageBytes);
-      filled_[stage].copy_bulk(memory_ + stage * kStageBytes, activations_ + slab * kStageBytes, kStageBytes, false);
-    }
-    __syncwarp();
-  }
-
-  std::byte* memory_;
-  const std::byte* activations_;
-  int slabs_;
-  Barrier* filled_;
-  Barrier* emptied_;
 };
 
-// Multiplies with mma.
-class PortablePipeline : public StagedSlabs<4, kStageBytes> {
- public:
-  static constexpr bool kCompiled = true;
-  using StagedSlabs::StagedSlabs;
+// One step of two groups of tokens.
+SLUICE_DEVICE Fragment load_tokens(const std::byte* rows, int group, int step) {
+  const int lane = lane_index();
+  return load_matrices(rows + swizzled(lane % 8 + lane / 16 * 8, 2 * step + lane / 8 % 2) + group * 8 * kSlabRowBytes);
+}
 
-  template <int kTiles>
-  SLUICE_DEVICE void multiply(unsigned slab, Fragment (&a)[kTiles][kSteps], Sums (&sums)[kTiles][kGroups],
-                              auto read_next) {
-    const std::byte* stage = take(slab);
-    const int lane = lane_index();
+struct FloatSums {
+  static constexpr int kPieceBytes = kPieceRows * kSlabRowBytes;
+  static constexpr bool kTakesHalves = true, kTakesQuantized = true;
+  template <class Slab>
+  using Weights = Fragments<Slab>;
+
+  template <class Slab, int kTiles, int kGroups>
+  SLUICE_DEVICE static void multiply(const Fragments<Slab> (&weights)[kTiles], const std::byte* piece,
+                                     Sums (&sums)[kTiles][kGroups], int first) {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      // Half of the fragments are spent by now, which leaves registers for F16 weights.
-      if (step == kSteps / 2) read_next();
-      const std::byte* row = stage + swizzled(lane % 8 + lane / 16 * 8, 2 * step + lane / 8 % 2);
 #pragma unroll
-      for (int group = 0; group < kGroups; group += 2) {
-        const Fragment b = load_matrices(row + group * 8 * kSlabRowBytes);
+      for (int group = 0; group < kPieceGroups; group += 2) {
+        const Fragment b = load_tokens(piece, group, step);
 #pragma unroll
         for (int tile = 0; tile < kTiles; ++tile) {
-          mma(sums[tile][group], a[tile][step], b.pairs[0], b.pairs[1]);
-          mma(sums[tile][group + 1], a[tile][step], b.pairs[2], b.pairs[3]);
+          mma(sums[tile][first + group], weights[tile].steps[step], b.pairs[0], b.pairs[1]);
+          mma(sums[tile][first + group + 1], weights[tile].steps[step], b.pairs[2], b.pairs[3]);
         }
       }
     }
   }
 };
 
-template <class Slab, int kTiles>
-SLUICE_DEVICE void multiply_tiles(auto& pipeline, const std::byte* const (&tiles)[kTiles], int slabs,
-                                  Sums (&sums)[kTiles][kGroups]) {
-  const int lane = kept(lane_index());
-  Slab weights[kTiles];
-  read_slab(weights, tiles, 0, slabs, lane);
-#pragma unroll 1
-  for (int slab = 0; slab < slabs; ++slab) {
-    Fragment a[kTiles][kSteps];
+// Each token's slab is scaled by a power of two until its magnitudes add up to less than 1. Then no sum of its products
+// with F16 weights can overflow.
+struct alignas(128) ScaledPiece {
+  std::byte rows[kPieceRows * kSlabRowBytes];
+  float scales[kPieceRows];  // what undoes that
+
+  SLUICE_DEVICE void write(int token, const float2 (&pairs)[kSteps][2]) {
+    float total = 0;
 #pragma unroll
-    for (int i = 0; i < kTiles * kSteps; ++i) a[i / kSteps][i % kSteps] = weights[i / kSteps].fragment(i % kSteps);
-    pipeline.multiply(slab, a, sums, [&] { read_slab(weights, tiles, slab + 1, slabs, lane); });
+    for (int i = 0; i < 2 * kSteps; ++i) total += fabsf(pairs[i / 2][i % 2].x) + fabsf(pairs[i / 2][i % 2].y);
+    // The margin is for the rounding of the sums.
+    const int shift = shift_for_f16(1.01F * across_lanes(total, Plus{}, 1, 4)) - 15;
+    scales[token] = power_of_two(-shift);
+#pragma unroll
+    for (int i = 0; i < 2 * kSteps; ++i) {
+      const float2 pair = pairs[i / 2][i % 2];
+      store(rows + swizzled(token, i) + 4 * own_pair(),
+            pack<half>(pair.x * power_of_two(shift), pair.y * power_of_two(shift)));
+    }
   }
+};
+
+// sums += a * b as mma() does, with a pair of sums for row g and one for row g + 8.
+SLUICE_DEVICE void mma_half_sums(uint32_t (&sums)[2], const Fragment& a, uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0,%1}, {%2,%3,%4,%5}, {%6,%7}, {%0,%1};"
+      : "+r"(sums[0]), "+r"(sums[1])
+      : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "r"(b0), "r"(b1));
 }
 
-template <class Pipeline, int kTiles>
-__global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant__ ProductArgs args) {
-  if constexpr (Pipeline::kCompiled) {
-    extern __shared__ __align__(1024) std::byte memory[];
-    let_next_kernel_start();
-    const Share<kTiles> share(args);
-    const TokenBlock tokens(args, share.token_block);
-    if (tokens.empty()) return;
-    const Part& part = args.matrix.parts[share.part];
-    const std::byte* tiles[kTiles];
-    share.find_tiles(args.matrix, tokens.expert, tiles);
+struct HalfSums {
+  static constexpr int kPieceBytes = sizeof(ScaledPiece);
+  static constexpr bool kTakesHalves = true, kTakesQuantized = false;
+  template <class Slab>
+  using Weights = Fragments<Slab>;
 
-    stage_codebook<kThreads>(part);
-    Pipeline pipeline(memory, args.in.block(share.token_block), args.matrix.slabs);
-    Sums sums[kTiles][kGroups] = {};
-    with_slab_type(part.format, [&]<class Slab>(std::type_identity<Slab>) {
-      multiply_tiles<Slab, kTiles>(pipeline, tiles, args.matrix.slabs, sums);
-    });
-    share.write(args, tokens, sums);
+  template <int kTiles, int kGroups>
+  SLUICE_DEVICE static void multiply(const Fragments<HalfSlab> (&weights)[kTiles], const std::byte* bytes,
+                                     Sums (&sums)[kTiles][kGroups], int first) {
+    const auto& piece = *reinterpret_cast<const ScaledPiece*>(bytes);
+    uint32_t partial[kTiles][kPieceGroups][2] = {};
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+#pragma unroll
+      for (int group = 0; group < kPieceGroups; group += 2) {
+        const Fragment b = load_tokens(piece.rows, group, step);
+#pragma unroll
+        for (int tile = 0; tile < kTiles; ++tile) {
+          mma_half_sums(partial[tile][group], weights[tile].steps[step], b.pairs[0], b.pairs[1]);
+          mma_half_sums(partial[tile][group + 1], weights[tile].steps[step], b.pairs[2], b.pairs[3]);
+        }
+      }
+    }
+#pragma unroll
+    for (int group = 0; group < kPieceGroups; ++group) {
+      const auto scales = load<float2>(piece.scales + 8 * group + 2 * own_pair());
+#pragma unroll
+      for (int i = 0; i < 2 * kTiles; ++i) {
+        const float2 terms = unpack<half>(partial[i / 2][group][i % 2]);
+        float* row = sums[i / 2][first + group] + i % 2 * 2;
+        row[0] = fmaf(terms.x, scales.x, row[0]);
+        row[1] = fmaf(terms.y, scales.y, row[1]);
+      }
+    }
   }
-}
+};
 
-template <class Pipeline>
-void launch_pipeline(const Queue& queue, const ProductArgs& args) {
-  // Blocks of half the size are less efficient, but may waste less of the last wave.
-  const auto waves = [&](int tiles) { return ceil_div(block_count(args, tiles), queue.gpu.multiprocessors); };
-  const int tiles = waves(1) * 62 < waves(2) * 100 ? 1 : 2;
-  launch(queue, tiles == 1 ? gemm_kernel<Pipeline, 1> : gemm_kernel<Pipeline, 2>,
-         {.blocks = dim3(block_count(args, tiles)),
-          .threads = kThreads,
-          .shared_bytes = Pipeline::kBytes + args.matrix.codebook_bytes(),
-          .needs_l1 = true},
-         args);
-}
+constexpr int kStages = 4;
 
 }  // namespace
 
 void gemm(const Queue& queue, const ProductArgs& args) {
-  if (queue.gpu.wgmma) return launch_pipeline<HopperPipeline>(queue, args);
-  launch_pipeline<PortablePipeline>(queue, args);
+  launch_portable<FloatSums>(queue, {args, args.in.data, kStages});
+}
+
+int64_t half_sums_operand_bytes(int64_t rows, int columns) { return rewritten_bytes<ScaledPiece>(rows, columns); }
+
+void half_sums_gemm(const Queue& queue, const ProductArgs& product, std::byte* workspace) {
+  const PortableArgs args{product, workspace, kStages};
+  rewrite<ScaledPiece>(queue, args);
+  launch_portable<HalfSums>(queue, args);
 }
 
 }  // namespace sluice::cuda

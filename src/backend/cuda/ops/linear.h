@@ -88,15 +88,8 @@ void gemv(const Queue& queue, const ProductArgs& args);
 bool gemv_can_normalize(int tokens, int width);
 void gemv(const Queue& queue, const ProductArgs& args, const NormSource& source);
 
-// The GEMM runs at the speed of the tensor cores. Each sum runs through the columns in order, whatever the
-// number of tokens.
+// The rows of a block of a prompt's operand. Its product is in gemm.h.
 constexpr int kGemmBlockRows = 128;
-void gemm(const Queue& queue, const ProductArgs& args);
-
-// The same on int8 tensor cores, which GeForce cards run four times as fast, for a matrix of quantized parts. The
-// activations are rounded to 8 bits, with a scale for every 32, and staged 2 or 4 slabs ahead, which changes no bit.
-int64_t int8_operand_bytes(int64_t rows, int columns);
-void int8_gemm(const Queue& queue, const ProductArgs& args, std::byte* int8_operand, int stages);
 
 struct NormArgs {
   NormSource source;

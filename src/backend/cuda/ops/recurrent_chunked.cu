@@ -4,7 +4,10 @@
 // the results are d Q S + (D * Q K') U, and the next state is d[last] S + K' (d[last] / d) U.
 // One kernel works out all that does not depend on S, for all chunks at once. Another carries S through them.
 
+#include <array>
+
 #include "backend/cuda/device/operand.h"
+#include "backend/cuda/device/predicated.cuh"
 #include "backend/cuda/ops/recurrent.cuh"
 #include "base/arithmetic.h"
 
@@ -29,19 +32,23 @@ struct alignas(128) Tile {
     return load_matrices(at(first_row + lane_index() % 16, 16 * step + lane_index() / 16 * 8));
   }
 
+  // sums += a * 16 columns of the tile transposed, for the groups of rows from `first_group` on
+  SLUICE_DEVICE void add_step(Sums (&sums)[kTokenGroups], const Fragment& a, int step, int first_group) {
+    const int lane = lane_index();
+    const std::byte* own = at(lane % 8 + lane / 16 * 8, 16 * step + lane / 8 % 2 * 8);
+#pragma unroll
+    for (int group = first_group; group < kTokenGroups; group += 2) {
+      const Fragment b = load_matrices(own + 8 * group * kSlabRowBytes);
+      mma(sums[group], a, b.pairs[0], b.pairs[1]);
+      mma(sums[group + 1], a, b.pairs[2], b.pairs[3]);
+    }
+  }
+
   // sums += a * the tile transposed. A lower triangle needs only half of the products.
   template <bool kLower = false>
   SLUICE_DEVICE void add_products_with_rows(Sums (&sums)[kTokenGroups], const Fragment (&a)[kColumns / 16]) {
-    const int lane = lane_index();
 #pragma unroll
-    for (int step = 0; step < kColumns / 16; ++step) {
-#pragma unroll
-      for (int group = kLower ? 2 * step : 0; group < kTokenGroups; group += 2) {
-        const Fragment b = load_matrices(at(8 * group + lane % 8 + lane / 16 * 8, 16 * step + lane / 8 % 2 * 8));
-        mma(sums[group], a[step], b.pairs[0], b.pairs[1]);
-        mma(sums[group + 1], a[step], b.pairs[2], b.pairs[3]);
-      }
-    }
+    for (int step = 0; step < kColumns / 16; ++step) add_step(sums, a[step], step, kLower ? 2 * step : 0);
   }
 
   // sums += a * the tile
@@ -51,7 +58,8 @@ struct alignas(128) Tile {
     for (int step = 0; step < kChunk / 16; ++step) {
 #pragma unroll
       for (int group = 0; group < kColumns / 8; group += 2) {
-        const Fragment b = load_matrices_transposed(at(16 * step + lane % 16, 8 * group + lane / 16 * 8));
+        const Fragment b =
+            load_matrices_transposed(at(lane % 16, 8 * group + lane / 16 * 8) + 16 * step * kSlabRowBytes);
         mma(sums[group], a[step], b.pairs[0], b.pairs[1]);
         mma(sums[group + 1], a[step], b.pairs[2], b.pairs[3]);
       }
@@ -90,6 +98,10 @@ SLUICE_DEVICE void round_to_fragments(const Sums (&sums)[kGroups], Fragment (&fr
     fragments[i / 4].pairs[i % 4] = pack<half>(sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]);
 }
 
+// A short prompt runs these kernels' instructions once, from a cold cache, so their loops are kept rolled where they
+// can be.
+constexpr int kPreparingThreads = 2 * kThreads;  // half for the queries, and half for the keys
+
 struct PreparingMemory {
   Prepared chunk;
   alignas(16) float overlaps[kChunk][kChunk + 4];  // what is inverted
@@ -97,92 +109,225 @@ struct PreparingMemory {
   float strengths[kChunk];
 };
 
-SLUICE_DEVICE void read_tokens(const DeltaArgs& args, int64_t first_row, int count, int head, PreparingMemory& memory) {
-  const int lane = lane_index();
-  const auto token = [&](int index) { return DeltaToken(args, first_row + min(index, count - 1), head); };
-  if (threadIdx.x < 32) {
-    float before = 0;
-    for (int index = lane; index < kChunk; index += 32) {
-      float sum = index < count ? token(index).log_decay() : 0;
-      for (int distance = 1; distance < 32; distance *= 2) {
-        const float earlier = __shfl_up_sync(kAllLanes, sum, distance);
-        if (lane >= distance) sum += earlier;
-      }
-      memory.log_decays[index] = before + sum;
-      memory.strengths[index] = index < count ? token(index).strength() : 0;
-      before = __shfl_sync(kAllLanes, sum, 31);
-    }
-  }
-#pragma unroll 4
-  for (int index = threadIdx.x / 32; index < kChunk; index += kWarps) {
-    float query[DeltaToken::kOwnElements], key[DeltaToken::kOwnElements];
-    token(index).read_query_and_key(query, key);
+// By one warp, with two tokens a lane.
+SLUICE_DEVICE void read_gates(const DeltaArgs& args, int64_t first_row, int count, int head, PreparingMemory& memory) {
+  const int first = 2 * lane_index();
+  float own[2];
 #pragma unroll
-    for (int i = 0; i < DeltaToken::kOwnElements; ++i) {
-      store(memory.chunk.queries.at(index, 32 * i + lane), __float2half(index < count ? query[i] : 0));
-      store(memory.chunk.keys.at(index, 32 * i + lane), __float2half(index < count ? key[i] : 0));
+  for (int i = 0; i < 2; ++i) {
+    const DeltaToken token(args, first_row + min(first + i, count - 1), head);
+    const float log_decay = token.log_decay(), strength = token.strength();
+    own[i] = first + i < count ? log_decay : 0;
+    memory.strengths[first + i] = first + i < count ? strength : 0;
+  }
+  float through = own[0] + own[1];
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const float earlier = __shfl_up_sync(kAllLanes, through, distance);
+    if (lane_index() >= distance) through += earlier;
+  }
+  const float before = __shfl_up_sync(kAllLanes, through, 1);
+  memory.log_decays[first] = (lane_index() > 0 ? before : 0) + own[0];
+  memory.log_decays[first + 1] = through;
+}
+
+// By one warp: 16 tokens' queries or keys, from the first token's at `from`, scaled to length 1.
+SLUICE_DEVICE void read_unit_rows(const DeltaArgs& args, const float* from, int count, int first,
+                                  Tile<kMaxDeltaKeySize>& tile) {
+  constexpr int kAtOnce = 8;
+  const auto column = [](int i) { return i / 2 * 64 + 2 * lane_index() + i % 2; };
+#pragma unroll 1
+  for (int batch = first; batch < first + 16; batch += kAtOnce) {
+    float rows[kAtOnce][4];
+#pragma unroll
+    for (int i = 0; i < 4 * kAtOnce; ++i) {
+      const int row = batch + i / 4;
+      rows[i / 4][i % 4] = load_or_zero(row < count && column(i % 4) < args.heads.key_size,
+                                        from + row * args.qkv_width() + column(i % 4));
+    }
+#pragma unroll
+    for (int row = 0; row < kAtOnce; ++row) {
+      const float* x = rows[row];
+      const float squares = fmaf(x[0], x[0], x[1] * x[1]) + fmaf(x[2], x[2], x[3] * x[3]);
+      const float factor = rsqrtf(across_lanes(squares, Plus{}) + 1e-6F);
+#pragma unroll
+      for (int i = 0; i < 4; i += 2)
+        store(tile.at(batch + row, column(i)), pack<half>(x[i] * factor, x[i + 1] * factor));
     }
   }
 }
 
-// Calls deliver(row, column, the product of `rows` and the keys, times D), with zeros above the diagonal.
-SLUICE_DEVICE void decayed_products(Tile<kMaxDeltaKeySize>& rows, PreparingMemory& memory, auto deliver) {
-  const int first_row = threadIdx.x / 32 * 16;
-  Fragment a[kKeyGroups / 2];
-#pragma unroll
-  for (int step = 0; step < kKeyGroups / 2; ++step) a[step] = rows.fragment(first_row, step);
+// By one warp, for 16 rows: D * Q K' into the scores, or strength * D * K K' into the overlaps. Both are zero above the
+// diagonal.
+SLUICE_DEVICE void decayed_products(PreparingMemory& memory, bool of_keys, int first_row) {
+  Prepared& chunk = memory.chunk;
   Sums sums[kTokenGroups] = {};
-  memory.chunk.keys.add_products_with_rows(sums, a);
+#pragma unroll 1
+  for (int step = 0; step < kKeyGroups / 2; ++step)
+    chunk.keys.add_step(sums, (of_keys ? chunk.keys : chunk.queries).fragment(first_row, step), step, 0);
 #pragma unroll
-  for (int i = 0; i < 4 * kTokenGroups; ++i) {
+  for (int i = 0; i < 4 * kTokenGroups; i += 2) {
     const int row = first_row + row_of(i);
     const int column = column_of(i);
-    deliver(row, column,
-            column <= row ? sums[i / 4][i % 4] * __expf(memory.log_decays[row] - memory.log_decays[column]) : 0);
+    const auto product = [&](int next) {
+      const float decay = __expf(memory.log_decays[row] - memory.log_decays[column + next]);
+      return column + next <= row ? sums[i / 4][i % 4 + next] * decay : 0;
+    };
+    const float2 pair{product(0), product(1)};
+    const float strength = memory.strengths[row];
+    if (of_keys) {
+      store(&memory.overlaps[row][column], float2{pair.x * strength, pair.y * strength});
+    } else {
+      store(chunk.scores.at(row, column), pack<half>(pair.x, pair.y));
+    }
   }
 }
 
-// Forward substitution, by one thread.
+// Forward substitution by one thread, 16 rows at a time. It keeps its unrounded results where the queries were.
 SLUICE_DEVICE void solve_column(PreparingMemory& memory, int column) {
-  float solved[kChunk];
+  static_assert(sizeof(memory.chunk.queries) == kChunk * kChunk * sizeof(float));
+  float* solved = reinterpret_cast<float*>(&memory.chunk.queries) + column;
+#pragma unroll 1
+  for (int first = 0; first < kChunk; first += 16) {
+    float own[16];
 #pragma unroll
-  for (int row = 0; row < kChunk; ++row) {
-    float sums[2] = {row == column ? memory.strengths[column] : 0};
+    for (int row = 0; row < 16; ++row) own[row] = first + row == column ? memory.strengths[column] : 0;
+#pragma unroll 1
+    for (int earlier = column / 32 * 32; earlier < first; earlier += 4) {
+      const float* known = solved + earlier * kChunk;
 #pragma unroll
-    for (int earlier = 0; earlier < row; ++earlier)
-      sums[earlier % 2] = fmaf(-memory.overlaps[row][earlier], solved[earlier], sums[earlier % 2]);
-    solved[row] = sums[0] + sums[1];
-    store(memory.chunk.solver.at(row, column), __float2half(solved[row]));
+      for (int row = 0; row < 16; ++row) {
+        const auto overlaps = bits_as<std::array<float, 4>>(load<float4>(&memory.overlaps[first + row][earlier]));
+#pragma unroll
+        for (int i = 0; i < 4; ++i) own[row] = fmaf(-overlaps[i], known[i * kChunk], own[row]);
+      }
+    }
+#pragma unroll
+    for (int row = 1; row < 16; ++row) {
+#pragma unroll
+      for (int earlier = 0; earlier < row; earlier += 4) {
+        const auto overlaps =
+            bits_as<std::array<float, 4>>(load<float4>(&memory.overlaps[first + row][first + earlier]));
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          if (earlier + i < row) own[row] = fmaf(-overlaps[i], own[earlier + i], own[row]);
+        }
+      }
+    }
+#pragma unroll
+    for (int row = 0; row < 16; ++row) {
+      solved[(first + row) * kChunk] = own[row];
+      store(memory.chunk.solver.at(first + row, column), __float2half(own[row]));
+    }
   }
 }
 
 // A block takes one head of one chunk.
-__global__ void __launch_bounds__(kThreads) prepare_kernel(const __grid_constant__ ChunkedArgs args) {
+__global__ void __launch_bounds__(kPreparingThreads, 3) prepare_kernel(const __grid_constant__ ChunkedArgs args) {
   extern __shared__ __align__(128) std::byte dynamic_memory[];
   auto& memory = *reinterpret_cast<PreparingMemory*>(dynamic_memory);
   let_next_kernel_start();
-  wait_for_previous_kernel();
-  const NewTokens tokens = args.delta.states.sequences[blockIdx.z];
+  const DeltaArgs& delta = args.delta;
+  const DeltaHeads& heads = delta.heads;
+  const NewTokens tokens = delta.states.sequences[blockIdx.z];
   const int first = blockIdx.x * kChunk;
-  if (first >= tokens.count) return;
-  read_tokens(args.delta, tokens.first_row + first, min(tokens.count - first, kChunk), blockIdx.y, memory);
+  const int count = min(tokens.count - first, kChunk);
+  const int head = blockIdx.y;
+  const int key_head = heads.tiled ? head % heads.keys : head / (heads.values / heads.keys);
+  const int warp = warp_index();
+  const bool of_keys = warp >= kWarps;
+  const float* rows = delta.qkv + (tokens.first_row + first) * delta.qkv_width() +
+                      ((of_keys ? heads.keys : 0) + key_head) * heads.key_size;
+  auto* out = reinterpret_cast<std::byte*>(args.place(tokens, blockIdx.z, blockIdx.x, head));
+  const auto deliver = [&](int begin, int end) {
+#pragma unroll 4
+    for (int at = begin + threadIdx.x * 16; at < end; at += kPreparingThreads * 16)
+      store(out + at, load<uint4>(dynamic_memory + at));
+  };
+  wait_for_previous_kernel();
+  if (count <= 0) return;
+
+  if (warp == 0) read_gates(delta, tokens.first_row + first, count, head, memory);
+  read_unit_rows(delta, rows, count, warp % kWarps * 16, of_keys ? memory.chunk.keys : memory.chunk.queries);
   __syncthreads();
-  decayed_products(memory.chunk.queries, memory, [&](int row, int column, float product) {
-    store(memory.chunk.scores.at(row, column), __float2half(product));
-  });
-  decayed_products(memory.chunk.keys, memory, [&](int row, int column, float product) {
-    memory.overlaps[row][column] = product * memory.strengths[row];
-  });
+  deliver(0, offsetof(Prepared, solver));
+  decayed_products(memory, of_keys, warp % kWarps * 16);
   __syncthreads();
   if (threadIdx.x < kChunk) {
     solve_column(memory, threadIdx.x);
-    memory.chunk.decay_since_start[threadIdx.x] = expf(memory.log_decays[threadIdx.x]);
-    memory.chunk.decay_until_end[threadIdx.x] = expf(memory.log_decays[kChunk - 1] - memory.log_decays[threadIdx.x]);
+  } else if (const int token = threadIdx.x - kChunk; token < kChunk) {
+    memory.chunk.decay_since_start[token] = expf(memory.log_decays[token]);
+    memory.chunk.decay_until_end[token] = expf(memory.log_decays[kChunk - 1] - memory.log_decays[token]);
   }
   __syncthreads();
-  auto* out = reinterpret_cast<uint4*>(args.place(tokens, blockIdx.z, blockIdx.x, blockIdx.y));
-  for (int at = threadIdx.x; at < sizeof(Prepared) / 16; at += kThreads)
-    out[at] = load<uint4>(dynamic_memory + 16 * at);
+  deliver(offsetof(Prepared, solver), sizeof(Prepared));
+}
+
+// A lane's elements of a matrix of floats in device memory, whose rows are the columns of a warp's sums or else their
+// rows.
+template <bool kTransposed>
+struct LaneElements {
+  int pitch;
+  int rows_left;  // of the sums, counted from the lane's first, as are
+  int columns_left;
+
+  SLUICE_DEVICE LaneElements(int pitch, int rows, int columns)
+      : pitch(pitch), rows_left(rows - row_of(0)), columns_left(columns - column_of(0)) {}
+
+  template <int kGroups>
+  SLUICE_DEVICE void read(const float* from, Sums (&sums)[kGroups]) const {
+    from += offset(row_of(0), column_of(0));
+#pragma unroll
+    for (int i = 0; i < 4 * kGroups; ++i) sums[i / 4][i % 4] = load_or_zero(has(i), from + offset(down(i), across(i)));
+  }
+
+  template <int kGroups>
+  SLUICE_DEVICE void write(float* to, const Sums (&sums)[kGroups], float scale) const {
+    to += offset(row_of(0), column_of(0));
+#pragma unroll
+    for (int i = 0; i < 4 * kGroups; ++i) store_if(has(i), to + offset(down(i), across(i)), sums[i / 4][i % 4] * scale);
+  }
+
+ private:
+  static constexpr int down(int i) { return i / 2 % 2 * 8; }
+  static constexpr int across(int i) { return i / 4 * 8 + i % 2; }
+  SLUICE_DEVICE bool has(int i) const { return across(i) < (down(i) < rows_left ? columns_left : 0); }
+  SLUICE_DEVICE int64_t offset(int row, int column) const {
+    return kTransposed ? int64_t{column} * pitch + row : int64_t{row} * pitch + column;
+  }
+};
+
+// results = d Q S, and surprises = V - d K S
+SLUICE_DEVICE void recall(Prepared& prepared, const Sums (&state)[kKeyGroups], const Sums (&values)[kTokenGroups],
+                          Sums (&results)[kTokenGroups], Fragment (&surprises)[kTokenGroups / 2]) {
+  Fragment state_rows[kKeyGroups / 2];
+  round_to_fragments(state, state_rows);
+  Sums recalled[kTokenGroups] = {};
+  prepared.keys.add_products_with_rows(recalled, state_rows);
+  prepared.queries.add_products_with_rows(results, state_rows);
+#pragma unroll
+  for (int i = 0; i < 4 * kTokenGroups; ++i) {
+    const float decay = prepared.decay_since_start[column_of(i)];
+    recalled[i / 4][i % 4] = fmaf(-decay, recalled[i / 4][i % 4], values[i / 4][i % 4]);
+    results[i / 4][i % 4] *= decay;
+  }
+  round_to_fragments(recalled, surprises);
+}
+
+// Works out U from the surprises, and adds its share to the results and to the decayed state.
+SLUICE_DEVICE void correct(Prepared& prepared, const Fragment (&surprises)[kTokenGroups / 2],
+                           Sums (&results)[kTokenGroups], Sums (&state)[kKeyGroups]) {
+  Sums corrections[kTokenGroups] = {};
+  prepared.solver.add_products_with_rows<true>(corrections, surprises);
+  Fragment token_rows[kTokenGroups / 2];
+  round_to_fragments(corrections, token_rows);
+  prepared.scores.add_products_with_rows<true>(results, token_rows);
+#pragma unroll
+  for (int i = 0; i < 4 * kTokenGroups; ++i) corrections[i / 4][i % 4] *= prepared.decay_until_end[column_of(i)];
+  round_to_fragments(corrections, token_rows);
+#pragma unroll
+  for (int i = 0; i < 4 * kKeyGroups; ++i) state[i / 4][i % 4] *= prepared.decay_since_start[kChunk - 1];
+  prepared.keys.add_mix_of_rows(state, token_rows);
 }
 
 // A warp keeps 16 columns of one head's state. Everything is transposed, so that each product's sums are the rows of
@@ -190,78 +335,53 @@ __global__ void __launch_bounds__(kThreads) prepare_kernel(const __grid_constant
 __global__ void __launch_bounds__(kThreads) carry_kernel(const __grid_constant__ ChunkedArgs args) {
   extern __shared__ __align__(128) std::byte dynamic_memory[];  // this chunk and the next
   let_next_kernel_start();
-  const DeltaHeads& heads = args.delta.heads;
-  const StatefulRun run(args.delta.states, blockIdx.z);
+  const DeltaArgs& delta = args.delta;
+  const DeltaHeads& heads = delta.heads;
+  const StatefulRun run(delta.states, blockIdx.z);
   const int head = blockIdx.y;
   const int first_column = (blockIdx.x * kWarps + threadIdx.x / 32) * 16;
-  const auto has_column = [&](int i) { return first_column + row_of(i) < heads.value_size; };
-  const auto has_state = [&](int i) { return has_column(i) && column_of(i) < heads.key_size; };
-  const auto state_index = [&](int i) {
-    return (head * heads.value_size + first_column + row_of(i)) * heads.key_size + column_of(i);
-  };
+  const int columns = heads.value_size - first_column;
+  const int64_t own = head * heads.value_size + first_column;  // among all heads' columns
   Sums state[kKeyGroups];
-#pragma unroll
-  for (int i = 0; i < 4 * kKeyGroups; ++i)
-    state[i / 4][i % 4] = run.before != nullptr && has_state(i) ? run.before[state_index(i)] : 0;
+  LaneElements<false>(heads.key_size, run.before != nullptr ? columns : 0, heads.key_size)
+      .read(run.before + own * heads.key_size, state);
   wait_for_previous_kernel();
   if (run.tokens.count == 0) return;
 
+  const int out_width = heads.values * heads.value_size;
+  const float* values = delta.qkv + (run.tokens.first_row + 1) * delta.qkv_width() - out_width + own;
+  float* out = delta.out + run.tokens.first_row * out_width + own;
+  const auto* next = reinterpret_cast<const std::byte*>(args.place(run.tokens, blockIdx.z, 0, head)) + threadIdx.x * 16;
   const int chunks = ceil_div(run.tokens.count, kChunk);
-  const auto fetch = [&](int chunk) {
-    const auto* from = reinterpret_cast<const std::byte*>(args.place(run.tokens, blockIdx.z, chunk, head));
-    for (int at = threadIdx.x * 16; at < sizeof(Prepared) && chunk < chunks; at += kThreads * 16) {
-      copy_async(dynamic_memory + chunk % 2 * sizeof(Prepared) + at, from + at);
-    }
-    commit_copies();
-  };
-  fetch(0);
+  Sums own_values[kTokenGroups];
+  // Each turn starts to read the next chunk, and the first does nothing else.
 #pragma unroll 1
-  for (int chunk = 0; chunk < chunks; ++chunk) {
-    const auto present = [&](int i) { return has_column(i) && chunk * kChunk + column_of(i) < run.tokens.count; };
-    const auto token = [&](int i) {
-      return DeltaToken(args.delta, run.tokens.first_row + chunk * kChunk + column_of(i), head);
-    };
-    Sums surprises[kTokenGroups];
-#pragma unroll
-    for (int i = 0; i < 4 * kTokenGroups; ++i)
-      surprises[i / 4][i % 4] = present(i) ? token(i).value(first_column + row_of(i)) : 0;
+  for (int chunk = -1; chunk < chunks; ++chunk) {
+    const int tokens_left = run.tokens.count - chunk * kChunk;
     wait_for_copies<0>();
     __syncthreads();
-    fetch(chunk + 1);
-    Prepared& prepared = reinterpret_cast<Prepared*>(dynamic_memory)[chunk % 2];
-
-    Fragment state_rows[kKeyGroups / 2];
-    round_to_fragments(state, state_rows);
-    Sums recalled[kTokenGroups] = {};
+    if (chunk + 1 < chunks) {
+      std::byte* to = dynamic_memory + (chunk + 1) % 2 * sizeof(Prepared) + threadIdx.x * 16;
+#pragma unroll
+      for (int at = 0; at < sizeof(Prepared); at += kThreads * 16) {
+        if (at + kThreads * 16 <= sizeof(Prepared) || at + threadIdx.x * 16 < sizeof(Prepared))
+          copy_async(to + at, next + at);
+      }
+      commit_copies();
+      next += heads.values * sizeof(Prepared);
+    }
+    Prepared& prepared = reinterpret_cast<Prepared*>(dynamic_memory)[chunk & 1];
     Sums results[kTokenGroups] = {};
-    prepared.keys.add_products_with_rows(recalled, state_rows);
-    prepared.queries.add_products_with_rows(results, state_rows);
-#pragma unroll
-    for (int i = 0; i < 4 * kTokenGroups; ++i) {
-      const float decay = prepared.decay_since_start[column_of(i)];
-      surprises[i / 4][i % 4] = fmaf(-decay, recalled[i / 4][i % 4], surprises[i / 4][i % 4]);
-      results[i / 4][i % 4] *= decay;
-    }
-    Fragment token_rows[kTokenGroups / 2];
-    round_to_fragments(surprises, token_rows);
-    Sums corrections[kTokenGroups] = {};
-    prepared.solver.add_products_with_rows<true>(corrections, token_rows);
-    round_to_fragments(corrections, token_rows);
-    prepared.scores.add_products_with_rows<true>(results, token_rows);
-#pragma unroll
-    for (int i = 0; i < 4 * kTokenGroups; ++i) {
-      if (present(i)) token(i).write(first_column + row_of(i), results[i / 4][i % 4]);
-      corrections[i / 4][i % 4] *= prepared.decay_until_end[column_of(i)];
-    }
-    round_to_fragments(corrections, token_rows);
-#pragma unroll
-    for (int i = 0; i < 4 * kKeyGroups; ++i) state[i / 4][i % 4] *= prepared.decay_since_start[kChunk - 1];
-    prepared.keys.add_mix_of_rows(state, token_rows);
+    Fragment surprises[kTokenGroups / 2];
+    if (chunk >= 0) recall(prepared, state, own_values, results, surprises);
+    LaneElements<true>(delta.qkv_width(), columns, tokens_left - kChunk).read(values, own_values);
+    values += int64_t{kChunk} * delta.qkv_width();
+    if (chunk < 0) continue;
+    correct(prepared, surprises, results, state);
+    LaneElements<true>(out_width, columns, tokens_left).write(out, results, rsqrtf(heads.key_size));
+    out += int64_t{kChunk} * out_width;
   }
-#pragma unroll
-  for (int i = 0; i < 4 * kKeyGroups; ++i) {
-    if (has_state(i)) run.after[state_index(i)] = state[i / 4][i % 4];
-  }
+  LaneElements<false>(heads.key_size, columns, heads.key_size).write(run.after + own * heads.key_size, state, 1);
 }
 
 }  // namespace
@@ -275,7 +395,7 @@ void chunked_gated_delta(const Queue& queue, const DeltaArgs& delta, std::byte* 
   const Sequences& sequences = delta.states.sequences;
   launch(queue, prepare_kernel,
          {.blocks = dim3(ceil_div(sequences.tokens, kChunk), delta.heads.values, sequences.count),
-          .threads = kThreads,
+          .threads = kPreparingThreads,
           .shared_bytes = sizeof(PreparingMemory)},
          args);
   launch(queue, carry_kernel,

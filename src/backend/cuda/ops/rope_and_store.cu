@@ -128,6 +128,15 @@ SLUICE_DEVICE void transform(const RopeArgs& args, int kind, int position, Octet
   }
 }
 
+// By all of a padding token's blocks.
+SLUICE_DEVICE void clear_padding(const RopeArgs& args, const NewToken& token) {
+  wait_for_previous_kernel();
+  if (args.padded_output.data == nullptr || blockIdx.y != 0) return;
+  for (int at = threadIdx.x * 8; at < args.heads.queries * args.heads.size; at += kThreads * 8) {
+    store(args.padded_output.at(token.row, at), uint4{});
+  }
+}
+
 // A block takes one token and some of its heads. A head is a group of `lanes` lanes, each with eight elements.
 struct FusedArgs {
   RopeArgs rope;
@@ -156,14 +165,7 @@ __global__ void __launch_bounds__(kThreads) fused_kernel(const __grid_constant__
   const int heads_per_turn = kThreads / fused.lanes;
   const int first_head = blockIdx.y * heads_per_turn;
 
-  if (token.padding) {
-    wait_for_previous_kernel();
-    if (args.padded_output.data == nullptr || blockIdx.y != 0) return;
-    for (int at = threadIdx.x * 8; at < heads.queries * heads.size; at += kThreads * 8) {
-      store(args.padded_output.at(token.row, at), uint4{});
-    }
-    return;
-  }
+  if (token.padding) return clear_padding(args, token);
 
   for (int at = threadIdx.x; at < rotated; at += kThreads) {
     const Pairing pairing = Pairing::of(args.rotation, at);
@@ -237,6 +239,95 @@ __global__ void __launch_bounds__(kThreads) fused_kernel(const __grid_constant__
     for (int i = 0; i < 8; ++i) codes |= uint64_t{static_cast<uint8_t>(quantize(x[i], scale))} << (8 * i);
     store(page.codes(token.position, column), codes);
     if (column % PageRows::kGroup == 0) store(page.scale(token.position, column), __float2half(scale));
+  }
+}
+
+// The usual case of a prompt, at the speed of memory and with the bits of fused_kernel. A block takes a token, and a
+// thread asks for its octets of several heads at once.
+bool is_plain(const RopeArgs& args, int lanes) {
+  const Rotation& rotation = args.rotation;
+  return 8 * lanes == args.heads.size && lanes <= 32 && rotation.first_column == 0 && rotation.pairs % 8 == 0 &&
+         !args.transforms() && !args.cache.keys.quantized && !args.cache.values.quantized;
+}
+
+template <class Source, class Element>
+__global__ void __launch_bounds__(kThreads) plain_kernel(const __grid_constant__ FusedArgs fused) {
+  constexpr int kHeadsAtOnce = 6;
+  __shared__ float2 turns[8][32];  // [element of the octet][lane]
+  let_next_kernel_start();
+  const RopeArgs& args = fused.rope;
+  const Heads& heads = args.heads;
+  const NewToken token = NewToken::of_block(args.sequences);
+  if (token.padding) return clear_padding(args, token);
+  const int lane = threadIdx.x & (fused.lanes - 1);
+  const int column = lane * 8;
+  const int heads_per_turn = kThreads / fused.lanes;
+  const int all_heads = heads.queries + args.stored * heads.kv;
+  const int rotated = 2 * args.rotation.pairs;
+  const auto kind_of = [&](int index) {
+    return index < heads.queries ? kQuery : index < heads.queries + heads.kv ? kKey : kValue;
+  };
+  const auto head_of = [&](int index) {
+    return index - (index < heads.queries ? 0 : heads.queries + (kind_of(index) - kKey) * heads.kv);
+  };
+  const PageId* table = args.sequences.table(token.sequence);
+  std::byte* keys = args.cache.keys.page(table, token.sequence, 0, token.position).elements(token.position, column);
+  std::byte* values = args.cache.values.page(table, token.sequence, 0, token.position).elements(token.position, column);
+  wait_for_previous_kernel();
+
+  for (int base = 0; base < all_heads; base += kHeadsAtOnce * heads_per_turn) {
+    const int first = base + threadIdx.x / fused.lanes;
+    uint4 raw[kHeadsAtOnce][sizeof(Source) / 2];
+#pragma unroll
+    for (int turn = 0; turn < kHeadsAtOnce; ++turn) {
+      const int index = min(first + turn * heads_per_turn, all_heads - 1);
+      const HeadSource& source = args.sources[kind_of(index)];
+      const auto* from = reinterpret_cast<const uint4*>(
+          static_cast<const Source*>(source.rows) + token.row * source.pitch + head_of(index) * heads.size + column);
+      for (int part = 0; part < sizeof(Source) / 2; ++part) raw[turn][part] = from[part];
+    }
+    if (base == 0) {
+      for (int at = threadIdx.x; at < rotated; at += kThreads) {
+        const Pairing pairing = Pairing::of(args.rotation, at);
+        const float2 turn = cos_and_sin<Source>(args.rotation, token, pairing.pair);
+        turns[at % 8][at / 8] = {turn.x, turn.y * pairing.sign};
+      }
+      __syncthreads();
+    }
+    float2 own_turns[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) own_turns[i] = column < rotated ? turns[i][lane] : float2{};
+    const int partner_lane = lane_index() - lane + Pairing::of(args.rotation, column).partner / 8;
+
+#pragma unroll
+    for (int turn = 0; turn < kHeadsAtOnce; ++turn) {
+      if (base + turn * heads_per_turn >= all_heads) break;
+      const int index = first + turn * heads_per_turn;
+      const int kind = kind_of(index);
+      const HeadSource& source = args.sources[kind];
+      Octet x = load_octet(reinterpret_cast<const Source*>(raw[turn]));
+      const bool normalizes = source.norm != nullptr && column < source.norm_size;
+      if (__any_sync(kAllLanes, normalizes)) {
+        const Octet weights = normalizes ? load_octet(static_cast<const Source*>(source.norm) + column) : Octet{};
+        const float squares = across_lanes(normalizes ? x.sum_of_squares() : 0, Plus{}, 1, fused.lanes);
+        const float factor = rsqrtf(squares / source.norm_size + source.epsilon);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) x[i] = normalizes ? x[i] * factor * weights[i] : x[i];
+      }
+      Octet partners;
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        partners[i] = __shfl_sync(kAllLanes, args.rotation.adjacent ? x[i ^ 1] : x[i], partner_lane);
+      if (kind != kValue && column < rotated) {
+#pragma unroll
+        for (int i = 0; i < 8; ++i) x[i] = fmaf(x[i], own_turns[i].x, partners[i] * own_turns[i].y);
+      }
+      const int head = head_of(index);
+      std::byte* to = kind == kQuery ? args.queries.at(token.row, head * heads.size + column)
+                      : kind == kKey ? keys + head * args.cache.keys.head_stride
+                                     : values + head * args.cache.values.head_stride;
+      if (index < all_heads) store(to, x.packed<Element>());
+    }
   }
 }
 
@@ -315,6 +406,9 @@ void rope_and_store(const Queue& queue, const RopeArgs& args) {
   const int turns = ceil_div(args.heads.queries + args.stored * args.heads.kv, kThreads / lanes);
   const dim3 blocks(tokens, std::clamp(8 * queue.gpu.multiprocessors / tokens, 1, turns));
   with_types(args, [&]<class Source, class Element>() {
+    if (tokens >= 2 * queue.gpu.multiprocessors && is_plain(args, lanes))
+      return launch(queue, plain_kernel<Source, Element>, {.blocks = dim3(tokens), .threads = kThreads},
+                    FusedArgs{args, lanes});
     auto* kernel = fused_kernel<Source, Element, false>;
     if constexpr (std::is_same_v<Source, float>) {
       if (args.transforms()) kernel = fused_kernel<Source, Element, true>;

@@ -1,0 +1,98 @@
+// The kernels of prompts: tiles that follow the number of tokens, and the range of their 16-bit operands.
+
+#include <fmt/core.h>
+
+#include <cmath>
+
+#include "backend/harness.h"
+
+namespace sluice::test {
+namespace {
+
+using enum Format;
+
+Plan show(PlanBuilder& plan, Value value) {
+  const Value logits = plan.select_rows(value);
+  return std::move(plan).finish(logits);
+}
+
+// The reference is slow for large matrices.
+std::vector<Logits> a_few(const std::vector<Logits>& rows) {
+  return {rows.front(), rows[rows.size() / 2], rows.back()};
+}
+
+// A block of tokens is up to 32, 64 or 128 wide, and the rows are shared out by how many blocks there are.
+TEST_P(Ops, TheTilesOfAPromptChangeNoBit) {
+  if (GetParam().device.starts_with("cpu")) GTEST_SKIP() << "only GPUs choose tiles";
+  constexpr int kTokens = 300;
+  for (const Format format : {Q4_K, Q6_K, Q8_0, IQ3_XXS, F16}) {
+    SCOPED_TRACE(traits(format).name);
+    PlanBuilder builder;
+    const Value x = builder.embed(random.table(kTokens, 768));
+    const Value hidden = builder.gated_linear(builder.norm(x, random.norm(768)), random.matrix(format, 11008, 768),
+                                              random.matrix(format, 11008, 768));
+    const Plan plan = show(builder, builder.linear({hidden}, {{random.matrix(format, 768, 11008)}}, {.residual = x}));
+    Driver driver = drive(plan, distinct_texts({kTokens}));
+    const std::vector<Logits> whole = driver.prompt(0, kTokens, Keep::All);
+    EXPECT_TRUE(driver.right({whole.back()}));
+    for (const int chunk : {13, 32, 33, 64, 65, 130}) {
+      driver.seek(0, 0);
+      EXPECT_TRUE(same_bits(driver.prompt(0, kTokens, Keep::All, chunk), whole)) << "chunks of " << chunk;
+    }
+  }
+}
+
+// One block of a GPU then works on each part in turn, with another codebook or arithmetic.
+TEST_P(Ops, JoinsPartsOfEveryKindInALongPrompt) {
+  if (GetParam().device.starts_with("cpu")) GTEST_SKIP() << "only GPUs choose tiles";
+  constexpr int kTokens = 1100;
+  PlanBuilder builder;
+  const auto part = [&](Format format, int rows) {
+    return Projection{random.matrix(format, rows, 256), random.values(rows)};
+  };
+  const Input in = builder.norm(builder.embed(random.table(kTokens, 256)), random.norm(256));
+  const Plan plan =
+      show(builder, builder.linear(in, {part(IQ2_S, 2100), part(BF16, 1030), part(IQ3_S, 1500), part(Q5_K, 40)}));
+  Driver driver = drive(plan, distinct_texts({kTokens}), {.prompt_rows = kTokens});
+  const std::vector<Logits> whole = driver.prompt(0, kTokens, Keep::All);
+  EXPECT_TRUE(driver.right(a_few(whole)));
+  driver.seek(0, 0);
+  EXPECT_TRUE(same_bits(driver.prompt(0, kTokens, Keep::All, 50), whole));
+}
+
+// A long prompt has a RoPE kernel of its own, and a block of its attention takes several tiles.
+TEST_P(Ops, AttendsInALongPromptAsInShortOnes) {
+  if (GetParam().device.starts_with("cpu")) GTEST_SKIP() << "only GPUs choose tiles";
+  constexpr int kTokens = 700;
+  for (const Heads& heads : {Heads{32, 8, 128}, Heads{27, 3, 64}, Heads{16, 2, 256}, Heads{8, 1, 512}}) {
+    SCOPED_TRACE(fmt::format("heads of {}", heads.size));
+    PlanBuilder builder;
+    const Value qkv = builder.embed(random.table(50, int64_t{heads.queries + 2 * heads.kv} * heads.size));
+    const Rope rope = make_rope(64, heads.size == 64 ? Rope::Pairing::Adjacent : Rope::Pairing::HalfSplit);
+    const HeadNorms norms{.query = random.norm(heads.size), .key = random.norm(heads.size)};
+    const Queries queries =
+        builder.rope_and_store(qkv, heads, rope, builder.kv_cache(heads), heads.size == 128 ? HeadNorms{} : norms);
+    const Plan plan = show(builder, builder.attention(queries));
+    Driver driver = drive(plan, {random.tokens(kTokens, 50)}, {.prompt_rows = kTokens});
+    const std::vector<Logits> whole = driver.prompt(0, kTokens, Keep::All);
+    EXPECT_TRUE(driver.right({whole[100]}));
+    driver.seek(0, 0);
+    EXPECT_TRUE(same_bits(driver.prompt(0, kTokens, Keep::All, 100), whole));
+  }
+}
+
+// The largest weights times the largest activations, all of one sign, are what overflows a sum in F16.
+TEST_P(Ops, AddsUpTheLargestHalves) {
+  const Weight weight = random.from_values(F16, 128, std::vector<float>(size_t{1024} * 128, 65504));
+  for (const float input : {1.0F, 0.99F, 0.9995F, 3e4F}) {
+    PlanBuilder builder;
+    const Value x = builder.embed(random.from_values(F32, 128, std::vector<float>(128, input)));
+    const Plan plan = show(builder, builder.linear({x}, {{weight}}));
+    const double expected = 128.0 * 65504 * input;
+    EXPECT_NEAR(drive(plan, distinct_texts({1})).prompt(0, 1, Keep::All).at(0).values.back(), expected,
+                2e-3 * expected);
+  }
+}
+
+}  // namespace
+}  // namespace sluice::test
