@@ -40,8 +40,7 @@ def resume(address: Address, prompt: list[int], tier: str) -> float:
 
 
 def stream_seconds(address: Address, prompts: list[list[int]], tokens: int) -> float:
-    """The time of one long reply, during which each prompt pushes out the one before it."""
-    complete(address, prompts[0])
+    """The time of one reply, during which each prompt pushes out the one before it. The first is on the device."""
     with ThreadPoolExecutor() as pool:
         stream = pool.submit(complete, address, prompts[0][-8:], tokens)
         for prompt in prompts[1:]:
@@ -63,7 +62,7 @@ def main() -> None:
     parser.add_argument("--binary", default=str(Path(__file__).resolve().parents[1] / "build/bin/sluice"))
     parser.add_argument("-m", dest="model", required=True)
     parser.add_argument("-p", dest="length", type=int, default=30000, help="tokens in a conversation")
-    parser.add_argument("-n", dest="tokens", type=int, default=256, help="new tokens in the other stream")
+    parser.add_argument("-n", dest="tokens", type=int, default=96, help="new tokens in the other stream")
     parser.add_argument("--folder", help="on the disk to measure (default: the system's temporary folder)")
     args, flags = parser.parse_known_args()
     context = args.length + args.tokens + 256
@@ -71,16 +70,19 @@ def main() -> None:
 
     with serving([*command, "--cache-ram", "0"]) as address:
         vocabulary = fetch(address, "/v1/models")["data"][0]["meta"]["n_vocab"]
-        prompts = [random.Random(seed).choices(range(vocabulary), k=args.length) for seed in range(4)]
-        alone = stream_seconds(address, prompts, args.tokens)
-        result = {"cold_s": complete(address, prompts[0])[0], "stream_s": alone}
+        prompts = [random.Random(seed).choices(range(vocabulary), k=args.length) for seed in range(3)]
+        complete(address, prompts[0][-8:])  # so that the device is warm
+        result = {"cold_s": complete(address, prompts[0])[0]}
+        alone = result["stream_s"] = stream_seconds(address, prompts, args.tokens)
 
     with serving(command) as address:
+        complete(address, prompts[0])
         result["stream_with_ram_s"] = stream_seconds(address, prompts, args.tokens)
         result["from_ram_s"] = statistics.median(resume(address, prompt, "RAM") for prompt in prompts[-2:] * 2)
 
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         with serving([*command, "--cache-dir", folder]) as address:
+            complete(address, prompts[0])
             result["stream_with_disk_s"] = stream_seconds(address, prompts, args.tokens)
         with serving([*command, "--cache-dir", folder]) as address:
             complete(address, prompts[0][-8:])  # so that the device is warm

@@ -48,7 +48,7 @@ Cache::Occupancy Cache::occupancy() const {
 }
 
 int Cache::displaced_by(int pool, int pages) const {
-  return std::clamp(pages - pools_[pool].pages.free(), 0, pools_[pool].pages.idle());
+  return std::clamp(pages - pools_[pool].pages.free(), 0, pools_[pool].pages.size() - pools_[pool].pages.free());
 }
 
 bool Cache::extend(int sequence, int end, int drafted, Undo undo) {

@@ -115,7 +115,7 @@ class Cache {
   void vacate_device();
 
   Occupancy occupancy() const;
-  // How many idle pages would leave the device if `pages` more were wanted of the pool.
+  // How many pages would leave the device if the open sequences ended, and `pages` more were wanted of the pool.
   int displaced_by(int pool, int pages) const;
 
   // Fails, saying how, if the books do not balance.

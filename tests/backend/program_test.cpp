@@ -146,6 +146,35 @@ TEST_P(Ops, GoesOnFromPagesSavedOnTheHost) {
   EXPECT_TRUE(same_bits(resumed, drive(plan, texts).prompt(1, 120, Keep::All)));
 }
 
+TEST_P(Ops, SavesAPageBeforeALaterStepOverwritesIt) {
+  constexpr int kRepeats = 500;  // so that the saves are far behind, if they run beside the steps
+  const Plan plan = tiny_model(random, {.window = 100});
+  Texts texts = random_texts(random, {60, 60, 60});
+  std::copy_n(texts[0].begin(), 40, texts[1].begin());
+  Driver driver = drive(plan, texts);
+  Program& program = driver.program();
+  driver.fill_pages(1);
+  driver.run(Role::Prompt, {{0, 40}});
+
+  std::vector<std::unique_ptr<HostBlock>> saved;
+  const auto whole = [&](int pool) { return PagePart{.pool = pool, .bytes = program.page_bytes(pool)}; };
+  for (int pool = 0; pool < std::ssize(plan.pools); ++pool) {
+    saved.push_back(program.make_host_block(program.page_bytes(pool)));
+  }
+  for (int save = 0; save < kRepeats * std::ssize(saved); ++save) {
+    const int pool = save / kRepeats;
+    saved[pool]->save(driver.pages(0, pool)[0], whole(pool));
+  }
+  driver.seek(0, 0);
+  program.submit({.runs = {driver.next_run(0, texts[2])}});
+  for (int pool = 0; pool < std::ssize(saved); ++pool) saved[pool]->load(driver.pages(1, pool)[0], whole(pool));
+  program.collect();
+  driver.seek(1, 40);
+  const std::vector<Logits> resumed = driver.run(Role::Prompt, {{1, 20}});
+
+  EXPECT_TRUE(same_bits(resumed, drive(plan, texts).prompt(1, 60, Keep::All)));
+}
+
 TEST_P(Ops, FeedsDrawnTokensWithTwoStepsInFlight) {
   constexpr int kPrompt = 60;
   constexpr int kSteps = 12;

@@ -8,6 +8,7 @@
 #include "backend/common/host_half.h"
 #include "backend/cuda/expert_worker.h"
 #include "backend/cuda/layout.h"
+#include "backend/cuda/page_saver.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/machine.h"
@@ -28,7 +29,8 @@ class CudaProgram final : public HostHalf {
         layout_(card.gpu, options, plan, this->limits(),
                 {Arena(memory_.get()), Arena(memory_.get() + use.weights),
                  Arena(memory_.get() + use.weights + use.cache), Arena(host_memory_.get())},
-                cpu_.get()) {
+                cpu_.get()),
+        saver_(layout_.cache, plan.pools, stream_.get()) {
     check(cudaMemsetAsync(memory_.get() + use.weights, 0, use.cache + use.workspace, stream_.get()), "clearing memory");
     for (Event& event : finished_) event = make_event();
     if (options.enabled(Feature::Graphs) && (plan.generates() || plan.relays())) record_graphs();
@@ -64,7 +66,7 @@ class CudaProgram final : public HostHalf {
   Fence fence() override {
     card_.select();
     const std::shared_ptr<CUevent_st> event = make_event(cudaEventDisableTiming | cudaEventBlockingSync);
-    check(cudaEventRecord(event.get(), stream_.get()), "copying a cache page");
+    check(cudaEventRecord(event.get(), saver_.after_everything()), "copying a cache page");
     return [this, event] {
       card_.select();
       check(cudaEventSynchronize(event.get()), "copying a cache page");
@@ -74,27 +76,32 @@ class CudaProgram final : public HostHalf {
  private:
   class PinnedBlock final : public HostBlock {
    public:
-    PinnedBlock(const CudaProgram& program, int64_t bytes) : program_(program), memory_(bytes) {}
+    PinnedBlock(CudaProgram& program, int64_t bytes) : program_(program), memory_(bytes) {}
     // A queued copy still uses the memory.
-    ~PinnedBlock() override { cudaStreamSynchronize(program_.stream_.get()); }
+    ~PinnedBlock() override { program_.saver_.finish(); }
 
     std::span<std::byte> bytes() const override { return memory_.bytes(); }
-    void save(PageId from, const PagePart& part) override { transfer(from, part, cudaMemcpyDeviceToHost); }
-    void load(PageId to, const PagePart& part) override { transfer(to, part, cudaMemcpyHostToDevice); }
-
-   private:
-    void transfer(PageId page, const PagePart& part, cudaMemcpyKind direction) const {
-      program_.check_part(page, part, *this);
-      program_.card_.select();
-      program_.layout_.cache.transfer(program_.stream_.get(), page, part, bytes().data() + part.offset, direction);
+    void save(PageId from, const PagePart& part) override { program_.saver_.save(from, part, place_of(from, part)); }
+    void load(PageId to, const PagePart& part) override {
+      std::byte* const host = place_of(to, part);
+      program_.saver_.before_load();
+      program_.layout_.cache.transfer(program_.stream_.get(), to, part, host, cudaMemcpyHostToDevice);
     }
 
-    const CudaProgram& program_;
+   private:
+    std::byte* place_of(PageId page, const PagePart& part) const {
+      program_.check_part(page, part, *this);
+      program_.card_.select();
+      return bytes().data() + part.offset;
+    }
+
+    CudaProgram& program_;
     RegisteredMemory memory_;
   };
 
   void launch(const FlatStep& step) override {
     card_.select();
+    saver_.before_step(step);
     const BatchShape shape = layout_.mailbox.post(step);
     layout_.media.post(step, stream_.get());
     layout_.ngrams.expect_step();
@@ -122,6 +129,7 @@ class CudaProgram final : public HostHalf {
 
   void copy_checked_page(int pool, PageId from, PageId to) override {
     card_.select();
+    saver_.before_copy_to(pool, to);
     layout_.cache.copy_page(stream_.get(), pool, from, to);
   }
 
@@ -180,6 +188,7 @@ class CudaProgram final : public HostHalf {
   PinnedMemory host_memory_;
   std::unique_ptr<CpuExperts> cpu_;
   Layout layout_;
+  PageSaver saver_;
   std::map<std::tuple<Pass::Kind, int, VocabularyGap>, Graph> graphs_;  // by bucket
   std::array<Event, kMaxStepsInFlight> finished_;
 };
