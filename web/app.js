@@ -2,7 +2,7 @@
 
 import { openDraft, startComposer } from "./composer.js";
 import { addMessage, branchOf, findConversation, loadConversations, newestFirst, onChange } from "./conversations.js";
-import { byId, setChildren } from "./dom.js";
+import { byId, notify, setChildren } from "./dom.js";
 import { questionView, replyView } from "./messages.js";
 import { model, refreshModels } from "./models.js";
 import { isRunning, startReply, stop } from "./replies.js";
@@ -96,6 +96,10 @@ const actions = {
 function send(draft) {
   const last = shownMessages().at(-1);
   if (isRunning(last)) return false;
+  if (model.isBlind && draft.attachments.some(({ image }) => image)) {
+    notify(`${model.name} cannot see images. Remove them, or pick another model.`);
+    return false;
+  }
   ask({ conversation: last?.conversation, parent: last?.id, ...draft });
   return true;
 }

@@ -1,4 +1,6 @@
-// An attachment is {name, text}.
+// An attachment is {name, text}, or {name, image} with a data: URL.
+
+import { imageType, readImage } from "./images.js";
 
 const MAX_MIB = 8;
 
@@ -10,10 +12,12 @@ export async function readText(file) {
 }
 
 export async function readAttachment(file) {
+  const type = await imageType(file);
+  if (type) return { name: file.name, image: await readImage(file, type) };
   if (file.size > MAX_MIB * 2 ** 20) throw new Error(`${file.name} is larger than ${MAX_MIB} MiB.`);
   const text = await readText(file).catch(() => null);
   if (text === null || text.includes("\0") || text.startsWith("%PDF-")) {
-    throw new Error(`${file.name} is not text in UTF-8 or UTF-16. Only text files can be attached.`);
+    throw new Error(`${file.name} is not text in UTF-8 or UTF-16. Only text files, JPEG, PNG and WebP can be attached.`);
   }
   return { name: file.name, text: text.replaceAll("\r\n", "\n") };
 }
@@ -25,6 +29,18 @@ function fenced({ name, text }) {
   return `File: ${name}\n${fence}\n${text}${text.endsWith("\n") ? "" : "\n"}${fence}`;
 }
 
-// A message as the model reads it.
-export const withAttachments = ({ content, attachments = [] }) =>
-  [...attachments.map(fenced), content].filter(Boolean).join("\n\n");
+const paragraphs = (texts) => texts.filter(Boolean).join("\n\n");
+const markdownOf = (file) => (file.image ? `![${file.name.replace(/[[\]\\]/g, "\\$&")}](${file.image})` : fenced(file));
+
+export const asMarkdown = ({ content, attachments = [] }) => paragraphs([...attachments.map(markdownOf), content]);
+
+export const textOf = ({ content, attachments = [] }) =>
+  paragraphs([...attachments.filter(({ image }) => !image).map(fenced), content]);
+
+// A message as the model reads it: its images, its files, and then what was typed.
+export function requestContent({ content, attachments = [] }) {
+  const images = attachments.filter(({ image }) => image);
+  const text = textOf({ content, attachments });
+  if (images.length === 0) return text;
+  return [...images.map(({ image }) => ({ type: "image_url", image_url: { url: image } })), { type: "text", text }];
+}

@@ -30,7 +30,8 @@ function show() {
       save(draft);
       show();
     });
-    return element("span", { className: "chip" }, element("span", {}, attachment.name), remove);
+    const thumbnail = attachment.image && element("img", { src: attachment.image, alt: "" });
+    return element("span", { className: "chip" }, thumbnail, element("span", {}, attachment.name), remove);
   });
   byId("attachments").replaceChildren(...chips);
   if (box.value !== draft.content) box.value = draft.content;
@@ -81,11 +82,12 @@ export function startComposer(send) {
     save({ name: draft.name, content: draft.content });
     fit();
   };
-  // An office program puts a picture on the clipboard beside its text.
+  // An office program puts a picture on the clipboard beside its text, and a browser puts HTML beside a picture.
   box.onpaste = (event) => {
-    if (event.clipboardData.files.length === 0 || event.clipboardData.types.includes("text/html")) return;
+    const { files, types } = event.clipboardData;
+    if (files.length === 0 || (types.includes("text/html") && types.includes("text/plain"))) return;
     event.preventDefault();
-    attach(event.clipboardData.files);
+    attach(files);
   };
   byId("attach").onclick = () => byId("files").click();
   byId("files").onchange = ({ target }) => {

@@ -41,8 +41,14 @@ function versionPicker(actions) {
   return { node, update };
 }
 
+function imageView({ name, image }) {
+  const view = element("button", { className: "picture", title: name }, element("img", { src: image, alt: name }));
+  view.onclick = () => view.classList.toggle("large");
+  return view;
+}
+
 // Its text is made only when it is opened, since it may be long.
-function attachmentView({ name, text }) {
+function fileView({ name, text }) {
   const view = element("details", { className: "attachment" }, element("summary", { className: "chip" }, name));
   view.addEventListener("toggle", () => view.append(element("pre", {}, text)), { once: true });
   return view;
@@ -50,7 +56,7 @@ function attachmentView({ name, text }) {
 
 export function questionView(question, actions) {
   const versions = versionPicker(actions);
-  const files = (question.attachments ?? []).map(attachmentView);
+  const files = (question.attachments ?? []).map((file) => (file.image ? imageView : fileView)(file));
   const node = element("article", { className: "user" });
   const draftName = `sluice.edit.${question.id}`;
   const close = () => {

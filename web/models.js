@@ -9,7 +9,7 @@ const note = byId("model").querySelector("span");
 let refreshes = 0;
 let picked = settings.model; // another tab may pick another
 
-export const model = { name: undefined, context: 0, onchange: () => {} };
+export const model = { name: undefined, context: 0, isBlind: false, onchange: () => {} };
 
 const isUp = ({ status }) => ["loaded", "sleeping"].includes(status?.value);
 const get = async (path) => (await call(path, settings.key)).json();
@@ -35,6 +35,7 @@ export async function refreshModels() {
     if (refresh !== refreshes) return;
     note.textContent = props ? `on ${props.device}` : stateOf(chosen);
     model.context = props?.default_generation_settings.n_ctx ?? 0;
+    model.isBlind = props?.modalities.vision === false;
     showDefaults(props?.default_generation_settings.params ?? {});
     model.onchange();
   } catch (error) {

@@ -1,7 +1,7 @@
 // Asks for replies. Each goes on while another conversation is shown.
 
 import { streamChat } from "./api.js";
-import { withAttachments } from "./attachments.js";
+import { requestContent } from "./attachments.js";
 import { addMessage, exists, historyOf, messageChanged, onChange } from "./conversations.js";
 import { model, refreshModels } from "./models.js";
 import { samplingFields, settings } from "./settings.js";
@@ -14,7 +14,7 @@ export const stop = (message) => running.get(message)?.abort();
 
 function requestFor(reply) {
   const messages = historyOf(reply)
-    .map((turn) => ({ role: turn.role, content: withAttachments(turn), reasoning_content: turn.reasoning }))
+    .map((turn) => ({ role: turn.role, content: requestContent(turn), reasoning_content: turn.reasoning }))
     .filter(({ content }) => content);
   if (settings.system) messages.unshift({ role: "system", content: settings.system });
   return { model: reply.model, messages, ...samplingFields() };

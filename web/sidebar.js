@@ -1,6 +1,6 @@
 // The list of conversations, and the search through them.
 
-import { withAttachments } from "./attachments.js";
+import { textOf } from "./attachments.js";
 import { newestFirst, oldestFirst, remove, rename, titleOf } from "./conversations.js";
 import { byId, element, iconButton } from "./dom.js";
 import { exportAll, importFile } from "./transfer.js";
@@ -17,7 +17,7 @@ function period(time) {
 // The newest message of any branch that has the words, with the text around them. A title matches without one.
 function find(conversation, words) {
   for (const message of oldestFirst(conversation).reverse()) {
-    for (const text of [withAttachments(message), message.reasoning ?? ""]) {
+    for (const text of [textOf(message), message.reasoning ?? ""]) {
       const found = words.exec(text);
       if (!found) continue;
       const end = found.index + found[0].length;

@@ -1,8 +1,9 @@
 // Export and import.
 
-import { readText, withAttachments } from "./attachments.js";
+import { asMarkdown, readText } from "./attachments.js";
 import { addRecords, findConversation, givenTitle, newestFirst, oldestFirst, titleOf } from "./conversations.js";
 import { element, notify } from "./dom.js";
+import { isImageUrl } from "./images.js";
 
 const FORMAT = { format: "sluice-conversations", version: 2 };
 
@@ -16,7 +17,7 @@ export function exportBranch(conversation, messages) {
   const parts = messages.flatMap((message) => [
     message.role === "user" ? "## You" : `## ${message.model ?? "Assistant"}`,
     message.reasoning && message.reasoning.trim().replace(/^/gm, "> "),
-    withAttachments(message),
+    asMarkdown(message),
   ]);
   const title = titleOf(conversation);
   const name = title.replace(/[^\p{L}\p{N}]+/gu, " ").trim() || "conversation";
@@ -35,6 +36,7 @@ export function exportAll() {
 
 const isText = (value) => typeof value === "string";
 const isListOf = (value, test) => value === undefined || (Array.isArray(value) && value.every(test));
+const isAttachment = ({ name, text, image }) => isText(name) && (image ? isImageUrl(image) : isText(text));
 
 // Each message follows its parent, which rules out circles.
 function check({ id, title = "", messages }) {
@@ -50,7 +52,7 @@ function check({ id, title = "", messages }) {
       Number.isFinite(message.created) &&
       typeof timings === "object" &&
       isListOf(message.warnings, isText) &&
-      isListOf(message.attachments, ({ name, text }) => isText(name) && isText(text));
+      isListOf(message.attachments, isAttachment);
     if (!fits) throw new Error("it has a damaged message");
     earlier.add(message.id);
   }

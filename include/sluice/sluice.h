@@ -103,6 +103,7 @@ typedef struct sluice_model_info {
   int32_t context;    /* tokens of a prompt and its reply together, at most */
   int32_t dimensions; /* of an embedding model's vectors, and otherwise 0 */
   int32_t reranks;    /* whether it is a reranker */
+  size_t max_images;  /* in a conversation; 0 if the model cannot see */
 } sluice_model_info;
 
 SLUICE_API int sluice_model_get_info(const sluice_model* model, sluice_model_info* info);
@@ -176,6 +177,13 @@ typedef struct sluice_tool_call {
   const char* arguments; /* a JSON object */
 } sluice_tool_call;
 
+typedef struct sluice_image {
+  size_t size;
+  const void* data; /* the bytes of a JPEG, PNG or WebP file */
+  size_t length;
+  size_t offset; /* the bytes of its message's content that come before it */
+} sluice_image;
+
 typedef struct sluice_message {
   size_t size;
   const char* role; /* system, developer, user, assistant or tool */
@@ -183,7 +191,9 @@ typedef struct sluice_message {
   const char* reasoning;              /* optional, of the assistant */
   const sluice_tool_call* tool_calls; /* optional, of the assistant */
   size_t tool_call_count;
-  const char* tool_call_id; /* of a tool: the call that it answers */
+  const char* tool_call_id;   /* of a tool: the call that it answers */
+  const sluice_image* images; /* optional, of the user or a tool; by ascending offset */
+  size_t image_count;
 } sluice_message;
 
 /* All but the messages is optional. */

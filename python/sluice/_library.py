@@ -65,7 +65,11 @@ def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 
 class ModelInfo(Struct):
-    _fields_ = (*fields(c_char_p, "name family device"), *fields(c_int32, "vocabulary context dimensions reranks"))
+    _fields_ = (
+        *fields(c_char_p, "name family device"),
+        *fields(c_int32, "vocabulary context dimensions reranks"),
+        ("max_images", c_size_t),
+    )
 
 
 class ReplyOptions(Struct):
@@ -92,12 +96,18 @@ class ToolCall(Struct):
     _fields_ = (*fields(c_char_p, "id name arguments"),)
 
 
+class Image(Struct):
+    _fields_ = (("data", POINTER(ctypes.c_char)), *fields(c_size_t, "length offset"))
+
+
 class Message(Struct):
     _fields_ = (
         *fields(c_char_p, "role content reasoning"),
         ("tool_calls", POINTER(ToolCall)),
         ("tool_call_count", c_size_t),
         ("tool_call_id", c_char_p),
+        ("images", POINTER(Image)),
+        ("image_count", c_size_t),
     )
 
 

@@ -30,6 +30,7 @@ class Model:
         self.context: int = info.context
         self.dimensions: int = info.dimensions  # of an embedding model's vectors, and otherwise 0
         self.reranks: bool = info.reranks != 0
+        self.max_images: int = info.max_images  # in a conversation; 0 if it cannot see
 
     def __enter__(self) -> Self:
         return self

@@ -18,6 +18,8 @@ class ModelOptions(TypedDict, total=False):
 
     chat_template_file: AnyPath | None
     pooling: str | None
+    mmproj: AnyPath | None
+    no_mmproj: bool
 
     device: str | None
     threads: int | None

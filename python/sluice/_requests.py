@@ -1,8 +1,11 @@
 """What a request holds, in the shapes of OpenAI's chat API, and its conversion to the library's structs."""
 
+import base64
 import ctypes
 import json
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal, NotRequired, Required, TypedDict
 
 from sluice import _library as c
@@ -12,7 +15,7 @@ Json = Mapping[str, Any]
 
 class Message(TypedDict, total=False):
     role: Required[Literal["system", "developer", "user", "assistant", "tool"]]
-    content: str | None
+    content: str | Sequence[Json] | None  # a text, or parts of type "text", "image" and "image_url"
     reasoning_content: str
     tool_calls: Sequence[Json]  # each {"id": ..., "function": {"name": ..., "arguments": ...}}
     tool_call_id: str
@@ -40,10 +43,42 @@ def token_array(tokens: Sequence[int]) -> Any:
     return result
 
 
+def image_bytes(part: Json) -> bytes:
+    """A string is never taken for a path or an address, since it may have come from anyone."""
+    match part:
+        case {"type": "image", "image": bytes() | bytearray() | memoryview() as data}:
+            return bytes(data)
+        case {"type": "image", "image": os.PathLike() as path}:
+            return Path(path).read_bytes()
+        case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
+            header, _, text = url.partition(",")
+            if not (header.startswith("data:") and header.endswith(";base64")):
+                raise ValueError("an image's URL must be data:TYPE;base64,BYTES; sluice fetches nothing")
+            return base64.b64decode("".join(text.split()), validate=True)
+    raise TypeError("a part must be a text, an image_url, or an image whose `image` is a file's bytes or a Path")
+
+
+def read_content(content: str | Sequence[Json] | None) -> tuple[str | bytes | None, list[c.Image]]:
+    """As in the server, each text begins a line, unless it follows an image."""
+    if isinstance(content, str | None):
+        return content, []
+    if not isinstance(content, list | tuple):
+        raise TypeError(f"a message's content must be a string or a list of parts, not {type(content).__name__}")
+    text, images = bytearray(), list[c.Image]()
+    for part in content:
+        match part:
+            case {"type": "text", "text": str(more)}:
+                if text and more and not (images and images[-1].offset == len(text)):
+                    text += b"\n"
+                text += more.encode()
+            case _:
+                data = image_bytes(part)
+                images.append(c.Image(data=ctypes.create_string_buffer(data), length=len(data), offset=len(text)))
+    return bytes(text), images
+
+
 def message_struct(message: Message) -> c.Message:
-    content = message.get("content")
-    if not isinstance(content, str | None):
-        raise TypeError(f"a message's content must be a string, not {type(content).__name__}")
+    content, images = read_content(message.get("content"))
     calls = [
         c.ToolCall(id=call.get("id"), name=call["function"]["name"], arguments=json_text(call["function"]["arguments"]))
         for call in message.get("tool_calls") or []
@@ -55,6 +90,8 @@ def message_struct(message: Message) -> c.Message:
         tool_calls=c.array_of(c.ToolCall, calls),
         tool_call_count=len(calls),
         tool_call_id=message.get("tool_call_id"),
+        images=c.array_of(c.Image, images),
+        image_count=len(images),
     )
 
 

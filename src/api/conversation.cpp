@@ -1,5 +1,8 @@
 #include "api/conversation.h"
 
+#include <memory>
+#include <utility>
+
 #include "api/structs.h"
 
 namespace sluice::api {
@@ -14,13 +17,21 @@ MessageRole read_role(const std::string& name) {
   return MessageRole::Tool;
 }
 
-ChatMessage read_message(const sluice_message& given) {
+ChatImage read_image(const sluice_image& image, std::string name) {
+  const std::span bytes = span_of(static_cast<const char*>(image.data), image.length, "an image's data");
+  return {image.offset, std::make_shared<const ImageFile>(ImageFile{std::move(name), {bytes.begin(), bytes.end()}})};
+}
+
+ChatMessage read_message(const sluice_message& given, size_t index) {
   ChatMessage message{.role = read_role(string_or(given.role)),
                       .content = string_or(given.content),
                       .reasoning = string_or(given.reasoning),
                       .tool_call_id = string_or(given.tool_call_id)};
   for (const sluice_tool_call& call : read_structs(given.tool_calls, given.tool_call_count, "tool_calls")) {
     message.tool_calls.push_back({string_or(call.id), string_or(call.name), string_or(call.arguments, "{}")});
+  }
+  for (const sluice_image& image : read_structs(given.images, given.image_count, "images")) {
+    message.images.push_back(read_image(image, fmt::format("messages[{}].images[{}]", index, message.images.size())));
   }
   return message;
 }
@@ -41,7 +52,7 @@ Conversation read_conversation(const sluice_conversation* conversation) {
                       .reasoning_budget = optional_at(given.reasoning_budget),
                       .template_kwargs = string_or(given.template_kwargs)};
   for (const sluice_message& message : read_structs(given.messages, given.message_count, "messages")) {
-    result.messages.push_back(read_message(message));
+    result.messages.push_back(read_message(message, result.messages.size()));
   }
   for (const sluice_tool& tool : read_structs(given.tools, given.tool_count, "tools")) {
     result.tools.push_back({string_or(tool.name), string_or(tool.description), string_or(tool.parameters)});

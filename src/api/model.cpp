@@ -71,6 +71,7 @@ std::shared_ptr<LoadedModel> load(const ModelSource& source, ModelOptions option
     if (!chat.template_file.empty() || chat.templates) throw;
     loaded->codec_error = error.what();
   }
+  loaded->images = std::make_unique<ChatImages>(*loaded->model);
   loaded->engine = loaded->model->start();
   return loaded;
 }
@@ -135,7 +136,8 @@ int sluice_model_get_info(const sluice_model* model, sluice_model_info* info) {
                   .vocabulary = loaded.engine->vocabulary(),
                   .context = loaded.engine->limits().positions,
                   .dimensions = embedding && !reranks ? loaded.model->info().width : 0,
-                  .reranks = reranks ? 1 : 0},
+                  .reranks = reranks ? 1 : 0,
+                  .max_images = loaded.images->can_see() ? ChatImages::kMaxImages : 0},
                  info, "info");
   });
 }

@@ -3,6 +3,7 @@
 #include <memory>
 #include <string>
 
+#include "setup/chat_images.h"
 #include "setup/loading.h"
 #include "sluice/sluice.h"
 
@@ -13,6 +14,7 @@ struct LoadedModel {
   std::string device;
   std::unique_ptr<ChatCodec> codec;  // null if the model's own template is unusable, which hinders only chat
   std::string codec_error;
+  std::unique_ptr<ChatImages> images;
   std::unique_ptr<Engine> engine;  // last, since its thread uses the rest
 };
 

@@ -167,10 +167,8 @@ int sluice_chat(sluice_model* model, const sluice_conversation* conversation, co
     loaded->model->require_generation();
     require(loaded->codec != nullptr, "{}", loaded->codec_error);
     auto [request, stop_strings] = read_options(*loaded->model, options);
-    const ChatPrompt prompt = loaded->codec->encode(read_conversation(conversation));
+    const ChatPrompt prompt = loaded->images->fill(request, *loaded->codec, read_conversation(conversation));
     for (const std::string& notice : prompt.notices) log::warn("{}", notice);
-    request.prompt = prompt.tokens;
-    request.boundaries = prompt.boundaries;
     request.guide = loaded->codec->make_guide(prompt);
     *reply = new sluice_reply(loaded, std::move(request), loaded->codec->make_reader(prompt, stop_strings));
   });

@@ -49,6 +49,7 @@ SLUICE_FIRST_SIZE(sluice_model_info, context);
 SLUICE_FIRST_SIZE(sluice_reply_options, stop_count);
 SLUICE_FIRST_SIZE(sluice_tool, parameters);
 SLUICE_FIRST_SIZE(sluice_tool_call, arguments);
+SLUICE_FIRST_SIZE(sluice_image, offset);
 SLUICE_FIRST_SIZE(sluice_message, tool_call_id);
 SLUICE_FIRST_SIZE(sluice_conversation, reasoning_budget);
 SLUICE_FIRST_SIZE(sluice_event, length);

@@ -1,6 +1,10 @@
 // Each command's own rows of the table of options.
 
 #include "cli/arguments.h"
+
+#include <filesystem>
+#include <system_error>
+
 #include "base/strings.h"
 #include "cli/input.h"
 
@@ -64,6 +68,14 @@ void declare(OptionTable& table, RunArguments& run) {
   table.add("-j,--json-schema", "SCHEMA", run.json_schema, "A JSON schema that the reply will fit").excludes("--raw");
   const auto schema_file = [&](const OptionValue& value) { run.json_schema = read_file(value.text); };
   table.add("-jf,--json-schema-file", "FILE", schema_file, "The same from a file").excludes("--raw");
+  const auto image = [&](const OptionValue& value) {
+    // llama.cpp takes a list, but a comma may as well be part of a name.
+    std::error_code absent;
+    if (std::filesystem::exists(value.text, absent)) return run.images.push_back(value.text);
+    for (const std::string& path : split_list(value.text, ',')) run.images.push_back(path);
+  };
+  table.add("--image", "FILE", image, "A JPEG, PNG or WebP to put before the prompt; may be repeated")
+      .excludes("--raw");
   declare(table, run.model);
   declare(table, run.sampling);
   declare(table, run.chat);
@@ -136,6 +148,7 @@ void declare(OptionTable& table, PerplexityArguments& perplexity) {
 void declare(OptionTable& table, PullArguments& pull) {
   table.add("REPO[:QUANT]", "", pull.source.repository, "The model on the hub, or the address of its page").required();
   declare(table, pull.source.hub);
+  table.add("--mmproj-auto,!--no-mmproj", "", pull.with_mmproj, "Fetch the image encoder too (default)");
 }
 
 void declare(OptionTable& /*table*/, ListArguments& /*list*/) {}

@@ -20,6 +20,7 @@ struct RunArguments {
   SamplingArguments sampling;
   ChatArguments chat;
   TextSource prompt;
+  std::vector<std::string> images;
   std::optional<std::string> system;
   int max_tokens = -1;
   std::vector<std::string> stop_strings;
@@ -95,6 +96,7 @@ struct PerplexityArguments {
 
 struct PullArguments {
   ModelSource source;
+  bool with_mmproj = true;
 };
 
 struct ListArguments {};

@@ -95,20 +95,19 @@ void Dialogue::clear() {
   if (arguments_.system) messages_.push_back({.role = MessageRole::System, .content = *arguments_.system});
 }
 
-Turn Dialogue::turn_after(std::vector<ChatMessage> earlier, const std::string& message) const {
+Turn Dialogue::turn_after(std::vector<ChatMessage> earlier, const ChatMessage& message) const {
   Conversation conversation{.messages = std::move(earlier)};
-  conversation.messages.push_back({.role = MessageRole::User, .content = message});
+  conversation.messages.push_back(message);
   if (arguments_.json_schema)
     conversation.response_format = {ResponseFormat::Kind::JsonSchema, *arguments_.json_schema};
   Turn turn{.request = defaults_};
   if (codec_) {
-    const ChatPrompt prompt = codec_->encode(conversation);
+    const ChatPrompt prompt = images_.fill(turn.request, *codec_, conversation);
     for (const std::string& notice : prompt.notices) log::warn("{}", notice);
-    turn.request.prompt = prompt.tokens;
-    turn.request.boundaries = prompt.boundaries;
     turn.request.guide = codec_->make_guide(prompt);
     turn.reader = codec_->make_reader(prompt, arguments_.stop_strings);
   } else {
+    require(message.images.empty(), "an image needs the chat template, which --raw turns off");
     std::string text;
     for (const ChatMessage& each : conversation.messages) text += each.content;
     turn.request.prompt = model_.tokenizer().encode(text);
@@ -121,11 +120,11 @@ Turn Dialogue::turn_after(std::vector<ChatMessage> earlier, const std::string& m
 
 Turn Dialogue::last_turn_again() const {
   require(messages_.size() >= 2, "there is no reply to replace yet");
-  return turn_after({messages_.begin(), messages_.end() - 2}, messages_[messages_.size() - 2].content);
+  return turn_after({messages_.begin(), messages_.end() - 2}, messages_[messages_.size() - 2]);
 }
 
-void Dialogue::record(const std::string& message, const Reply& reply) {
-  messages_.push_back({.role = MessageRole::User, .content = message});
+void Dialogue::record(const ChatMessage& message, const Reply& reply) {
+  messages_.push_back(message);
   messages_.emplace_back();
   replace_last_reply(reply);
 }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "cli/arguments.h"
+#include "setup/chat_images.h"
 
 namespace sluice::cli {
 
@@ -23,8 +24,8 @@ class Dialogue {
   Dialogue(const RunArguments& arguments, const Model& model);
 
   // Fails if the message cannot be answered, as when it makes the conversation too long.
-  Turn turn_for(const std::string& message) const { return turn_after(messages_, message); }
-  void record(const std::string& message, const Reply& reply);
+  Turn turn_for(const ChatMessage& message) const { return turn_after(messages_, message); }
+  void record(const ChatMessage& message, const Reply& reply);
 
   // For another reply to the last message. Fails if there is none.
   Turn last_turn_again() const;
@@ -33,12 +34,13 @@ class Dialogue {
   void clear();
 
  private:
-  Turn turn_after(std::vector<ChatMessage> earlier, const std::string& message) const;
+  Turn turn_after(std::vector<ChatMessage> earlier, const ChatMessage& message) const;
 
   const RunArguments& arguments_;
   const Model& model_;
   Request defaults_;
   std::unique_ptr<ChatCodec> codec_;
+  ChatImages images_{model_};
   std::vector<ChatMessage> messages_;
 };
 

@@ -14,6 +14,7 @@ void execute(const PullArguments& arguments) {
   ModelSource source = arguments.source;
   source.hub.must_update = true;
   source.hub.with_head = true;
+  source.hub.with_mmproj = arguments.with_mmproj;
   source.hub.check_family = require_known_family;
   print("{}\n", locate(source).string());
 }

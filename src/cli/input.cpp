@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/saved_text.h"
+#include "image/decode.h"
 
 namespace sluice::cli {
 namespace {
@@ -36,6 +37,12 @@ std::string read_bytes(const TextSource& source) {
 
 std::string read_text(const TextSource& source) {
   return source.text ? *source.text : decode_saved_text(read_bytes(source), source.file.value_or("standard input"));
+}
+
+ChatImage read_image(const std::string& path) {
+  const auto file = std::make_shared<const ImageFile>(ImageFile{path, read_bytes({.file = path})});
+  count_pixels(file->bytes, file->name);
+  return {.file = file};
 }
 
 }  // namespace sluice::cli

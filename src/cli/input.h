@@ -13,4 +13,7 @@ std::string read_file(const std::string& path);
 std::string read_bytes(const TextSource& source);
 std::string read_text(const TextSource& source);
 
+// Fails at once if it is in no format that sluice reads, or is too large.
+ChatImage read_image(const std::string& path);
+
 }  // namespace sluice::cli

@@ -28,17 +28,19 @@ std::string read_prompt(const RunArguments& arguments) {
 
 void execute(const RunArguments& arguments) {
   const bool interactive = !arguments.prompt.text && !arguments.prompt.file && os::is_terminal(stdin);
-  const std::string prompt = interactive ? "" : read_prompt(arguments);
-  require(interactive || arguments.raw || !prompt.empty(),
+  ChatMessage prompt{.content = interactive ? "" : read_prompt(arguments)};
+  for (const std::string& path : arguments.images) prompt.images.push_back(read_image(path));
+  require(interactive || arguments.raw || !prompt.content.empty() || !prompt.images.empty(),
           "the prompt is empty; give one with -p, -f or standard input");
   const auto model = open_model(arguments.model.source, model_options(arguments.model));
   model->require_generation();
   Dialogue dialogue(arguments, *model);
-  Turn turn = interactive ? Turn{} : dialogue.turn_for(prompt);  // fails before the weights are read
+  Turn turn =
+      interactive && prompt.images.empty() ? Turn{} : dialogue.turn_for(prompt);  // fails before the weights are read
 
   const auto engine = model->start();
   const std::atomic<bool>& interrupted = os::catch_interrupts();
-  if (interactive) return chat_at_terminal(*engine, dialogue);
+  if (interactive) return chat_at_terminal(*engine, dialogue, prompt);
   stream_reply(*engine, std::move(turn));
   if (interrupted) os::exit_interrupted();
 }

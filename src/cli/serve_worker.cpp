@@ -141,7 +141,10 @@ void work(const ServeArguments& common, const os::ProcessChannel& control, const
   ServeArguments arguments = parse_serve(common.words, order.settings);
   ModelSource& source = arguments.model.source;
   if (source.empty() && order.is_cached) source.repository = *common.worker;
-  if (source.empty()) source.path = order.path;
+  if (source.empty() && !order.path.empty()) {
+    source.path = order.path;
+    source.mmproj_beside = hub::mmproj_beside(source.path);
+  }
   require(!source.empty(), "{}", kNoModelInPreset);
   source.hub.offline = true;  // a request never starts a download
 

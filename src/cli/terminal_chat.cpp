@@ -13,6 +13,7 @@ namespace sluice::cli {
 namespace {
 
 constexpr std::string_view kHelp = R"(/read FILE   Put a text file before your next message
+/image FILE  The same for a JPEG, PNG or WebP
 /regen       Replace the last reply with another
 /clear       Start a new conversation
 /exit        Leave, as Ctrl-D does
@@ -29,7 +30,8 @@ std::string path_from(std::string_view typed) {
 
 class TerminalChat {
  public:
-  TerminalChat(Engine& engine, Dialogue& dialogue) : engine_(engine), dialogue_(dialogue) {}
+  TerminalChat(Engine& engine, Dialogue& dialogue, const ChatMessage& begun)
+      : engine_(engine), dialogue_(dialogue), files_(begun) {}
 
   // Returns whether the chat goes on.
   bool take(const std::string& typed) {
@@ -46,20 +48,21 @@ class TerminalChat {
 
  private:
   bool obey(std::string_view command, std::string_view argument) {
-    const std::vector<std::string> known = {"/help", "/read", "/regen", "/clear", "/exit", "/quit"};
+    const std::vector<std::string> known = {"/help", "/read", "/image", "/regen", "/clear", "/exit", "/quit"};
     if (command == "/" || command == "/?") command = "/help";
     if (std::ranges::find(known, command) == known.end()) {
       const std::string likeliest = likeliest_name(command, known);
       fail("there is no command {}{}; /help lists them, and /{} sends it as text", command,
            likeliest.empty() ? "" : fmt::format(" (did you mean {}?)", likeliest), command);
     }
-    require(argument.empty() || command == "/read", "{} takes nothing after it", command);
+    require(argument.empty() || command == "/read" || command == "/image", "{} takes nothing after it", command);
     if (command == "/help") write_aside(kHelp);
     if (command == "/read") read(path_from(argument));
+    if (command == "/image") show(path_from(argument));
     if (command == "/regen") dialogue_.replace_last_reply(stream_reply(engine_, dialogue_.last_turn_again()));
     if (command == "/clear") {
       dialogue_.clear();
-      files_.clear();
+      files_ = {};
     }
     return command != "/exit" && command != "/quit";
   }
@@ -67,29 +70,42 @@ class TerminalChat {
   void read(const std::string& path) {
     require(!path.empty(), "/read takes the name of a file");
     const std::string text = read_file(path);
-    const std::string files = files_ + fmt::format("{}:\n{}{}\n", path, text, text.ends_with('\n') ? "" : "\n");
+    ChatMessage files = files_;
+    files.content += fmt::format("{}:\n{}{}\n", path, text, text.ends_with('\n') ? "" : "\n");
+    attach(files, path, text.size());
+  }
+
+  void show(const std::string& path) {
+    require(!path.empty(), "/image takes the name of a file");
+    ChatMessage files = files_;
+    files.images.push_back({files.content.size(), read_image(path).file});
+    attach(files, path, files.images.back().file->bytes.size());
+  }
+
+  void attach(const ChatMessage& files, const std::string& path, size_t bytes) {
     dialogue_.turn_for(files);  // a file that does not fit is refused now, and not with every later message
     files_ = files;
-    write_aside(fmt::format("{} ({} bytes) will go with your next message\n", path, text.size()));
+    write_aside(fmt::format("{} ({} bytes) will go with your next message\n", path, bytes));
   }
 
   void send(const std::string& text) {
-    const std::string message = files_ + text;
+    ChatMessage message = files_;
+    message.content += text;
     dialogue_.record(message, stream_reply(engine_, dialogue_.turn_for(message)));
-    files_.clear();
+    files_ = {};
   }
 
   Engine& engine_;
   Dialogue& dialogue_;
-  std::string files_;  // that have been read and not yet sent
+  ChatMessage files_;  // that have been read and not yet sent
 };
 
 }  // namespace
 
-void chat_at_terminal(Engine& engine, Dialogue& dialogue) {
+void chat_at_terminal(Engine& engine, Dialogue& dialogue, const ChatMessage& begun) {
   write_aside("Ctrl-C stops a reply and Ctrl-D leaves. /help lists the commands.\n");
   LineEditor editor;
-  TerminalChat chat(engine, dialogue);
+  TerminalChat chat(engine, dialogue, begun);
   while (const std::optional<std::string> typed = editor.read_message()) {
     try {
       if (!chat.take(*typed)) return;

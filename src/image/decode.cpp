@@ -53,10 +53,11 @@ StoredImage read_image(std::string_view file, std::string_view name, ImageExtent
 
 }  // namespace
 
-void check_image_size(int64_t width, int64_t height) {
+Image image_of_size(int64_t width, int64_t height) {
   require(width <= kMaxImageSide && height <= kMaxImageSide && width * height <= kMaxImagePixels,
           "has {} x {} pixels, and the limits are {} in all and {} a side; scale it down", width, height,
           kMaxImagePixels, kMaxImageSide);
+  return {static_cast<int>(width), static_cast<int>(height)};
 }
 
 void lay_over_white(Image& image) {
@@ -76,6 +77,9 @@ Image decode_image(std::string_view file, std::string_view name) {
   return upright(std::move(stored.image), stored.exif);
 }
 
-void check_image_header(std::string_view file, std::string_view name) { read_image(file, name, ImageExtent::Header); }
+int64_t count_pixels(std::string_view file, std::string_view name) {
+  const Image image = read_image(file, name, ImageExtent::Header).image;
+  return int64_t{image.width} * image.height;
+}
 
 }  // namespace sluice

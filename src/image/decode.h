@@ -14,7 +14,7 @@ constexpr int kMaxImageSide = 32768;
 // transparent. A failure's message begins with `name`. An image past the limits is refused by its header.
 Image decode_image(std::string_view file, std::string_view name = "the image");
 
-// Fails as decode_image does on the file's format and header, at a cost that does not depend on the count of pixels.
-void check_image_header(std::string_view file, std::string_view name);
+// From the header alone. It fails as decode_image does on that.
+int64_t count_pixels(std::string_view file, std::string_view name);
 
 }  // namespace sluice

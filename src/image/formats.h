@@ -15,13 +15,15 @@ struct StoredImage {
   std::string exif;  // or empty
 };
 
+// With Header, the image has its size but no pixels.
 enum class ImageExtent { Header, Whole };
 
 StoredImage read_jpeg(std::string_view file, ImageExtent extent);
 StoredImage read_png(std::string_view file, ImageExtent extent);
 StoredImage read_webp(std::string_view file, ImageExtent extent);
 
-void check_image_size(int64_t width, int64_t height);
+// As yet without pixels. Fails if it is past the limits.
+Image image_of_size(int64_t width, int64_t height);
 
 // Makes an image that holds RGBA an ordinary one.
 void lay_over_white(Image& image);

@@ -81,10 +81,9 @@ StoredImage read_jpeg(std::string_view file, ImageExtent extent) {
   jpeg_mem_src(&decoder, reinterpret_cast<const unsigned char*>(file.data()), file.size());
   jpeg_save_markers(&decoder, JPEG_APP0 + 1, 0xffff);
   jpeg_read_header(&decoder, TRUE);
-  check_image_size(decoder.image_width, decoder.image_height);
-  if (extent == ImageExtent::Header) return {};
+  StoredImage stored{image_of_size(decoder.image_width, decoder.image_height), exif_of(decoder)};
+  if (extent == ImageExtent::Header) return stored;
 
-  StoredImage stored{{static_cast<int>(decoder.image_width), static_cast<int>(decoder.image_height)}, exif_of(decoder)};
   Image& image = stored.image;
   const bool inks = decoder.out_color_space == JCS_CMYK;
   if (!inks) decoder.out_color_space = JCS_RGB;

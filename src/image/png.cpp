@@ -49,8 +49,8 @@ StoredImage read_png(std::string_view file, ImageExtent extent) {
   png_set_user_limits(png, PNG_UINT_31_MAX, PNG_UINT_31_MAX);  // sluice's own are lower, and their message says more
   skip_needless_chunks(png);
   png_read_info(png, info);
-  check_image_size(png_get_image_width(png, info), png_get_image_height(png, info));
-  if (extent == ImageExtent::Header) return {};
+  Image image = image_of_size(png_get_image_width(png, info), png_get_image_height(png, info));
+  if (extent == ImageExtent::Header) return {image};
 
   png_set_expand(png);
   png_set_strip_16(png);
@@ -58,7 +58,6 @@ StoredImage read_png(std::string_view file, ImageExtent extent) {
   const int passes = png_set_interlace_handling(png);
   png_read_update_info(png, info);
 
-  Image image{static_cast<int>(png_get_image_width(png, info)), static_cast<int>(png_get_image_height(png, info))};
   const size_t row_bytes = png_get_rowbytes(png, info);
   image.rgb.reserve(row_bytes * image.height);  // takes memory only as rows arrive
   for (int pass = 0; pass < passes; ++pass) {

@@ -54,18 +54,17 @@ std::vector<Window<double>> exact_windows(int from, int to, Filter filter) {
   return windows;
 }
 
-// One axis's resampling in fixed point, with as many bits after the point as a Weight has room for.
-template <class Weight>
+// One axis's resampling in fixed point, with as many bits after the point as 16-bit weights have room for.
 class Axis {
  public:
   Axis(int from, int to, Filter filter) {
     const std::vector<Window<double>> exact = exact_windows(from, to, filter);
     double largest = 0;
     for (const Window<double>& window : exact) largest = std::max(largest, std::ranges::max(window.weights));
-    while (fixed(largest) != static_cast<Weight>(fixed(largest))) --fraction_bits_;
+    while (fixed(largest) != static_cast<int16_t>(fixed(largest))) --fraction_bits_;
     for (const Window<double>& window : exact) {
       windows_.push_back({window.first});
-      for (const double weight : window.weights) windows_.back().weights.push_back(static_cast<Weight>(fixed(weight)));
+      for (const double weight : window.weights) windows_.back().weights.push_back(static_cast<int16_t>(fixed(weight)));
     }
   }
 
@@ -74,10 +73,10 @@ class Axis {
     std::vector<int32_t> storage(lanes);
     const std::span sums(storage);
     const int bits = fraction_bits_;
-    for (const Window<Weight>& window : windows_) {
+    for (const Window<int16_t>& window : windows_) {
       std::ranges::fill(sums, 1 << (bits - 1));
       const uint8_t* samples = in + window.first * lanes;
-      for (const Weight weight : window.weights) {
+      for (const int16_t weight : window.weights) {
         for (size_t lane = 0; lane < lanes; ++lane) sums[lane] += weight * samples[lane];
         samples += lanes;
       }
@@ -89,7 +88,7 @@ class Axis {
   int64_t fixed(double weight) const { return std::llround(std::ldexp(weight, fraction_bits_)); }
 
   int fraction_bits_ = kMostFractionBits;
-  std::vector<Window<Weight>> windows_;
+  std::vector<Window<int16_t>> windows_;
 };
 
 // in: [rows, columns] of pixels; out: [columns, rows]
@@ -102,18 +101,16 @@ void transpose(const uint8_t* in, size_t rows, size_t columns, uint8_t* out) {
   }
 }
 
-template <class Weight>
 Image with_height(const Image& image, int height, Filter filter) {
   Image out = black_image(image.width, height);
-  Axis<Weight>(image.height, height, filter).resample(image.row(0), image.row_bytes(), out.row(0));
+  Axis(image.height, height, filter).resample(image.row(0), image.row_bytes(), out.row(0));
   return out;
 }
 
 // A band of rows is turned on its side, so that the lanes of a vector share their weights.
-template <class Weight>
 Image with_width(const Image& image, int width, Filter filter) {
   constexpr int kBand = 32;
-  const Axis<Weight> axis(image.width, width, filter);
+  const Axis axis(image.width, width, filter);
   Image out = black_image(width, image.height);
   Image before = black_image(kBand, image.width);
   Image after = black_image(kBand, width);
@@ -126,26 +123,16 @@ Image with_width(const Image& image, int width, Filter filter) {
   return out;
 }
 
-// Each pass rounds to bytes, so their order shows in the result.
-template <class Weight>
-Image resize_with(const Image& image, int width, int height, Filter filter) {
-  if (width == image.width) return height == image.height ? image : with_height<Weight>(image, height, filter);
-  Image wide = with_width<Weight>(image, width, filter);
-  if (height == image.height) return wide;
-  return with_height<Weight>(wide, height, filter);
-}
-
 }  // namespace
 
-Image resize(const Image& image, int width, int height, Filter filter, Resampler resampler) {
+Image resize(const Image& image, int width, int height, Filter filter) {
   require(std::min({image.width, image.height, width, height}) > 0, "an image of {} x {} cannot be resized to {} x {}",
           image.width, image.height, width, height);
-  if (resampler == Resampler::Torchvision) return resize_with<int16_t>(image, width, height, filter);
-  // Pillow, from version 13 on, begins with the height if that shrinks much more than the width.
-  if (image.height - height > std::max(0, 2 * (image.width - width))) {
-    return resize_with<int32_t>(with_height<int32_t>(image, height, filter), width, height, filter);
-  }
-  return resize_with<int32_t>(image, width, height, filter);
+  // Each pass rounds to bytes, so their order shows in the result.
+  if (width == image.width) return height == image.height ? image : with_height(image, height, filter);
+  Image wide = with_width(image, width, filter);
+  if (height == image.height) return wide;
+  return with_height(wide, height, filter);
 }
 
 Image crop(const Image& image, int left, int top, int width, int height) {

@@ -24,14 +24,13 @@ StoredImage read_webp(std::string_view file, ImageExtent extent) {
   const WebPData data{reinterpret_cast<const uint8_t*>(file.data()), file.size()};
   WebPBitstreamFeatures features;
   require(WebPGetFeatures(data.bytes, data.size, &features) == VP8_STATUS_OK, "{}", kDamaged);
-  check_image_size(features.width, features.height);
+  Image image = image_of_size(features.width, features.height);
   require(!features.has_animation, "is an animated WebP; send the frames that matter as images of their own");
   const std::unique_ptr<WebPDemuxer, void (*)(WebPDemuxer*)> chunks(WebPDemux(&data), WebPDemuxDelete);
   require(chunks != nullptr, "{}", kDamaged);
-  if (extent == ImageExtent::Header) return {};
+  if (extent == ImageExtent::Header) return {image};
 
   // The library's own buffer takes memory only as rows arrive.
-  Image image;
   const auto decode = features.has_alpha ? WebPDecodeRGBA : WebPDecodeRGB;
   const std::unique_ptr<uint8_t, void (*)(void*)> pixels(decode(data.bytes, data.size, &image.width, &image.height),
                                                          WebPFree);

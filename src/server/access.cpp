@@ -42,6 +42,11 @@ void Access::check_host(const Exchange& exchange) const {
 void Access::check_origin(Exchange& exchange) const {
   const std::string origin = lower_case(exchange.header("Origin"));
   const std::string host = lower_case(exchange.header("Host"));
+  // A browser names no origin when a page embeds an address, and even that could make a router load a model.
+  const bool is_embedded =
+      exchange.header("Sec-Fetch-Site") == "cross-site" && exchange.header("Sec-Fetch-Mode") == "no-cors";
+  if (origin.empty() && is_embedded)
+    throw ApiError(403, "pages from other sites may not embed this server's addresses");
   if (origin.empty() || origin == "http://" + host || origin == "https://" + host) return;
   const auto allows = [&](const std::string& each) {
     return each == "*" || lower_case(each) == origin || lower_case(each) == origin + '/';

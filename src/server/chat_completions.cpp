@@ -22,13 +22,13 @@ ToolCall read_tool_call(const Field& call) {
 ChatMessage read_message(const Field& field, size_t index, const AttachmentRule& attachments) {
   const MessageRole role = read_role(field["role"]);
   ChatMessage message{.role = role,
-                      .content = read_text(field["content"], attachments(index, role)),
                       .reasoning = field["reasoning_content"].otherwise(field["reasoning"]).string_or(""),
                       .tool_call_id = field["tool_call_id"].string_or(""),
                       .name = field["name"].string_or(""),
                       .is_error = field["is_error"].boolean().value_or(false)};
-  append_lines(message.content, field["refusal"].string_or(""));
-  if (field["audio"]) field["audio"].refuse("is not supported: this server reads text only");
+  add_content(message, field["content"], attachments(index, role));
+  add_text(message, field["refusal"].string_or(""));
+  if (field["audio"]) field["audio"].refuse("is not supported: this server reads no sound");
   for (const Field& call : field["tool_calls"].items()) message.tool_calls.push_back(read_tool_call(call));
   if (const Field call = field["function_call"]) {  // from before `tool_calls`
     message.tool_calls.push_back({"", call["name"].string(), read_arguments(call["arguments"])});
@@ -38,12 +38,12 @@ ChatMessage read_message(const Field& field, size_t index, const AttachmentRule&
   return message;
 }
 
-Conversation read_conversation(const Field& body, Toolbox& toolbox) {
+Conversation read_conversation(const Field& body, Toolbox& toolbox, bool can_see) {
   const std::vector<Field> messages = body["messages"].items();
   if (messages.empty()) body["messages"].refuse("must have at least one message");
   if (body["function_call"].is_object()) body["function_call"].refuse("is not supported: send `tool_choice`");
   Conversation conversation;
-  const AttachmentRule attachments(messages);
+  const AttachmentRule attachments(messages, can_see);
   for (size_t index = 0; index < messages.size(); ++index) {
     conversation.messages.push_back(read_message(messages[index], index, attachments));
   }
@@ -56,7 +56,7 @@ Conversation read_conversation(const Field& body, Toolbox& toolbox) {
 ChatPrompt encode(const Call& call) {
   Warnings unused;
   Toolbox toolbox(unused);
-  return call.service.codec.encode(read_conversation(call.body, toolbox));
+  return measure(call, read_conversation(call.body, toolbox, call.service.images.can_see()));
 }
 
 bool shows_reasoning(const Field& body) {
@@ -169,7 +169,7 @@ void chat_completions(const Call& call) {
   if (call.body["logprobs"].boolean().value_or(top.integer() > 0))
     job.set_logprobs(top.otherwise(call.body["n_probs"]));
   Toolbox toolbox(job.warnings());
-  job.add(read_conversation(call.body, toolbox));
+  job.add(read_conversation(call.body, toolbox, call.service.images.can_see()));
   ChatWriter writer(job, toolbox);
   job.run(writer);
 }

@@ -1,8 +1,11 @@
 #include "server/content.h"
 
 #include <algorithm>
+#include <memory>
+#include <utility>
 
 #include "base/error.h"
+#include "server/data_url.h"
 #include "server/json.h"
 
 namespace sluice::server {
@@ -19,11 +22,44 @@ std::string_view attachment_name(std::string_view type) {
   return has("file") || type == "document" || type == "container_upload" ? "a file" : "";
 }
 
-std::string under_headings(const Field& part, std::initializer_list<const char*> headings, const std::string& body) {
-  std::string text;
-  for (const char* heading : headings) append_lines(text, part[heading].string_or(""));
-  append_lines(text, body);
-  return text;
+void add_headings(ChatMessage& message, const Field& part, std::initializer_list<const char*> headings) {
+  for (const char* heading : headings) add_text(message, part[heading].string_or(""));
+}
+
+// OpenAI has it in `image_url`, Anthropic in `source`, and MCP in `data`.
+Field image_source(const Field& part) {
+  const Field holder = part["image_url"].otherwise(part["source"]).otherwise(part);
+  const Field source = holder.is_object() ? holder["url"].otherwise(holder["data"]) : holder;
+  if (!source) part.refuse("is an image without its bytes; the server stores no files, so send them as base64");
+  return source;
+}
+
+void add_image(ChatMessage& message, const Field& part) {
+  const std::string text = image_source(part).string();
+  ImageFile file{.name = fmt::format("the image `{}`", part.path())};
+  try {
+    file.bytes = read_data_url(text);
+  } catch (const Error& error) {
+    part.refuse(error.what());
+  }
+  message.images.push_back({message.content.size(), std::make_shared<const ImageFile>(std::move(file))});
+}
+
+void add_attachment(ChatMessage& message, const Field& part, std::string_view type, Attachments attachments) {
+  const std::string_view name = attachment_name(type);
+  const bool is_image = name == "an image";
+  const bool may_show = message.role == MessageRole::User || message.role == MessageRole::Tool;
+  if (is_image && attachments.can_see && may_show) return add_image(message, part);
+  if (attachments.noted && !name.empty()) {
+    const char* reason = attachments.can_see ? "it cannot be shown to you" : "you can only read text";
+    return add_text(message, fmt::format("[There was {} here. It is left out, because {}.]", name, reason));
+  }
+  if (is_image && !may_show) part.refuse("is an image, which only a user's message or a tool's result can have");
+  if (is_image) {
+    part.refuse("is an image, and images are not supported: this model has no image encoder (--mmproj gives one)");
+  }
+  part.refuse(fmt::format("is of type {}, which is not supported: this server reads text {}", type,
+                          attachments.can_see ? "and images only" : "only"));
 }
 
 Json without_secrets(const Field& field) {
@@ -48,9 +84,16 @@ size_t billing_line_size(std::string_view text) {
   return std::min(text.find_first_not_of(" \r\n", end), text.size());
 }
 
+// For when `size` bytes of the content go, from `begin` on.
+void move_images_up(ChatMessage& message, size_t begin, size_t size) {
+  for (ChatImage& image : message.images) {
+    if (image.offset > begin) image.offset -= std::min(size, image.offset - begin);
+  }
+}
+
 }  // namespace
 
-AttachmentRule::AttachmentRule(std::span<const Field> messages) {
+AttachmentRule::AttachmentRule(std::span<const Field> messages, bool can_see) : can_see_(can_see) {
   for (size_t index = 0; index < messages.size(); ++index) {
     const Field& message = messages[index];
     if (message["role"].string_or("") == "user" || message["type"].string_or("").starts_with("input_"))
@@ -60,7 +103,7 @@ AttachmentRule::AttachmentRule(std::span<const Field> messages) {
 
 Attachments AttachmentRule::operator()(size_t index, MessageRole role) const {
   const bool is_past = role == MessageRole::User ? index < last_user_ : role == MessageRole::Assistant;
-  return is_past || role == MessageRole::Tool ? Attachments::Noted : Attachments::Refused;
+  return {.can_see = can_see_, .noted = is_past || role == MessageRole::Tool};
 }
 
 MessageRole read_role(const Field& role) {
@@ -73,37 +116,46 @@ MessageRole read_role(const Field& role) {
   role.refuse("must be system, developer, user, assistant or tool");
 }
 
-std::string read_text(const Field& content, Attachments attachments) {
-  if (content.is_string()) return content.string();
+void add_content(ChatMessage& message, const Field& content, Attachments attachments) {
+  if (content.is_string()) return add_text(message, content.string());
   if (content && !content.is_array()) content.refuse("must be a string or a list of parts");
-  std::string text;
-  for (const Field& part : content.items()) append_lines(text, read_part(part, attachments));
-  return text;
+  for (const Field& part : content.items()) add_part(message, part, attachments);
 }
 
-std::string read_part(const Field& part, Attachments attachments) {
-  if (part.is_string()) return part.string();
+void add_part(ChatMessage& message, const Field& part, Attachments attachments) {
+  if (part.is_string()) return add_text(message, part.string());
   const std::string type = part["type"].string_or("text");
-  if (type.ends_with("text")) return part["text"].string();
-  if (type == "refusal") return part["refusal"].string();
-  if (type == "tool_reference") return part["tool_name"].otherwise(part["name"]).string();
-  if (type == "browser_state") return to_text(read_record(part));
-  if (type == "search_result")
-    return under_headings(part, {"title", "source"}, read_text(part["content"], attachments));
+  if (type.ends_with("text")) return add_text(message, part["text"].string());
+  if (type == "refusal") return add_text(message, part["refusal"].string());
+  if (type == "tool_reference") return add_text(message, part["tool_name"].otherwise(part["name"]).string());
+  if (type == "browser_state") return add_text(message, to_text(read_record(part)));
+  if (type == "search_result") {
+    add_headings(message, part, {"title", "source"});
+    return add_content(message, part["content"], attachments);
+  }
   if (type == "document") {
     const Field source = part["source"];
     if (const std::string kind = source["type"].string(); kind == "text" || kind == "content") {
-      const std::string body = kind == "text" ? source["data"].string() : read_text(source["content"], attachments);
-      return under_headings(part, {"title", "context"}, body);
+      add_headings(message, part, {"title", "context"});
+      if (kind == "text") return add_text(message, source["data"].string());
+      return add_content(message, source["content"], attachments);
     }
   }
+  add_attachment(message, part, type, attachments);
+}
 
-  const std::string_view name = attachment_name(type);
-  if (attachments == Attachments::Noted && !name.empty()) {
-    return fmt::format("[There was {} here. It is left out, because you can only read text.]", name);
+void add_text(ChatMessage& message, const std::string& text) {
+  if (!message.images.empty() && message.images.back().offset == message.content.size()) {
+    message.content += text;
+  } else {
+    append_lines(message.content, text);
   }
-  if (name == "an image") part.refuse("is an image, and images are not supported: this server reads text only");
-  part.refuse(fmt::format("is of type {}, which is not supported: this server reads text only", type));
+}
+
+std::string read_text(const Field& content) {
+  ChatMessage message{.role = MessageRole::System};
+  add_content(message, content, {});
+  return std::move(message.content);
 }
 
 void append_lines(std::string& text, const std::string& lines) {
@@ -132,6 +184,7 @@ void drop_billing_lines(std::vector<ChatMessage>& messages) {
     for (std::string_view rest = message.content; !rest.empty();) {
       const bool drops = rest.starts_with(kBillingLine);
       const size_t size = drops ? billing_line_size(rest) : std::min(rest.find('\n'), rest.size() - 1) + 1;
+      if (drops) move_images_up(message, kept.size(), size);
       if (!drops) kept += rest.substr(0, size);
       rest.remove_prefix(size);
     }

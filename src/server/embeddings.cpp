@@ -113,8 +113,9 @@ void rerank(const Call& call) {
   const bool returns_documents = body["return_documents"].boolean().value_or(false);
   embedder.set_query(read_text(body["query"], "the query", embedder, call.service));
   std::vector<std::string> documents;
-  for (const Field& item : list_texts(body["documents"])) {
-    const std::string name = fmt::format("documents[{}]", documents.size());
+  const bool is_tei = body["texts"] && !body["documents"];  // Hugging Face's Text Embeddings Inference
+  for (const Field& item : list_texts(body[is_tei ? "texts" : "documents"])) {
+    const std::string& name = item.path();
     documents.push_back(read_text(item.is_object() ? item["text"] : item, name, embedder, call.service));
     embedder.add_document(name, documents.back());
   }
@@ -124,6 +125,14 @@ void rerank(const Call& call) {
   std::iota(order.begin(), order.end(), 0);
   std::stable_sort(order.begin(), order.end(), [&](size_t a, size_t b) { return scores[a] > scores[b]; });
   order.resize(std::min(order.size(), wanted));
+  if (is_tei) {
+    const bool returns_text = body["return_text"].boolean().value_or(false);
+    return call.exchange.respond(array_of(order, [&](size_t index) {
+      Json result{{"index", index}, {"score", number(scores[index])}};
+      if (returns_text) result["text"] = documents[index];
+      return result;
+    }));
+  }
   respond(call, embedder, "results", array_of(order, [&](size_t index) {
             Json result{{"index", index}, {"relevance_score", number(scores[index])}};
             if (returns_documents) result["document"] = Json{{"text", documents[index]}};

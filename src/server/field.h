@@ -37,6 +37,7 @@ class Field {
   std::vector<Field> items() const;
   std::vector<Field> members() const;
   const std::string& key() const;  // of a member
+  const std::string& path() const { return path_; }
 
   // This one if it is present.
   Field otherwise(const Field& other) const { return *this ? *this : other; }

@@ -44,7 +44,7 @@ constexpr auto kRefused = std::to_array<ForeignField>({
     {"reasoning_budget_start_tag", R"("")", kTemplateTags},
     {"reasoning_budget_end_tag", R"("")", kTemplateTags},
     {"reasoning_budget_end_tags", "[]", kTemplateTags},
-    {"image_data", "[]", "this server reads text only"},
+    {"image_data", "[]", "send images as parts of a chat message"},
     // vLLM
     {"use_beam_search", "false", "there is no beam search"},
     {"min_tokens", "0", "use `ignore_eos`"},

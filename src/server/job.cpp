@@ -68,7 +68,7 @@ void Job::add(const Conversation& conversation) {
       texts.push_back(message.content);
   }
   refuse_if_far_too_long(texts, call_.service);
-  const ChatPrompt prompt = call_.service.codec.encode(conversation);
+  const ChatPrompt prompt = call_.service.images.fill(settings_, call_.service.codec, conversation);
   for (const std::string& notice : prompt.notices) warnings_.add(notice);
   yield_stops_to(conversation.response_format);
   add_choices(prompt.tokens, &prompt);
@@ -111,7 +111,6 @@ void Job::add_choices(const std::vector<Token>& prompt, const ChatPrompt* chat) 
   for (int number = 0; number < per_prompt_; ++number) {
     Request& request = requests_.emplace_back(settings_);
     request.prompt = prompt;
-    if (chat != nullptr) request.boundaries = chat->boundaries;
     request.sampler.seed += number;
     Choice& choice = choices_.emplace_back(Choice{.index = static_cast<int>(choices_.size())});
     choice.usage.prompt_tokens = static_cast<int>(prompt.size());
@@ -254,9 +253,15 @@ void Job::log_prompt(ProgressLog& progress) {
 void Job::log_result() const {
   const TokenCounts tokens = counts();
   const Usage& usage = choices_.front().usage;
-  log::info("{} 200: waited {:.2f} s, read {} tokens ({} cached) in {:.2f} s, generated {} in {:.2f} s",
-            call_.exchange.path(), usage.queue_seconds(), tokens.prompt, tokens.cached, usage.prompt_seconds(),
+  const std::string images =
+      usage.encoded_tiles == 0 ? "" : fmt::format(", of which images took {:.2f} s", usage.image_seconds);
+  log::info("{} 200: waited {:.2f} s, read {} tokens ({} cached) in {:.2f} s{}, generated {} in {:.2f} s",
+            call_.exchange.path(), usage.queue_seconds(), tokens.prompt, tokens.cached, usage.prompt_seconds(), images,
             tokens.generated, usage.generation_seconds());
+}
+
+ChatPrompt measure(const Call& call, const Conversation& conversation) {
+  return call.service.images.measure(call.service.codec, conversation, call.owner());
 }
 
 std::string new_id(std::string_view prefix) {

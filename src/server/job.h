@@ -147,6 +147,9 @@ class Job {
   std::string unsent_;
 };
 
+// The prompt of a conversation, for the routes that only show or count it.
+ChatPrompt measure(const Call& call, const Conversation& conversation);
+
 // `prefix` and 24 random hexadecimal digits.
 std::string new_id(std::string_view prefix);
 

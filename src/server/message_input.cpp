@@ -11,13 +11,17 @@ namespace sluice::server {
 namespace {
 
 // A hosted tool's result may be JSON of its own shape.
-ChatMessage read_result(const Field& block, std::string_view type) {
+ChatMessage read_result(const Field& block, std::string_view type, Attachments attachments) {
   const Field content = block["content"];
-  const bool has_parts = type == "tool_result" || type == "mcp_tool_result";
-  return {.role = MessageRole::Tool,
-          .content = has_parts ? read_text(content, Attachments::Noted) : to_text(read_record(content)),
-          .tool_call_id = block["tool_use_id"].string_or(""),
-          .is_error = block["is_error"].boolean() == true || block["status"].string_or("") == "failed"};
+  ChatMessage result{.role = MessageRole::Tool,
+                     .tool_call_id = block["tool_use_id"].string_or(""),
+                     .is_error = block["is_error"].boolean() == true || block["status"].string_or("") == "failed"};
+  if (type == "tool_result" || type == "mcp_tool_result") {
+    add_content(result, content, {.can_see = attachments.can_see, .noted = true});
+  } else {
+    result.content = to_text(read_record(content));
+  }
+  return result;
 }
 
 void change_tools(const Field& change, Toolbox& toolbox) {
@@ -30,7 +34,7 @@ void change_tools(const Field& change, Toolbox& toolbox) {
 }
 
 bool is_empty(const ChatMessage& message) {
-  return message.content.empty() && message.reasoning.empty() && message.tool_calls.empty();
+  return message.content.empty() && message.images.empty() && message.reasoning.empty() && message.tool_calls.empty();
 }
 
 // The results of tools, which here are blocks of a message, are messages of their own in a template.
@@ -48,14 +52,14 @@ void read_blocks(const Field& blocks, MessageRole role, Attachments attachments,
     } else if (type.ends_with("tool_result")) {
       // A hosted tool's result follows its call within the assistant's message.
       if (!message.tool_calls.empty()) messages.push_back(std::exchange(message, {.role = role}));
-      messages.push_back(read_result(block, type));
+      messages.push_back(read_result(block, type, attachments));
     } else if (type == "tool_addition" || type == "tool_removal") {
       change_tools(block, toolbox);
     } else if (type == "compaction") {
-      append_lines(message.content, block["content"].string_or(""));
+      add_text(message, block["content"].string_or(""));
       for (const Field& change : block["tool_changes"].items()) change_tools(change, toolbox);
     } else if (type != "redacted_thinking" && type != "fallback") {  // which hold nothing that a model could read
-      append_lines(message.content, read_part(block, attachments));
+      add_part(message, block, attachments);
     }
   }
   if (!is_empty(message) || (messages.size() == before && role != MessageRole::System)) {
@@ -65,7 +69,7 @@ void read_blocks(const Field& blocks, MessageRole role, Attachments attachments,
 
 }  // namespace
 
-Conversation read_message_request(const Field& body, Toolbox& toolbox) {
+Conversation read_message_request(const Field& body, Toolbox& toolbox, bool can_see) {
   refuse_unless_neutral(body["compaction"], "null", "ask for a summary in a message");
   refuse_unless_neutral(body["thread"]["previous_message_id"], "null",
                         "this server stores nothing; send the whole history");
@@ -78,7 +82,7 @@ Conversation read_message_request(const Field& body, Toolbox& toolbox) {
   toolbox.add_all(body["tools"]);
 
   const std::vector<Field> fields = body["messages"].items();
-  const AttachmentRule attachments(fields);
+  const AttachmentRule attachments(fields, can_see);
   for (size_t index = 0; index < fields.size(); ++index) {
     const Field& field = fields[index];
     const MessageRole role = read_role(field["role"]);

@@ -7,6 +7,6 @@
 namespace sluice::server {
 
 // A request to Anthropic's Messages API.
-Conversation read_message_request(const Field& body, Toolbox& toolbox);
+Conversation read_message_request(const Field& body, Toolbox& toolbox, bool can_see);
 
 }  // namespace sluice::server

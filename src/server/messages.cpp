@@ -154,7 +154,7 @@ void messages(const Call& call) {
   Job job(call);
   job.require_one_choice();
   Toolbox toolbox(job.warnings());
-  job.add(read_message_request(call.body, toolbox));
+  job.add(read_message_request(call.body, toolbox, call.service.images.can_see()));
   MessageWriter writer(job);
   job.run(writer);
 }
@@ -162,7 +162,7 @@ void messages(const Call& call) {
 void count_message_tokens(const Call& call) {
   Warnings unused;
   Toolbox toolbox(unused);
-  const ChatPrompt prompt = call.service.codec.encode(read_message_request(call.body, toolbox));
+  const ChatPrompt prompt = measure(call, read_message_request(call.body, toolbox, call.service.images.can_see()));
   call.exchange.respond(Json{{"input_tokens", prompt.tokens.size()}});
 }
 

@@ -60,11 +60,14 @@ Json model_json(const Service& service) {
                   {"n_ctx_train", info.trained_context},
                   {"n_embd", info.width},
                   {"n_params", info.parameters}};
+  Json inputs = Json::array({"text"});
+  if (service.images.can_see()) inputs.push_back("image");
   return merged(unloaded_model_json(service.name),
                 {{"aliases", service.aliases},
                  {"status", {{"value", service.engine.is_asleep() ? "sleeping" : "loaded"}}},
                  {"max_input_tokens", context},
                  {"max_model_len", context},
+                 {"architecture", {{"input_modalities", inputs}, {"output_modalities", Json::array({"text"})}}},
                  {"meta", meta}});
 }
 
@@ -113,7 +116,7 @@ void props(const Call& call) {
            {"model_path", model.options().path.string()},
            {"device", model.backend().device().name},
            {"device_description", model.backend().device().description},
-           {"modalities", Json{{"vision", false}, {"audio", false}}},
+           {"modalities", Json{{"vision", service.images.can_see()}, {"audio", false}}},
            {"chat_template", service.codec.template_source()},
            {"bos_token", model.tokenizer().bos_text()},
            {"eos_token", model.tokenizer().eos_text()},

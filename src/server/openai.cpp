@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "engine/model.h"
+#include "server/model_routes.h"
 
 namespace sluice::server {
 namespace {
@@ -74,7 +75,11 @@ ChoicesWriter::ChoicesWriter(Job& job, std::string_view id_prefix, std::string_v
       includes_usage_(job.call().body["stream_options"]["include_usage"].boolean().value_or(false)) {}
 
 Json ChoicesWriter::envelope(std::string_view type) const {
-  return {{"id", id_}, {"object", type}, {"created", job_.created()}, {"model", job_.call().service.name}};
+  return {{"id", id_},
+          {"object", type},
+          {"created", job_.created()},
+          {"model", job_.call().service.name},
+          {"system_fingerprint", build_info()}};
 }
 
 Json ChoicesWriter::usage() const {

@@ -84,20 +84,21 @@ std::string read_found_tools(const Field& tools) {
 
 class HistoryReader {
  public:
-  HistoryReader(Conversation& conversation, Toolbox& toolbox) : conversation_(conversation), toolbox_(toolbox) {}
+  HistoryReader(Conversation& conversation, Toolbox& toolbox, bool can_see)
+      : conversation_(conversation), toolbox_(toolbox), can_see_(can_see) {}
 
   void read(const std::vector<Field>& items) {
     // First, because a tool's name in the prompt depends on all the others.
     for (const Field& item : items) change_tools(item);
-    const AttachmentRule attachments(items);
+    const AttachmentRule attachments(items, can_see_);
     for (size_t index = 0; index < items.size(); ++index) {
       const Field& item = items[index];
       const std::string type = type_of(item);
       if (type == "message") {
         const MessageRole role = read_role(item["role"]);
-        add_text(role, read_text(item["content"], attachments(index, role)));
+        add_content(turn_of(role), item["content"], attachments(index, role));
       } else if (type.starts_with("input_")) {  // a part without its message
-        add_text(MessageRole::User, read_part(item, attachments(index, MessageRole::User)));
+        add_part(turn_of(MessageRole::User), item, attachments(index, MessageRole::User));
       } else if (!read_call(item, type) && !read_result(item, type)) {
         read_other(item, type);
       }
@@ -127,21 +128,25 @@ class HistoryReader {
     return messages.back();
   }
 
-  void add_text(MessageRole role, const std::string& text) {
-    if (role == MessageRole::Assistant) return append_lines(assistant_turn().content, text);
-    conversation_.messages.push_back({.role = role, .content = text});
+  ChatMessage& turn_of(MessageRole role) {
+    if (role == MessageRole::Assistant) return assistant_turn();
+    return conversation_.messages.emplace_back(ChatMessage{.role = role});
   }
+
+  // What another agent or a tool has sent is never refused for its kind.
+  Attachments of_others() const { return {.can_see = can_see_, .noted = true}; }
 
   void add_call(const Field& item, std::string_view tool, std::string arguments) {
     assistant_turn().tool_calls.push_back({call_id(item), std::string(tool), std::move(arguments)});
   }
 
-  void add_result(const Field& item, const std::string& text) {
+  void add_result(const Field& item, const std::string& text, std::vector<ChatImage> images = {}) {
     const std::string status = item["status"].string_or("");
     conversation_.messages.push_back({.role = MessageRole::Tool,
-                                      .content = text.empty() ? status : text,
+                                      .content = text.empty() && images.empty() ? status : text,
                                       .tool_call_id = call_id(item),
-                                      .is_error = status == "failed"});
+                                      .is_error = status == "failed",
+                                      .images = std::move(images)});
   }
 
   bool read_call(const Field& item, const std::string& type) {
@@ -176,7 +181,9 @@ class HistoryReader {
     } else if (type == "shell_call_output" && output.is_array()) {
       add_result(item, read_shell_output(output));
     } else {
-      add_result(item, read_text(output, Attachments::Noted));
+      ChatMessage result{.role = MessageRole::Tool};
+      add_content(result, output, of_others());
+      add_result(item, result.content, std::move(result.images));
     }
     return true;
   }
@@ -187,13 +194,14 @@ class HistoryReader {
       if (text.empty()) text = read_text(item["summary"]);
       if (!text.empty()) append_lines(assistant_turn().reasoning, text);
     } else if (type == "agent_message") {
-      add_text(MessageRole::User,
-               fmt::format("Message from {} to {}:\n{}", item["author"].string_or("an agent"),
-                           item["recipient"].string_or("you"), read_text(item["content"], Attachments::Noted)));
+      ChatMessage& message = turn_of(MessageRole::User);
+      message.content = fmt::format("Message from {} to {}:", item["author"].string_or("an agent"),
+                                    item["recipient"].string_or("you"));
+      add_content(message, item["content"], of_others());
     } else if (type == "current_time_reminder") {
-      add_text(MessageRole::Developer, "The time is now " + item["current_time"].string());
+      turn_of(MessageRole::Developer).content = "The time is now " + item["current_time"].string();
     } else if (type == "reasoning_deadline") {
-      add_text(MessageRole::Developer, "Finish your reasoning by " + item["deadline"].string());
+      turn_of(MessageRole::Developer).content = "Finish your reasoning by " + item["deadline"].string();
     } else if (type == "configuration_update") {
       read_effort(item["reasoning"]["effort"], conversation_);
       if (const Field format = item["text"]["format"]) format_ = read_format(format);
@@ -206,12 +214,13 @@ class HistoryReader {
 
   Conversation& conversation_;
   Toolbox& toolbox_;
+  bool can_see_;
   std::optional<ResponseFormat> format_;
 };
 
 }  // namespace
 
-Conversation read_response_request(const Field& body, Toolbox& toolbox) {
+Conversation read_response_request(const Field& body, Toolbox& toolbox, bool can_see) {
   for (const char* name : {"previous_response_id", "conversation", "prompt"}) {
     if (body[name]) body[name].refuse(kStateless);
   }
@@ -222,7 +231,7 @@ Conversation read_response_request(const Field& body, Toolbox& toolbox) {
     conversation.messages.push_back({.role = MessageRole::System, .content = std::move(instructions)});
   }
   toolbox.add_all(body["tools"]);
-  HistoryReader history(conversation, toolbox);
+  HistoryReader history(conversation, toolbox, can_see);
   const Field input = body["input"];
   if (input.is_array()) {
     history.read(input.items());

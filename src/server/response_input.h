@@ -7,6 +7,6 @@
 namespace sluice::server {
 
 // A request to OpenAI's Responses API. Nothing is stored, so it brings its whole history.
-Conversation read_response_request(const Field& body, Toolbox& toolbox);
+Conversation read_response_request(const Field& body, Toolbox& toolbox, bool can_see);
 
 }  // namespace sluice::server

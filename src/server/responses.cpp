@@ -233,7 +233,7 @@ void responses(const Call& call) {
   job.require_one_choice();
   if (asks_for_logprobs(call.body)) job.set_logprobs(call.body["top_logprobs"]);
   Toolbox toolbox(job.warnings());
-  job.add(read_response_request(call.body, toolbox));
+  job.add(read_response_request(call.body, toolbox, call.service.images.can_see()));
   ResponseWriter writer(job, toolbox);
   job.run(writer);
 }
@@ -241,7 +241,7 @@ void responses(const Call& call) {
 void count_response_tokens(const Call& call) {
   Warnings unused;
   Toolbox toolbox(unused);
-  const ChatPrompt prompt = call.service.codec.encode(read_response_request(call.body, toolbox));
+  const ChatPrompt prompt = measure(call, read_response_request(call.body, toolbox, call.service.images.can_see()));
   call.exchange.respond(Json{{"object", "response.input_tokens"}, {"input_tokens", prompt.tokens.size()}});
 }
 

@@ -14,8 +14,8 @@ namespace {
 
 // The page can load nothing from elsewhere, and run no script that a model writes.
 constexpr std::string_view kPagePolicy =
-    "default-src 'none'; script-src 'self'; style-src 'self'; font-src 'self'; img-src 'self'; connect-src 'self'; "
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+    "default-src 'none'; script-src 'self'; style-src 'self'; font-src 'self'; img-src 'self' data:; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 
 void answer_preflight(Exchange& exchange) {
   exchange.add_header("Access-Control-Allow-Methods", "GET, POST");

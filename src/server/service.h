@@ -6,13 +6,9 @@
 
 #include "engine/request.h"
 #include "server/sleeper.h"
+#include "setup/chat_images.h"
 
-namespace sluice {
-
-class ChatCodec;
-class Model;
-
-namespace server {
+namespace sluice::server {
 
 // A loaded model, as the routes see it.
 struct Service {
@@ -23,7 +19,7 @@ struct Service {
   std::function<Request()> new_request;  // with what a request gets where it does not say
   Clock::duration ping_interval{};       // the longest that a stream stays silent; 0 is no limit
   std::vector<std::string> aliases;
+  ChatImages images{model};
 };
 
-}  // namespace server
-}  // namespace sluice
+}  // namespace sluice::server

@@ -18,6 +18,7 @@ struct ModelSource {
   std::string path;
   std::string repository;
   std::string draft_repository;
+  std::string mmproj_beside;  // an image encoder that came with `path`, for when none is named
   hub::PullOptions hub;
 
   bool empty() const { return path.empty() && repository.empty(); }

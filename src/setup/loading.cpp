@@ -2,13 +2,21 @@
 
 #include <algorithm>
 #include <climits>
+#include <utility>
 
 #include "base/log.h"
+#include "engine/images.h"
 
 namespace sluice {
 namespace {
 
 constexpr const char* kBareTemplate = "{% for message in messages %}{{ message.content }}{% endfor %}";
+
+ChatTemplates chat_templates(const Model& model, const ChatArguments& arguments) {
+  if (arguments.templates) return *arguments.templates;
+  if (!arguments.template_file.empty()) return read_chat_template_file(arguments.template_file);
+  return find_chat_templates(model.checkpoint());
+}
 
 }  // namespace
 
@@ -28,12 +36,9 @@ std::unique_ptr<ChatCodec> open_codec(const Model& model, const ChatArguments& a
   // It holds no conversation, so the lack of a template is no cause for a warning.
   if (model.info().embedding)
     return std::make_unique<ChatCodec>(model.tokenizer(), ChatTemplates{kBareTemplate}, ChatDefaults{});
-  if (arguments.templates)
-    return std::make_unique<ChatCodec>(model.tokenizer(), *arguments.templates, arguments.defaults);
-  return std::make_unique<ChatCodec>(model.tokenizer(),
-                                     arguments.template_file.empty() ? find_chat_templates(model.checkpoint())
-                                                                     : read_chat_template_file(arguments.template_file),
-                                     arguments.defaults);
+  ChatTemplates templates = chat_templates(model, arguments);
+  if (const ImageProcessor* images = model.image_processor()) templates.image_placeholder = images->placeholder();
+  return std::make_unique<ChatCodec>(model.tokenizer(), std::move(templates), arguments.defaults);
 }
 
 Request new_request(const Model& model, const SamplingArguments& sampling) {

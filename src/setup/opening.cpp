@@ -19,10 +19,16 @@ std::unique_ptr<Model> fetch_and_open(ModelSource source, ModelOptions options) 
   source.hub.with_head =
       options.draft_path.empty() && (drafts == DraftOptions::Source::Best || drafts == DraftOptions::Source::Head);
   source.hub.head_is_block_drafter = options.engine.draft.wants_block_drafter();
-  const hub::LocalModel local =
-      source.repository.empty() ? hub::LocalModel{source.path} : hub::pull(source.repository, source.hub);
+  source.hub.with_mmproj = options.vision.enabled && options.vision.mmproj.empty();
+  const hub::LocalModel local = source.repository.empty()
+                                    ? hub::LocalModel{.path = source.path, .mmproj = source.mmproj_beside}
+                                    : hub::pull(source.repository, source.hub);
   options.path = local.path;
   options.head_path = local.head;
+  if (source.hub.with_mmproj && !local.mmproj.empty()) {
+    options.vision.mmproj = local.mmproj;
+    options.vision.is_optional = true;
+  }
   return std::make_unique<Model>(std::move(options));
 }
 

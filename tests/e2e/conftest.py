@@ -3,6 +3,7 @@
 SLUICE_BIN              the binary (default build/bin/sluice)
 SLUICE_TEST_DEVICE      what the tests pass as --device (default cpu)
 SLUICE_TEST_REAL_MODEL  a folder that holds SmolLM2-135M-Instruct (default: download it)
+SLUICE_TEST_SEEING_MODEL  the same for SmolVLM-256M-Instruct
 """
 
 import contextlib
@@ -19,6 +20,7 @@ from serving import Server
 from tiny import tiny_model
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SEEING_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 # A shell's background job ignores SIGINT, and so would the programs that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -71,16 +73,24 @@ def shared():
     pytest.skip("the reference data in ../shared is absent")
 
 
-@pytest.fixture(scope="session")
-def real_model():
-    """The folder of SmolLM2-135M-Instruct."""
-    if folder := os.environ.get("SLUICE_TEST_REAL_MODEL"):
+def downloaded(repository, variable):
+    if folder := os.environ.get(variable):
         return Path(folder).resolve()
     hub = pytest.importorskip("huggingface_hub")
     try:
-        return Path(hub.snapshot_download(REAL_MODEL, allow_patterns=["*.json", "model.safetensors"]))
+        return Path(hub.snapshot_download(repository, allow_patterns=["*.json", "model.safetensors"]))
     except Exception as error:  # each way of being offline has an exception of its own
-        pytest.skip(f"{REAL_MODEL} did not download ({type(error).__name__}); set SLUICE_TEST_REAL_MODEL")
+        pytest.skip(f"{repository} did not download ({type(error).__name__}); set {variable}")
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    return downloaded(REAL_MODEL, "SLUICE_TEST_REAL_MODEL")
+
+
+@pytest.fixture(scope="session")
+def seeing_model():
+    return downloaded(SEEING_MODEL, "SLUICE_TEST_SEEING_MODEL")
 
 
 @pytest.fixture

@@ -6,13 +6,27 @@ import struct
 import zlib
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 
 def noise(width, height, mode="RGB", seed=0):
     channels = Image.getmodebands(mode)
     values = np.random.default_rng(seed).integers(0, 256, (height, width, channels), np.uint8)
     return Image.frombytes(mode, (width, height), values.tobytes())
+
+
+# A wide picture is few tiles, and so quick on a CPU.
+def drawn_word(word):
+    image = Image.new("RGB", (800, 200), "white")
+    ImageDraw.Draw(image).text((400, 100), word, "black", ImageFont.load_default(120), anchor="mm")
+    return image
+
+
+def drawn_circles(count, colour):
+    image = Image.new("RGB", (800, 200), "white")
+    for index in range(count):
+        ImageDraw.Draw(image).circle((800 * (index + 1) / (count + 1), 100), 70, colour)
+    return image
 
 
 def saved(image, kind="PNG", **options):

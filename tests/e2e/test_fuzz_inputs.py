@@ -7,7 +7,7 @@ import sys
 import pytest
 from driver import ROOT
 
-TARGETS = ["gguf", "safetensors", "config", "tokenizer", "jinja", "reply", "schema", "request", "presets"]
+TARGETS = ["gguf", "safetensors", "config", "tokenizer", "jinja", "reply", "schema", "request", "presets", "image"]
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -1,4 +1,4 @@
-"""Decoding and resizing give the bytes that Pillow and torchvision give."""
+"""Decoding gives the bytes that Pillow gives, and resizing those of torchvision."""
 
 import io
 import random
@@ -93,19 +93,13 @@ def resizings():
     draw = random.Random(0).randint
     sizes = [[(draw(1, 150), draw(1, 150)) for _ in range(2)] for _ in range(8)]
     sizes += [[(64, 48), (64, 20)], [(64, 48), (128, 48)], [(9, 9), (9, 9)], [(3, 700), (8, 50)], [(900, 70), (3, 33)]]
-    sizes += [[(60, 90), (50, height)] for height in (69, 70)]
     for before, after in sizes:
         for number, kind in enumerate(FILTERS):
             yield noise(*before), after, number, kind
-
-
-def test_resizing_matches_pillow(pixels):
-    for image, size, number, kind in resizings():
-        np.testing.assert_array_equal(pixels(saved(image), *size, number, 0), image.resize(size, kind))
 
 
 def test_resizing_matches_torchvision(pixels):
     functional = pytest.importorskip("torchvision.transforms.v2.functional")
     for image, size, number, kind in resizings():
         expected = functional.resize(functional.pil_to_tensor(image), size[::-1], kind).permute(1, 2, 0)
-        np.testing.assert_array_equal(pixels(saved(image), *size, number, 1), expected.numpy())
+        np.testing.assert_array_equal(pixels(saved(image), *size, number), expected.numpy())

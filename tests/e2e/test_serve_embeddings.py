@@ -117,6 +117,8 @@ def test_rerank_sorts_and_cuts(reranker):
     results = reranker.json("/v1/reranking", body)["results"]
     assert [result["index"] for result in results] == list(np.argsort(-scores, kind="stable")[:3])
     assert [result["document"]["text"] for result in results] == [TEXTS[result["index"]] for result in results]
+    as_tei = reranker.json("/rerank", {"query": "a query", "texts": TEXTS, "top_n": 3, "return_text": True})
+    assert as_tei == [{"index": r["index"], "score": r["relevance_score"], **r["document"]} for r in results]
 
 
 def test_a_document_cannot_spell_a_marker(reranker):

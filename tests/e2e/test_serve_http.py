@@ -47,6 +47,8 @@ def test_other_origins_and_host_names_are_refused_unless_allowed(serve):
         response = server.fetch(CHAT, request_for(CHAT), {"Origin": origin, "Content-Type": "text/plain"})
         assert (response.status, response.headers["Access-Control-Allow-Origin"]) == (403, None)
     assert server.metrics()["sluice_prompt_tokens_total"] == 0
+    server.json("/props", headers={"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Mode": "no-cors"}, status=403)
+    server.json("/props", headers={"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Mode": "navigate"})
 
     asking = {"Origin": "https://app.example", "Access-Control-Request-Headers": "authorization"}
     headers = server.fetch(CHAT, headers=asking, method="OPTIONS").headers

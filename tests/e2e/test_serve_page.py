@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from pictures import data_url, drawn_circles, drawn_word, encoded, noise, saved
 from speaking import thought
 from tiny import tiny_model
 
@@ -362,13 +363,14 @@ def test_a_browser_that_cannot_save_says_so_and_keeps_version_1(say, visit):
 def test_text_files_are_attached_and_others_refused(say, visit):
     page = visit(say("Read."))
     text = "é\n```\ncode\n```\n"
-    saved = {
+    files = {
         "a.md": text.encode(),
         "b.md": text.replace("\n", "\r\n").encode("utf-16"),
         "c.png": b"\x89PNG\r\n\x1a\n\0",
+        "d.gif": b"GIF89a\0",
     }
-    page.locator("#files").set_input_files([{"name": n, "mimeType": "", "buffer": b} for n, b in saved.items()])
-    expect(page.locator("#notices")).to_contain_text("c.png is not text")
+    page.locator("#files").set_input_files([{"name": n, "mimeType": "", "buffer": b} for n, b in files.items()])
+    expect(page.locator("#notices")).to_contain_text(re.compile("c.png is a damaged image.*d.gif is not text"))
     expect(page.locator("#attachments .chip")).to_have_text(["a.md", "b.md"])
     picture(page, "attachments")
     page.reload()
@@ -379,6 +381,49 @@ def test_text_files_are_attached_and_others_refused(say, visit):
     assert sent.value.post_data_json["messages"] == [{"role": "user", "content": content}]
     page.locator(".attachment summary").last.click()
     assert page.locator(".attachment pre").text_content() == text
+
+
+def hand_over(page, event, file, name):
+    """As a browser's "Copy image" or a file manager would."""
+    script = """([event, name, text]) => {
+        const data = new DataTransfer();
+        data.items.add(new File([Uint8Array.from(atob(text), (letter) => letter.charCodeAt())], name));
+        data.setData("text/html", "<img>");
+        const kind = event === "paste" ? ClipboardEvent : DragEvent;
+        const options = { clipboardData: data, dataTransfer: data, bubbles: true, cancelable: true };
+        document.querySelector("#prompt").dispatchEvent(new kind(event, options));
+    }"""
+    page.evaluate(script, [event, name, encoded(file)])
+
+
+def test_images_are_pasted_dropped_and_kept(serve, seeing_model, visit):
+    page = visit(serve("--temp", 0, "-n", 24, "-c", 2048, "-t", 2, model=seeing_model))
+    word = saved(drawn_word("HELLO"))
+    hand_over(page, "paste", word, "image.png")
+    expect(page.locator("#attachments img")).to_have_count(1)
+    with page.expect_request("**/chat/completions") as sent:
+        send(page, "What word is written in the image?")
+    image, text = sent.value.post_data_json["messages"][0]["content"]
+    assert (image["image_url"]["url"], text["type"]) == (data_url(word), "text")
+    expect(page.locator(".assistant .content")).to_contain_text("hello", ignore_case=True)
+    expect(page.locator("#send")).to_be_visible()
+
+    hand_over(page, "drop", saved(drawn_circles(3, "blue"), "WEBP"), "circles")
+    expect(page.locator("#attachments img")).to_have_attribute("src", re.compile("^data:image/webp"))
+    page.reload()
+    expect(page.locator(".picture img")).to_have_js_property("naturalWidth", 800)
+    expect(page.locator("#attachments img")).to_have_count(1)
+    picture(page, "images")
+
+
+def test_a_large_image_is_redrawn_and_a_blind_model_is_sent_none(say, visit):
+    page = visit(say("Hm."))
+    expect(page.locator("#status")).to_contain_text("Context")
+    page.locator("#files").set_input_files({"name": "a.png", "mimeType": "", "buffer": saved(noise(5000, 300))})
+    expect(page.locator("#attachments img")).to_have_js_property("naturalWidth", 4096)
+    send(page, "Look")
+    expect(page.locator("#notices")).to_contain_text("cannot see images")
+    expect(page.locator("#prompt")).to_have_value("Look")
 
 
 def test_the_picker_loads_a_model_only_for_a_message(start, binary, device, visit, tmp_path, monkeypatch):

@@ -12,10 +12,11 @@ namespace {
 using Target = void (*)(std::string_view);
 
 Target chosen_target() {
-  const std::map<std::string_view, Target> targets{
-      {"gguf", open_gguf},           {"safetensors", open_safetensors}, {"config", open_config},
-      {"tokenizer", open_tokenizer}, {"jinja", render_template},        {"reply", read_reply},
-      {"schema", follow_schema},     {"request", answer_request},       {"presets", read_presets}};
+  const std::map<std::string_view, Target> targets{{"gguf", open_gguf},        {"safetensors", open_safetensors},
+                                                   {"config", open_config},    {"tokenizer", open_tokenizer},
+                                                   {"jinja", render_template}, {"reply", read_reply},
+                                                   {"schema", follow_schema},  {"request", answer_request},
+                                                   {"presets", read_presets},  {"image", read_image}};
   log::set_sink([](log::Level /*level*/, std::string_view /*line*/) {});
   const char* name = std::getenv("SLUICE_FUZZ_TARGET");
   promise(name != nullptr && targets.contains(name), "SLUICE_FUZZ_TARGET names a target");

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import gguf
 import jinja_snippets
+import pictures
 import speaking
 from driver import ROOT
 from tiny import Model, tiny_model
@@ -24,6 +25,7 @@ SOURCES = {
     "schema": ["text/grammar"],
     "request": ["server"],
     "presets": ["server/router"],
+    "image": ["image"],
 }
 
 SCHEMA = {
@@ -268,6 +270,7 @@ SEEDS = {
         *(f"A{json.dumps(schema)}" for schema in (SCHEMA, *SCHEMA["properties"].values())),
     ],
     "request": request_seeds,
+    "image": lambda: [*pictures.every_kind().values(), pictures.data_url(pictures.saved(pictures.noise(2, 2)))],
     "presets": lambda: ["version = 1\n[*]\nc = 1 ; b\n# d\n[a]\nalias = e,f\nload-on-startup = on\nstop-timeout=2"],
 }
 
@@ -276,7 +279,7 @@ def dictionary(target):
     """Each word is there bare, and for JSON as a string and as a key."""
     sources = [path for folder in SOURCES[target] for path in (ROOT / "src" / folder).glob("*.[ch]*")]
     words = {word for path in sources for word in re.findall(r'(?<!include )"([^\s"\\]{2,40})"', path.read_text())}
-    if target not in ("gguf", "jinja", "reply"):
+    if target not in ("gguf", "jinja", "reply", "image"):
         words |= {form.format(word) for word in words for form in ('"{}"', '"{}":1,')}
     words |= {"2147483647", "4294967296", "9223372036854775807", "1e308", "-1", "null", "true", "[]", "{}"}
     return "".join('"' + "".join(f"\\x{byte:02x}" for byte in word.encode()) + '"\n' for word in sorted(words))

@@ -23,6 +23,8 @@ void follow_schema(std::string_view input);
 void answer_request(std::string_view input);
 void read_presets(std::string_view input);
 
+void read_image(std::string_view input);
+
 inline void promise(bool kept, std::string_view what) {
   if (kept) return;
   fmt::print(stderr, "broken promise: {}\n", what);

@@ -1,4 +1,4 @@
-// Usage: image_pixels FILE [WIDTH HEIGHT FILTER RESAMPLER], the last two as numbers. Writes the pixels as a PPM file.
+// Usage: image_pixels FILE [WIDTH HEIGHT FILTER], the last as a number. Writes the pixels as a PPM file.
 
 #include <fmt/core.h>
 
@@ -15,9 +15,8 @@ int main(int argc, char** argv) {
   try {
     const MappedFile file(argv[1]);
     Image image = decode_image({reinterpret_cast<const char*>(file.bytes().data()), file.bytes().size()});
-    if (argc == 6) {
-      image = resize(image, std::atoi(argv[2]), std::atoi(argv[3]), static_cast<Filter>(std::atoi(argv[4])),
-                     static_cast<Resampler>(std::atoi(argv[5])));
+    if (argc == 5) {
+      image = resize(image, std::atoi(argv[2]), std::atoi(argv[3]), static_cast<Filter>(std::atoi(argv[4])));
     }
     fmt::print("P6 {} {} 255\n", image.width, image.height);
     return std::fwrite(image.rgb.data(), image.rgb.size(), 1, stdout) == 1 ? 0 : 2;

@@ -28,7 +28,8 @@ constexpr std::array kPatientWaits = {10, 20, 40, 80, 80};
 constexpr std::array kBriefWaits = {1, 2, 4, 8};  // for a hub that has not answered at all, as when there is no network
 // The store refuses to send a file of some hundred GB in one answer.
 constexpr uint64_t kMaxRangeBytes = uint64_t{4} << 30;
-constexpr size_t kHeaderBytes = 64 << 10;  // of a GGUF file, in which its family is looked for
+constexpr size_t kHeaderBytes = 64 << 10;            // of a GGUF file, in which its family is looked for
+constexpr std::string_view kEncoderFamily = "clip";  // of every mmproj file
 
 // The download ended because sluice does not run the file's family.
 class UnknownFamily : public Error {
@@ -55,6 +56,7 @@ class Pull {
     std::optional<CachedModel> cached = find_cached(cache_, reference_);
     if (cached && options_.head_is_block_drafter) cached->model.head = cached->model.block_drafter;
     if (cached && !options_.with_head) cached->model.head.clear();
+    if (cached && !options_.with_mmproj) cached->model.mmproj.clear();
     if (options_.offline || environment_.offline) {
       if (cached) return cached->model;
       fail("{} is not in the cache at {}, and {}", reference_.text(), environment_.cache.string(),
@@ -97,7 +99,9 @@ class Pull {
     cache_.set_main(listing_.commit);
     const std::string& head = options_.head_is_block_drafter ? selection.block_drafter : selection.head;
     const bool has_head = options_.with_head && !head.empty() && fetch_head(head);
-    return {selection.gguf.empty() ? snapshot : snapshot / selection.gguf, has_head ? snapshot / head : ""};
+    const bool has_mmproj = options_.with_mmproj && !selection.mmproj.empty();
+    if (has_mmproj) fetch_all({selection.mmproj});
+    return {.path = selection.gguf.empty() ? snapshot : snapshot / selection.gguf, .head = has_head ? snapshot / head : "", .mmproj = has_mmproj ? snapshot / selection.mmproj : ""};
   } catch (const fs::filesystem_error& error) {
     fail_using(error);
   }
@@ -112,7 +116,7 @@ class Pull {
   }
 
   void check_family(const std::optional<std::string>& family) const try {
-    if (family && options_.check_family) options_.check_family(*family);
+    if (family && family != kEncoderFamily && options_.check_family) options_.check_family(*family);
   } catch (const Error& error) {
     throw UnknownFamily(error.what());
   }

@@ -28,6 +28,7 @@ std::optional<CachedModel> find_in_snapshot(const Reference& reference, const fs
   CachedModel found{reference.text(), {selection.gguf.empty() ? snapshot : snapshot / selection.gguf}};
   if (!selection.head.empty()) found.model.head = snapshot / selection.head;
   if (!selection.block_drafter.empty()) found.model.block_drafter = snapshot / selection.block_drafter;
+  if (!selection.mmproj.empty()) found.model.mmproj = snapshot / selection.mmproj;
   for (const std::string& name : needed) {
     if (!files.contains(name)) return std::nullopt;
     found.bytes += files.at(name);
@@ -92,7 +93,9 @@ void remove_quantization(const RepositoryCache& cache, const Reference& referenc
   }
   require(selection.has_value(), "{} is not in the cache; `sluice list` shows what is", reference.text());
   for (const std::string& name : selection->files) files.erase(name);
-  if (gguf_models(files).empty() && !selection->head.empty()) selection->files.push_back(selection->head);
+  for (const std::string& companion : {selection->head, selection->mmproj}) {
+    if (gguf_models(files).empty() && !companion.empty()) selection->files.push_back(companion);
+  }
   remove_files(cache, selection->files);
 }
 
@@ -107,6 +110,17 @@ std::optional<CachedModel> find_cached(const RepositoryCache& cache, const Refer
     if (std::optional<CachedModel> found = find_in_snapshot(reference, snapshot)) return found;
   }
   return std::nullopt;
+}
+
+fs::path mmproj_beside(const fs::path& model) {
+  if (model.extension() != ".gguf") return {};
+  FileSizes files;
+  std::error_code unreadable;
+  for (const fs::directory_entry& entry : fs::directory_iterator(model.parent_path(), unreadable)) {
+    files[entry.path().filename()] = entry.file_size(unreadable);
+  }
+  const std::string name = find_own_mmproj(model.filename().string(), files);
+  return name.empty() ? fs::path() : model.parent_path() / name;
 }
 
 std::vector<CachedModel> cached_models() try {

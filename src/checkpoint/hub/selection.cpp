@@ -55,10 +55,13 @@ bool is_head(std::string_view name) {
 
 bool is_block_drafter(std::string_view name) { return name.ends_with(".gguf") && has_word(name, "dflash"); }
 
-// Projectors, importance matrices and drafting heads share a model's repository and its quantization's name.
+bool is_mmproj(std::string_view name) {
+  return name.ends_with(".gguf") && to_lower_ascii(stem(name)).find("mmproj") != kNone;
+}
+
+// Image encoders, importance matrices and drafting heads share a model's repository and its quantization's name.
 bool is_companion(std::string_view name) {
-  const std::string base = to_lower_ascii(stem(name));
-  return base.find("mmproj") != kNone || base.starts_with("imatrix") || is_head(name);
+  return is_mmproj(name) || to_lower_ascii(stem(name)).starts_with("imatrix") || is_head(name);
 }
 
 // A name such as x-MTP-Q8_0 is as likely a whole model with its head as a head alone.
@@ -116,18 +119,23 @@ uint64_t count_weights(const std::string& name, const FileSizes& files) {
   return bytes / bits_of(name);
 }
 
-// The head whose name has most in common with the model's, and then the nearest quantization.
-std::string find_head(const std::string& model, const FileSizes& files, bool (*is_of_kind)(std::string_view)) {
+// How much of the model's name, less its quantization, a companion's name lacks after its prefix.
+int64_t unshared_letters(std::string_view model, std::string_view companion) {
   const auto family_of = [](std::string_view name) {
     const std::string base = to_lower_ascii(stem(name));
     return base.substr(0, base.size() - quant_of(name).size());
   };
   const std::string wanted = family_of(model);
+  std::string own = family_of(companion);
+  if (own.starts_with("mtp-") || own.starts_with("dflash") || own.starts_with("mmproj")) own.erase(0, own.find('-') + 1);
+  return wanted.end() - std::ranges::mismatch(wanted, own).in1;
+}
+
+// The head whose name has most in common with the model's, and then the nearest quantization.
+std::string find_head(const std::string& model, const FileSizes& files, bool (*is_of_kind)(std::string_view)) {
   const auto distance = [&](const std::string& head) {
-    std::string own = family_of(head);
-    if (own.starts_with("mtp-") || own.starts_with("dflash")) own.erase(0, own.find('-') + 1);
-    const auto unshared = wanted.end() - std::ranges::mismatch(wanted, own).in1;
-    return std::tuple(unshared, quant_of(head) != quant_of(model), std::abs(bits_of(head) - bits_of(model)));
+    return std::tuple(unshared_letters(model, head), quant_of(head) != quant_of(model),
+                      std::abs(bits_of(head) - bits_of(model)));
   };
   std::string best;
   for (const auto& [name, size] : files) {
@@ -137,12 +145,28 @@ std::string find_head(const std::string& model, const FileSizes& files, bool (*i
   return best;
 }
 
+// The nearest to the model's folder, then by its name, and then at 16 bits: an encoder is small, and suffers
+// from rounding more than a language model does.
+std::string find_mmproj(const std::string& model, const FileSizes& files) {
+  const auto distance = [&](const std::string& name) {
+    return std::tuple(folder_of(name) != folder_of(model), folder_of(name).size(),
+                      unshared_letters(model, name), bits_of(name) != 16, -bits_of(name),
+                      !has_quant(name, "F16"));
+  };
+  std::string best;
+  for (const auto& [name, size] : files) {
+    const bool is_near = model.starts_with(folder_of(name)) || to_lower_ascii(folder_of(name)) == "mmproj/";
+    if (is_mmproj(name) && is_near && name != model && (best.empty() || distance(name) < distance(best))) best = name;
+  }
+  return best;
+}
+
 Selection select_gguf(const std::string& name, const FileSizes& files) {
   const std::vector<std::string> shards = shards_of(name);
   return {.files = shards,
           .gguf = shards.front(),
           .head = find_head(name, files, is_head),
-          .block_drafter = find_head(name, files, is_block_drafter)};
+          .block_drafter = find_head(name, files, is_block_drafter), .mmproj = find_mmproj(name, files)};
 }
 
 std::string choose_gguf(const Reference& reference, const std::vector<std::string>& models) {
@@ -159,10 +183,10 @@ Selection select_safetensors(const Reference& reference, const FileSizes& names)
   require(!selection.sharded || names.contains(std::string(kShardIndex)),
           "{} has neither a GGUF model nor safetensors weights", reference.repository);
   require(reference.quant.empty(), "{} has no GGUF files, so leave out :{}", reference.repository, reference.quant);
-  for (const char* name :
-       {"generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
-        "chat_template.json", "additional_chat_templates/tool_use.jinja", "modules.json", "sentence_bert_config.json",
-        "config_sentence_transformers.json", "1_Pooling/config.json"}) {
+  for (const char* name : {"generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
+                           "chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja",
+                           "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json",
+                           "1_Pooling/config.json", "preprocessor_config.json", "processor_config.json"}) {
     if (names.contains(name)) selection.files.emplace_back(name);
   }
   selection.files.emplace_back(selection.sharded ? kShardIndex : "model.safetensors");
@@ -173,6 +197,15 @@ Selection select_safetensors(const Reference& reference, const FileSizes& names)
 
 std::string quant_of(std::string_view name) {
   return std::string(stem(name).substr(stem(name).find_last_of("-.") + 1));
+}
+
+std::string find_own_mmproj(const std::string& model, const FileSizes& files) {
+  const std::string name = find_mmproj(model, files);
+  const auto is_akin = [&](const std::string& other) {
+    return std::min(unshared_letters(model, other), unshared_letters(other, model)) == 0;
+  };
+  if (name.empty() || unshared_letters(model, name) == 0) return name;
+  return std::ranges::all_of(gguf_models(files), is_akin) ? name : "";
 }
 
 std::vector<std::string> gguf_models(const FileSizes& files) {

@@ -22,10 +22,15 @@ struct Selection {
   bool sharded = false;            // the files that kShardIndex names are needed too
   std::string head;                // the drafting head that fits it best, if there is one; it is not among the files
   std::string block_drafter;       // likewise, of the DFlash drafters
+  std::string mmproj;              // the same for an image encoder
 };
 
 // Fails, saying what there is instead, if the files hold no such model.
 Selection select_files(const Reference& reference, const FileSizes& files);
+
+// Among files that may be several models', the image encoder that is named after this one, or has no other to belong
+// to.
+std::string find_own_mmproj(const std::string& model, const FileSizes& files);
 
 // The GGUF files that are models, each split one by its first part.
 std::vector<std::string> gguf_models(const FileSizes& files);

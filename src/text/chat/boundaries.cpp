@@ -1,6 +1,7 @@
 #include "text/chat/boundaries.h"
 
 #include <algorithm>
+#include <iterator>
 #include <unordered_set>
 
 #include "text/chat/characters.h"
@@ -12,23 +13,38 @@ namespace {
 using jinja::Text;
 
 // The prompt knows which of its bytes are input, so no template's markers need to be known. A message begins where the
-// template's own text ends, before or after a run of input that is some message's content.
-std::vector<size_t> boundary_offsets(const Text& prompt, std::span<const ChatMessage> messages,
-                                     std::string_view reasoning_tag) {
+// template's own text ends, before or after a run of input that is some message's content, or an image.
+std::vector<size_t> boundary_offsets(const Text& prompt, std::span<const Text::Range> images,
+                                     std::span<const ChatMessage> messages, std::string_view reasoning_tag) {
   std::unordered_set<std::string_view> contents;
-  for (const ChatMessage& message : messages) contents.insert(trim(message.content));
+  for (const ChatMessage& message : messages) {
+    const std::string_view content = message.content;
+    size_t begin = 0;
+    for (const ChatImage& image : message.images) {
+      contents.insert(trim(content.substr(begin, image.offset - begin)));
+      begin = image.offset;
+    }
+    contents.insert(trim(content.substr(begin)));
+  }
+  std::vector<Text::Range> ranges;
+  std::ranges::merge(prompt.input_ranges(), images, std::back_inserter(ranges), {}, &Text::Range::begin,
+                     &Text::Range::begin);
   const auto part = [&](size_t begin, size_t end) { return prompt.view().substr(begin, end - begin); };
 
   std::vector<size_t> offsets;
   size_t gap = 0;  // where the template's text began
   bool follows_content = false;
+  bool follows_image = false;
   const auto end_gap = [&](size_t end) {
     const size_t tag = follows_content ? part(gap, end).find(reasoning_tag) : Text::kEnd;
     offsets.push_back(tag == Text::kEnd ? end : gap + tag);
   };
-  for (const Text::Range& range : prompt.input_ranges()) {
-    const bool is_content = contents.contains(trim(part(range.begin, range.end)));
-    if (is_content || follows_content) end_gap(range.begin);
+  for (const Text::Range& range : ranges) {
+    const bool is_image = prompt.origin_at(range.begin) == jinja::Origin::Template;
+    const bool is_content = is_image || contents.contains(trim(part(range.begin, range.end)));
+    const bool goes_on = follows_content && (is_image || follows_image) && trim(part(gap, range.begin)).empty();
+    if ((is_content || follows_content) && !goes_on) end_gap(range.begin);
+    follows_image = is_image;
     follows_content = is_content;
     gap = range.end;
   }
@@ -47,10 +63,10 @@ size_t find_control(const Text& prompt, std::string_view spelling, size_t from) 
 
 // A normalizer or an added space makes the tokens' bytes differ from the text, so the count starts anew at each control
 // token.
-std::vector<int> find_boundaries(const Text& prompt, std::span<const ChatMessage> messages,
-                                 std::string_view reasoning_tag, const Tokenizer& tokenizer,
-                                 std::span<const Token> tokens) {
-  const std::vector<size_t> offsets = boundary_offsets(prompt, messages, reasoning_tag);
+std::vector<int> find_boundaries(const Text& prompt, std::span<const Text::Range> images,
+                                 std::span<const ChatMessage> messages, std::string_view reasoning_tag,
+                                 const Tokenizer& tokenizer, std::span<const Token> tokens) {
+  const std::vector<size_t> offsets = boundary_offsets(prompt, images, messages, reasoning_tag);
   std::vector<int> boundaries;
   size_t end = 0;          // of the token in the text
   size_t control_end = 0;  // of the last control token

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "text/chat/characters.h"
+#include "text/chat/image_marks.h"
 #include "text/chat/shown_schema.h"
 #include "text/chat/template_values.h"
 #include "text/chat/tools.h"
@@ -71,13 +72,16 @@ std::optional<ReasoningEffort> parse_reasoning_effort(std::string_view name) {
 
 std::string_view effort_name(ReasoningEffort effort) { return kEffortNames.at(static_cast<size_t>(effort)); }
 
-ChatTemplate::ChatTemplate(const Tokenizer& tokenizer, std::string source, Dict constants)
+ChatTemplate::ChatTemplate(const Tokenizer& tokenizer, std::string source, Dict constants,
+                           std::string image_placeholder)
     : source_(std::move(source)), template_(parse_template(source_)), constants_(std::move(constants)) {
   probe_roles();
   probe_calls(tokenizer);
   probe_reasoning_key();
   if (traits_.shows_calls) probe_call_limits();
   probe_efforts();
+  traits_.image_placeholder = std::move(image_placeholder);
+  if (!traits_.image_placeholder.empty()) probe_images();
   own_format_ = std::make_shared<ReplyFormat>(learn_format(tokenizer, source_, render_samples()));
   stand_in_format_ = std::make_shared<ReplyFormat>(with_stand_in_calls(tokenizer, *own_format_));
   find_markers(tokenizer);
@@ -210,6 +214,19 @@ void ChatTemplate::probe_call_limits() {
   traits_.shows_references = contains(shown, "probe_defined") && contains(shown, "probe_branch");
 }
 
+void ChatTemplate::probe_images() {
+  const auto shows_image = [&](std::vector<Turn> turns) {
+    append_image_mark(turns.back().content, 0);
+    turns.back().content.append("probe_after");
+    const std::string text = probe(turns, turns.size() > 1 ? probe_tools() : std::vector<Tool>());
+    return contains(text, traits_.image_placeholder) && contains(text, "probe_after");
+  };
+  // Each is set first, so that the probe is given parts.
+  traits_.shows_user_images = traits_.shows_result_images = true;
+  traits_.shows_user_images = shows_image({says(MessageRole::User, sample::kUser)});
+  traits_.shows_result_images = shows_image(probe_exchange());
+}
+
 SampleTurns ChatTemplate::render_samples() const {
   const std::vector<Tool> tools = traits_.shows_calls ? probe_tools() : std::vector<Tool>();
   const std::vector<Turn> question = {says(MessageRole::User, sample::kUser)};
@@ -236,6 +253,7 @@ SampleTurns ChatTemplate::render_samples() const {
 void ChatTemplate::find_markers(const Tokenizer& tokenizer) {
   std::vector<Turn> turns = probe_exchange();
   std::string text = source_ + probe(turns, probe_tools()) + "<tool_call></tool_call><tool_response></tool_response>";
+  text += traits_.image_placeholder;
   turns = {says(MessageRole::System, "s"), turns[0], says(MessageRole::Assistant, "a"), turns[0]};
   text += probe(turns) + probe({turns.begin() + 1, turns.end()});
   markers_ = tokenizer.encode(text, {.add_special = false});

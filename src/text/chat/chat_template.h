@@ -41,6 +41,11 @@ struct TemplateTraits {
   CallsInText calls_in_text = CallsInText::No;
   TextBesideCalls text_beside_calls = TextBesideCalls::Content;
 
+  // Where it does not write the placeholder for an image part, sluice writes that into the message's text.
+  std::string image_placeholder;
+  bool shows_user_images = false;
+  bool shows_result_images = false;
+
   const char* reasoning_key = "reasoning_content";  // of a message
   std::vector<ReasoningEffort> efforts;             // the values of reasoning_effort that it knows, ascending
 };
@@ -51,7 +56,7 @@ constexpr size_t kMaxToolName = 1024;
 // A message as the template will see it.
 struct Turn {
   MessageRole role = MessageRole::User;
-  jinja::Text content;
+  jinja::Text content;  // with a mark for each image
   std::string reasoning;
   std::string name;
   std::string call_id;
@@ -62,7 +67,8 @@ struct Turn {
 class ChatTemplate {
  public:
   // `constants` are the variables that every conversation has, such as bos_token.
-  ChatTemplate(const Tokenizer& tokenizer, std::string source, jinja::Dict constants);
+  ChatTemplate(const Tokenizer& tokenizer, std::string source, jinja::Dict constants,
+               std::string image_placeholder = {});
 
   const std::string& source() const { return source_; }
   const TemplateTraits& traits() const { return traits_; }
@@ -84,6 +90,7 @@ class ChatTemplate {
   void probe_call_limits();
   void probe_reasoning_key();
   void probe_efforts();
+  void probe_images();
   SampleTurns render_samples() const;
   void find_markers(const Tokenizer& tokenizer);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <iterator>
 #include <mutex>
 #include <utility>
 
@@ -11,7 +12,9 @@
 #include "text/chat/characters.h"
 #include "text/chat/chat_template.h"
 #include "text/chat/guide.h"
+#include "text/chat/image_marks.h"
 #include "text/chat/inline_reasoning.h"
+#include "text/chat/markup.h"
 #include "text/chat/reader.h"
 #include "text/chat/reply_form.h"
 #include "text/chat/tools.h"
@@ -177,25 +180,41 @@ struct Rendering {
   Text text;
   std::shared_ptr<const ReplyFormat> format;
   std::vector<std::string> notices;
+  std::vector<size_t> images;  // in the order of the turns, which may not be that of the messages
 };
+
+// A template's markers, and the tags that the images' spellings have beyond those.
+std::vector<Token> markers_with(std::vector<Token> markers, std::span<const std::string_view> spellings,
+                                const Tokenizer& tokenizer) {
+  for (const std::string_view spelling : spellings) {
+    for (const Token token : tokenizer.encode(spelling, {.add_special = false})) {
+      const auto place = std::ranges::lower_bound(markers, token);
+      const bool is_known = place != markers.end() && *place == token;
+      if (!is_known && !tokenizer.is_control(token) && is_tag_token(tokenizer, token)) markers.insert(place, token);
+    }
+  }
+  return markers;
+}
 
 }  // namespace
 
 struct ChatCodec::Parts {
   Parts(const Tokenizer& model_tokenizer, ChatTemplates templates, const ChatDefaults& given_defaults)
       : tokenizer(model_tokenizer),
-        chat(tokenizer, chat_source(templates), template_constants(tokenizer, given_defaults)),
+        chat(tokenizer, chat_source(templates), template_constants(tokenizer, given_defaults),
+             templates.image_placeholder),
         defaults(given_defaults),
         grammars(tokenizer),
         guides(tokenizer) {
     if (!templates.tool_use.empty())
-      tool_use.emplace(tokenizer, templates.tool_use, template_constants(tokenizer, defaults));
+      tool_use.emplace(tokenizer, templates.tool_use, template_constants(tokenizer, defaults),
+                       templates.image_placeholder);
   }
 
   Rendering render(const ChatTemplate& source, const std::vector<Turn>& turns, const Conversation& conversation,
                    bool add_generation_prompt, const Dict& options) const;
   void constrain(const Conversation& conversation, bool may_reason, ReplyRules& rules) const;
-  std::vector<Token> tokenize(const Text& text, const ChatTemplate& source) const;
+  std::vector<Token> tokenize(const Text& text, std::span<const Token> markers) const;
 
   const Tokenizer& tokenizer;
   ChatTemplate chat;
@@ -230,6 +249,7 @@ Rendering ChatCodec::Parts::render(const ChatTemplate& source, const std::vector
     if (stands_in) spell_out_calls(fitted);
     if (help != Help::None) describe_tools(fitted, tools, *result.format->calls);
     fit_turns(fitted, traits);
+    for (const Turn& turn : fitted) std::ranges::copy(marked_images(turn.content), std::back_inserter(result.images));
     try {
       result.text = source.render(fitted, help == Help::None ? tools : no_tools, add_generation_prompt, options);
       if (help == Help::None || tools.empty()) return result;
@@ -256,11 +276,10 @@ void ChatCodec::Parts::constrain(const Conversation& conversation, bool may_reas
   if (const auto form = reply_form(conversation, rules, may_reason)) rules.reply_grammar = grammars.compile(*form);
 }
 
-std::vector<Token> ChatCodec::Parts::tokenize(const Text& text, const ChatTemplate& source) const {
+std::vector<Token> ChatCodec::Parts::tokenize(const Text& text, std::span<const Token> markers) const {
   std::vector<ByteRange> plain;
   for (const Text::Range& range : text.input_ranges()) plain.push_back({range.begin, range.end});
-  std::vector<Token> tokens =
-      tokenizer.encode(text.view(), {.add_special = false, .plain = plain, .markers = source.markers()});
+  std::vector<Token> tokens = tokenizer.encode(text.view(), {.add_special = false, .plain = plain, .markers = markers});
   const std::optional<Token> bos = tokenizer.bos();
   if (bos && tokenizer.adds_bos() && (tokens.empty() || tokens.front() != *bos)) tokens.insert(tokens.begin(), *bos);
   return tokens;
@@ -278,7 +297,8 @@ ChatCodec::ChatCodec(const Tokenizer& tokenizer, ChatTemplates templates, const 
 
 ChatCodec::~ChatCodec() = default;
 
-ChatPrompt ChatCodec::encode(const Conversation& conversation) const {
+ChatPrompt ChatCodec::encode(const Conversation& conversation,
+                             std::span<const std::string_view> image_spellings) const {
   require(!conversation.messages.empty(), "a conversation needs at least one message");
   const ChatTemplate& source = parts_->tool_use && !conversation.tools.empty() ? *parts_->tool_use : parts_->chat;
   const TemplateTraits& traits = source.traits();
@@ -303,9 +323,18 @@ ChatPrompt ChatCodec::encode(const Conversation& conversation) const {
   if (rules.first_phase != ReplyPhase::Content) rules.reasoning_budget = reasons_unasked ? 0 : budget;
   if (thinking != false) rules.budget_message = parts_->defaults.reasoning_budget_message;
   parts_->constrain(conversation, format.reasons && thinking != false, rules);
-  ChatPrompt prompt{.text = std::string(text.view()), .tokens = parts_->tokenize(text, source)};
-  prompt.boundaries =
-      find_boundaries(text, conversation.messages, format.reasoning_open(), parts_->tokenizer, prompt.tokens);
+
+  require(rendering.images.size() == image_spellings.size(), "the conversation has {} images, and {} were prepared",
+          rendering.images.size(), image_spellings.size());
+  std::vector<std::string_view> spellings;
+  for (const size_t image : rendering.images) spellings.push_back(image_spellings[image]);
+  const SpelledPrompt spelled = spell_images(text, traits.image_placeholder, spellings);
+  ChatPrompt prompt{
+      .text = std::string(text.view()),
+      .tokens = parts_->tokenize(spelled.text, markers_with(source.markers(), spellings, parts_->tokenizer)),
+      .images = std::move(rendering.images)};
+  prompt.boundaries = find_boundaries(spelled.text, spelled.images, conversation.messages, format.reasoning_open(),
+                                      parts_->tokenizer, prompt.tokens);
   prompt.notices = std::move(rendering.notices);
   if (const auto& widest = rules.reply_grammar ? rules.reply_grammar : rules.call_grammar) {
     add_relaxed_keywords(*widest, prompt.notices);

@@ -9,10 +9,12 @@
 
 #include <filesystem>
 #include <memory>
+#include <optional>
+#include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
-#include <optional>
 #include "base/token.h"
 #include "text/chat/conversation.h"
 #include "text/chat/reply.h"
@@ -26,8 +28,9 @@ struct ReplyRules;
 
 // Jinja sources.
 struct ChatTemplates {
-  std::string chat;      // empty: ChatML is used, with a warning
-  std::string tool_use;  // if not empty, used for conversations with tools
+  std::string chat;               // empty: ChatML is used, with a warning
+  std::string tool_use;           // if not empty, used for conversations with tools
+  std::string image_placeholder;  // what the model's own template writes for an image; empty if it cannot see
 };
 
 // From a GGUF's keys, or a folder's chat_template.jinja or tokenizer_config.json.
@@ -53,11 +56,12 @@ struct ChatDefaults {
 };
 
 struct ChatPrompt {
-  std::string text;
+  std::string text;  // with a placeholder for each image
   std::vector<Token> tokens;
   std::shared_ptr<const ReplyRules> rules;  // for make_reader and make_guide
   std::vector<int> boundaries;              // positions in `tokens` where a message begins
   std::vector<std::string> notices;         // for the response: where the request is not met as it was written
+  std::vector<size_t> images;               // in the prompt's order, by their numbers in the conversation
 };
 
 // One for each model. Any number of threads may use it at once. The tokenizer must outlive it, and it must outlive
@@ -69,7 +73,8 @@ class ChatCodec {
   ~ChatCodec();
 
   // Every Error from this is the request's fault: bad JSON, an unknown tool named, a template that raises.
-  ChatPrompt encode(const Conversation& conversation) const;
+  // `image_spellings` has the text that the model's processor makes of each of the conversation's images.
+  ChatPrompt encode(const Conversation& conversation, std::span<const std::string_view> image_spellings = {}) const;
 
   // Each sequence drawn from a prompt needs a reader and a guide of its own. Stop strings apply to content only,
   // and not to an answer that is held to a format.

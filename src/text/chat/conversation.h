@@ -2,6 +2,7 @@
 
 // What a chat request asks for, whichever API it came through. Fields that hold JSON hold it as text.
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -19,6 +20,16 @@ struct ToolCall {
   bool operator==(const ToolCall&) const = default;
 };
 
+struct ImageFile {
+  std::string name;  // by which a refusal calls it
+  std::string bytes;
+};
+
+struct ChatImage {
+  size_t offset = 0;  // the bytes of its message's content that come before it
+  std::shared_ptr<const ImageFile> file;
+};
+
 struct ChatMessage {
   MessageRole role = MessageRole::User;
   std::string content;
@@ -27,6 +38,7 @@ struct ChatMessage {
   std::string tool_call_id;          // Tool: the call that this answers
   std::string name;                  // Tool: the tool's name, found through tool_call_id if empty. Else the speaker's
   bool is_error = false;             // Tool: the call failed, which the model is told
+  std::vector<ChatImage> images;     // User and Tool: by ascending offset
 };
 
 struct Tool {

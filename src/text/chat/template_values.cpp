@@ -8,6 +8,7 @@
 #include <string_view>
 #include <utility>
 
+#include "text/chat/image_marks.h"
 #include "text/jinja/json.h"
 
 namespace sluice {
@@ -28,10 +29,16 @@ Value call_value(const ToolCall& call, bool as_text) {
   return Dict{{"id", input(call.id)}, {"type", "function"}, {"function", std::move(function)}};
 }
 
+Value content_value(const Turn& turn, const TemplateTraits& traits) {
+  const bool shows_images = turn.role == MessageRole::Tool ? traits.shows_result_images : traits.shows_user_images;
+  if (shows_images && !marked_images(turn.content).empty()) return content_parts(turn.content);
+  const Text text = with_placeholders(turn.content, traits.image_placeholder);
+  return traits.needs_parts ? Value(content_parts(text)) : Value(text);
+}
+
 // Templates build special tokens from roles, so a role is not input.
 Value message_value(const Turn& turn, const TemplateTraits& traits) {
-  Dict message = {{"role", kRoleNames.at(static_cast<size_t>(turn.role))}, {"content", turn.content}};
-  if (traits.needs_parts) message.set("content", Items{Dict{{"type", "text"}, {"text", turn.content}}});
+  Dict message = {{"role", kRoleNames.at(static_cast<size_t>(turn.role))}, {"content", content_value(turn, traits)}};
   if (traits.needs_null_content && !turn.calls.empty() && turn.content.empty()) message.set("content", jinja::None{});
   if (!turn.name.empty()) message.set("name", input(turn.name));
   if (!turn.reasoning.empty() || (traits.needs_reasoning && turn.role == MessageRole::Assistant)) {

@@ -8,7 +8,9 @@
 #include <unordered_set>
 #include <utility>
 
+#include "base/error.h"
 #include "text/chat/characters.h"
+#include "text/chat/image_marks.h"
 #include "text/chat/template_values.h"
 #include "text/chat/tools.h"
 #include "text/jinja/json.h"
@@ -136,9 +138,19 @@ std::vector<Turn> alternating(std::vector<Turn> turns) {
 }
 
 // Clients may send reasoning back in an assistant's content, between its tags. Those two stay markup.
-Text content_of(const ChatMessage& message, const ReplyFormat& format) {
+// `images` counts those of earlier messages, and then these too.
+Text content_of(const ChatMessage& message, const ReplyFormat& format, size_t& images) {
   Text text(message.is_error ? "Error: " : "");
   std::string_view rest = message.content;
+  for (const ChatImage& image : message.images) {
+    require(message.role == MessageRole::User || message.role == MessageRole::Tool,
+            "{} is in a message that is neither the user's nor a tool's", image.file->name);
+    const size_t before = image.offset - (message.content.size() - rest.size());
+    require(before <= rest.size(), "the offset of {} is past the content, or before an earlier one", image.file->name);
+    text.append(rest.substr(0, before), Origin::Input);
+    append_image_mark(text, images++);
+    rest.remove_prefix(before);
+  }
   if (message.role == MessageRole::Assistant && trim(rest).starts_with(format.reasoning_open())) {
     for (const std::string& tag : {format.reasoning_open(), format.reasoning_close()}) {
       const size_t at = rest.find(tag);
@@ -207,9 +219,10 @@ void add_missing_user(std::vector<Turn>& turns, const TemplateTraits& traits) {
 std::vector<Turn> make_turns(std::span<const ChatMessage> messages, const ReplyFormat& format) {
   std::vector<Turn> turns;
   std::unordered_map<std::string_view, std::string_view> called;  // tool names by call id
+  size_t images = 0;
   for (const ChatMessage& message : messages) {
     Turn turn{.role = message.role == MessageRole::Developer ? MessageRole::System : message.role,
-              .content = content_of(message, format),
+              .content = content_of(message, format, images),
               .reasoning = message.reasoning,
               .name = message.name,
               .call_id = message.tool_call_id,
