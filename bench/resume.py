@@ -63,6 +63,7 @@ def main() -> None:
     parser.add_argument("-m", dest="model", required=True)
     parser.add_argument("-p", dest="length", type=int, default=30000, help="tokens in a conversation")
     parser.add_argument("-n", dest="tokens", type=int, default=96, help="new tokens in the other stream")
+    parser.add_argument("--pushes", type=int, default=2, help="prompts that are read during that stream")
     parser.add_argument("--folder", help="on the disk to measure (default: the system's temporary folder)")
     args, flags = parser.parse_known_args()
     context = args.length + args.tokens + 256
@@ -70,7 +71,7 @@ def main() -> None:
 
     with serving([*command, "--cache-ram", "0"]) as address:
         vocabulary = fetch(address, "/v1/models")["data"][0]["meta"]["n_vocab"]
-        prompts = [random.Random(seed).choices(range(vocabulary), k=args.length) for seed in range(3)]
+        prompts = [random.Random(seed).choices(range(vocabulary), k=args.length) for seed in range(1 + args.pushes)]
         complete(address, prompts[0][-8:])  # so that the device is warm
         result = {"cold_s": complete(address, prompts[0])[0]}
         alone = result["stream_s"] = stream_seconds(address, prompts, args.tokens)

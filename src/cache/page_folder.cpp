@@ -89,7 +89,10 @@ bool PageFolder::read(const PageName& name, std::span<const std::span<std::byte>
     const os::File file(path_of(name), os::File::Mode::Read);
     if (static_cast<int64_t>(file.size()) != file_bytes(pieces)) return false;
     uint64_t offset = 0;
-    for (const std::span<std::byte> piece : pieces) offset += file.read_at(offset, piece);
+    const bool is_cached = file.is_cached();
+    for (const std::span<std::byte> piece : pieces) {
+      offset += is_cached ? file.read_at(offset, piece) : file.read_directly_at(offset, piece);
+    }
     Checksum stored{};
     file.read_at(offset, std::as_writable_bytes(std::span(stored)));
     return stored == checksum_of(name, pieces);

@@ -3,6 +3,7 @@
 #include <fstream>
 #include <thread>
 
+#include "base/os/file.h"
 #include "checkpoint/files.h"
 
 namespace sluice {
@@ -55,6 +56,25 @@ TEST(PageFolder, IsItsOwnersAlone) {
   fs::create_directory_symlink(parent.path(), folder.path());
   EXPECT_THAT([&] { PageFolder(parent.path() / "new", 1); }, testing::fails_with("not a folder of this user's own"));
   EXPECT_THAT([&] { PageFolder(parent.write("file", ""), 1); }, testing::fails_with("cannot make the folder"));
+}
+
+TEST(PageFolder, ADirectReadGivesTheSameBytesAtAnyAlignment) {
+  constexpr size_t kBlock = os::File::kDirectAlignment;
+  std::string text;
+  for (int number = 0; text.size() < 3 * kBlock + 16; ++number) text += std::to_string(number);
+  const TempFolder folder;
+  const os::File file(folder.write("file", text), os::File::Mode::Read);
+  alignas(kBlock) std::array<char, 5 * kBlock> room{};
+  for (const size_t place : {0, 256}) {
+    for (const size_t offset : {size_t{0}, size_t{100}, kBlock, 3 * kBlock}) {
+      for (const size_t size : {size_t{16}, kBlock, kBlock + 1, 4 * kBlock}) {
+        room.fill(0);
+        const size_t count =
+            file.read_directly_at(offset, std::as_writable_bytes(std::span(room).subspan(place, size)));
+        EXPECT_EQ(std::string(&room[place], count), text.substr(offset, size));
+      }
+    }
+  }
 }
 
 TEST(PageFolder, AnyDamageIsAMissAndIsDeleted) {

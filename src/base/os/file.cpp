@@ -10,6 +10,7 @@
 #include <cerrno>
 #include <system_error>
 #include <utility>
+#include <vector>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
@@ -81,6 +82,27 @@ size_t File::read_at(uint64_t offset, std::span<std::byte> bytes) const {
 
 void File::read_ahead(uint64_t offset, size_t bytes) const {
   posix_fadvise(descriptor_.number(), static_cast<off_t>(offset), static_cast<off_t>(bytes), POSIX_FADV_WILLNEED);
+}
+
+size_t File::read_directly_at(uint64_t offset, std::span<std::byte> bytes) const {
+  const int file = descriptor_.number();
+  const int flags = fcntl(file, F_GETFL);
+  const bool is_aligned = (reinterpret_cast<uintptr_t>(bytes.data()) | offset) % kDirectAlignment == 0;
+  size_t done = 0;
+  if (is_aligned && fcntl(file, F_SETFL, flags | O_DIRECT) == 0) {
+    const size_t whole_blocks = round_down(bytes.size(), kDirectAlignment);
+    done = std::max<ssize_t>(0, pread(file, bytes.data(), whole_blocks, static_cast<off_t>(offset)));
+    checked("read", fcntl(file, F_SETFL, flags));
+  }
+  return done + read_at(offset + done, bytes.subspan(done));
+}
+
+bool File::is_cached() const {
+  const std::span<const std::byte> mapping = map();
+  std::vector<unsigned char> pages(ceil_div(mapping.size(), static_cast<size_t>(sysconf(_SC_PAGESIZE))));
+  const bool is_known = mincore(const_cast<std::byte*>(mapping.data()), mapping.size(), pages.data()) == 0;
+  unmap(mapping);
+  return !is_known || std::ranges::all_of(pages, [](unsigned char page) { return page % 2 == 1; });
 }
 
 void File::write_at(uint64_t offset, std::span<const std::byte> bytes) {

@@ -20,6 +20,9 @@ class File {
     UpdatePrivate,  // the same, and made for its owner alone
   };
 
+  // Of the address, the offset and the length in a direct read.
+  static constexpr size_t kDirectAlignment = 4096;
+
   // Any write changes it.
   struct Version {
     uint64_t size = 0;
@@ -40,6 +43,10 @@ class File {
 
   // Returns how many bytes it read, which is fewer than asked only at the file's end.
   size_t read_at(uint64_t offset, std::span<std::byte> bytes) const;
+  // The same, but straight from the disk as far as the file system and kDirectAlignment allow. That is quicker unless
+  // the system has the file cached.
+  size_t read_directly_at(uint64_t offset, std::span<std::byte> bytes) const;
+  bool is_cached() const;
   // Starts to fetch these bytes from the disk, and does not wait for them.
   void read_ahead(uint64_t offset, size_t bytes) const;
   void write_at(uint64_t offset, std::span<const std::byte> bytes);

@@ -6,6 +6,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "base/os/file.h"
 
 namespace sluice {
 namespace {
@@ -23,11 +24,14 @@ std::vector<int64_t> page_bytes_of(const Program& program, int pools) {
   return bytes;
 }
 
-// The smallest page, or a fraction of it if some other page would waste more than an eighth of its room.
+// The smallest page, or a fraction of it if some other page would waste more than an eighth of its room. Unless it is
+// tiny, it is whole blocks of the disk, which can then be read straight into it.
 int64_t chunk_bytes_for(const std::vector<int64_t>& page_bytes) {
   if (page_bytes.empty()) return kChunkAlignment;
+  constexpr int64_t kDiskBlock = os::File::kDirectAlignment;
   for (int64_t parts = 1;; ++parts) {
-    const int64_t chunk = round_up(ceil_div(std::ranges::min(page_bytes), parts), kChunkAlignment);
+    const int64_t part = ceil_div(std::ranges::min(page_bytes), parts);
+    const int64_t chunk = round_up(part, part >= 8 * kDiskBlock ? kDiskBlock : kChunkAlignment);
     const auto fits = [&](int64_t bytes) { return round_up(bytes, chunk) - bytes <= bytes / 8; };
     if (chunk <= kChunkAlignment || std::ranges::all_of(page_bytes, fits)) return std::max(chunk, kChunkAlignment);
   }

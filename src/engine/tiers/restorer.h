@@ -31,7 +31,7 @@ class Restorer {
     bool is_right = false;
   };
 
-  static constexpr int kReaders = 8;  // an SSD reaches its speed only with several reads at once
+  static constexpr int kReaders = 16;  // an SSD reaches its speed only with several reads at once
 
   void start_reads();
   void run(Read read, const Program::Fence& buffer_is_free);
