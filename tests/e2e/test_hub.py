@@ -94,7 +94,25 @@ def test_hub_cache_variable(pull, tmp_path):
 def test_chooses_one_quantization(pull, hub, quant, name):
     hub.files = named(QUANTS)
     assert pull(REPO + quant).read_text() == name
-    assert hub.downloads == [(name, 0)]
+    assert hub.downloads == [(name, 0), ("mmproj-Q4_K_M.gguf", 0)]
+
+
+@pytest.mark.parametrize(
+    ("chosen", "others"),
+    [
+        ("mmproj-F16.gguf", ["mmproj-BF16.gguf", "mmproj-F32.gguf"]),
+        ("mmproj-x-f32.gguf", ["mmproj-x-Q8_0.gguf", "mmproj-other-f16.gguf"]),
+        ("x.mmproj-Q8_0.gguf", ["other/mmproj-F16.gguf"]),
+    ],
+)
+def test_an_image_encoder_comes_and_goes_with_its_model(sluice, pull, hub, chosen, others):
+    hub.files = named(["x-Q8_0.gguf", *others]) | {chosen: gguf_of("clip")}
+    sluice("pull", REPO, "--no-mmproj")
+    assert hub.downloads == [("x-Q8_0.gguf", 0)]
+    encoder = pull().with_name(chosen)
+    assert hub.downloads[1:] == [(chosen, 0)] and encoder.exists()
+    sluice("rm", f"{REPO}:Q8_0")
+    assert not encoder.exists()
 
 
 def test_never_chooses_a_projector(pull, hub):
