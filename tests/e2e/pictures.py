@@ -15,7 +15,6 @@ def noise(width, height, mode="RGB", seed=0):
     return Image.frombytes(mode, (width, height), values.tobytes())
 
 
-# A wide picture is few tiles, and so quick on a CPU.
 def drawn_word(word):
     image = Image.new("RGB", (800, 200), "white")
     ImageDraw.Draw(image).text((400, 100), word, "black", ImageFont.load_default(120), anchor="mm")
@@ -23,9 +22,9 @@ def drawn_word(word):
 
 
 def drawn_circles(count, colour):
-    image = Image.new("RGB", (800, 200), "white")
+    image = Image.new("RGB", (600, 500), "white")
     for index in range(count):
-        ImageDraw.Draw(image).circle((800 * (index + 1) / (count + 1), 100), 70, colour)
+        ImageDraw.Draw(image).circle((600 * (index + 1) / (count + 1), 250), 60, colour)
     return image
 
 

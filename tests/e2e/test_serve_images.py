@@ -11,12 +11,13 @@ from serving import CHAT, CHAT_APIS, MESSAGES, RESPONSES, Server, prompt_counts,
 READ = "What word is written in the image?"
 COLOUR = "What color is the circle?"
 RED = saved(drawn_circles(1, "red"))
+ONE_TILE = ("--image-max-tokens", 64)  # since each takes a CPU seconds
 COUNTING = {CHAT: f"{CHAT}/input_tokens", MESSAGES: f"{MESSAGES}/count_tokens", RESPONSES: f"{RESPONSES}/input_tokens"}
 
 
 @pytest.fixture(scope="module")
 def server(binary, device, seeing_model):
-    server = Server([binary, "serve", "-m", seeing_model, "--device", device, "--port", 0, "--temp", 0, "-c", 2048])
+    server = Server([binary, "serve", "-m", seeing_model, "--device", device, "--port", 0, "--temp", 0, "-c", 2048, *ONE_TILE])
     yield server
     server.stop()
 
@@ -169,7 +170,7 @@ def test_run_and_python_answer_as_the_server_does(server, sluice, seeing_model, 
     picture = tmp_path / "a, b.png"
     picture.write_bytes(RED)
     expected = answer(server, CHAT, asking(CHAT, RED, COLOUR)).strip()
-    flags = ["--device", sluice.device, "--image", picture, "-p", COLOUR, "--temp", 0, "-n", 12]
+    flags = ["--device", sluice.device, "--image", picture, "-p", COLOUR, "--temp", 0, "-n", 12, *ONE_TILE]
     assert sluice("run", "-m", seeing_model, *flags).stdout.lower().strip() == expected
     assert "no image encoder" in sluice.fails("run", "-m", tiny, *flags)
     assert "unknown format" in sluice.fails("run", "-m", tiny, "--image", tiny, "-p", "?")
@@ -177,7 +178,7 @@ def test_run_and_python_answer_as_the_server_does(server, sluice, seeing_model, 
     os.environ.setdefault("SLUICE_LIBRARY", str(sluice.binary.parents[1] / "lib/libsluice.so"))
     import sluice as package
 
-    with package.Model(seeing_model, device=sluice.device, context=2048) as model:
+    with package.Model(seeing_model, device=sluice.device, context=2048, image_max_tokens=64) as model:
         assert model.max_images == 256
         for part in ({"type": "image", "image": picture}, {"type": "image", "image": RED}, image_part(CHAT, RED)):
             reply = model.chat([user([part, {"type": "text", "text": COLOUR}])], temperature=0, max_tokens=12)

@@ -397,7 +397,7 @@ def hand_over(page, event, file, name):
 
 
 def test_images_are_pasted_dropped_and_kept(serve, seeing_model, visit):
-    page = visit(serve("--temp", 0, "-n", 24, "-c", 2048, "-t", 2, model=seeing_model))
+    page = visit(serve("--temp", 0, "-n", 24, "-c", 2048, "--image-max-tokens", 64, model=seeing_model))
     word = saved(drawn_word("HELLO"))
     hand_over(page, "paste", word, "image.png")
     expect(page.locator("#attachments img")).to_have_count(1)
