@@ -101,7 +101,9 @@ class Pull {
     const bool has_head = options_.with_head && !head.empty() && fetch_head(head);
     const bool has_mmproj = options_.with_mmproj && !selection.mmproj.empty();
     if (has_mmproj) fetch_all({selection.mmproj});
-    return {.path = selection.gguf.empty() ? snapshot : snapshot / selection.gguf, .head = has_head ? snapshot / head : "", .mmproj = has_mmproj ? snapshot / selection.mmproj : ""};
+    return {.path = selection.gguf.empty() ? snapshot : snapshot / selection.gguf,
+            .head = has_head ? snapshot / head : "",
+            .mmproj = has_mmproj ? snapshot / selection.mmproj : ""};
   } catch (const fs::filesystem_error& error) {
     fail_using(error);
   }

@@ -25,7 +25,7 @@ struct PullOptions {
   bool must_update = false;            // a cached model does not make up for an update that fails
   bool with_head = false;              // also brings a drafting head that lies beside the model
   bool head_is_block_drafter = false;  // a DFlash file, and not an mtp- one
-  bool with_mmproj = false;  // also brings an image encoder
+  bool with_mmproj = false;            // also brings an image encoder
   // Gets a GGUF architecture or a model_type as soon as a download shows it. An Error from it ends the download.
   std::function<void(std::string_view)> check_family;
   std::function<void(const Progress&)> on_progress;  // called often, and only for files that are being downloaded
@@ -36,7 +36,7 @@ struct LocalModel {
   std::filesystem::path path;           // a GGUF file (the first of a split one) or a folder of safetensors
   std::filesystem::path head;           // empty if there is none
   std::filesystem::path block_drafter;  // likewise
-  std::filesystem::path mmproj;  // likewise
+  std::filesystem::path mmproj;         // likewise
 };
 
 // Brings the model REPO[:QUANT], or that of a page's address, into the cache unless it is there. A cached model needs

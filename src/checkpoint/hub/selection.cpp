@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include <array>
 #include <charconv>
 #include <cstdlib>
 #include <optional>
@@ -127,7 +128,8 @@ int64_t unshared_letters(std::string_view model, std::string_view companion) {
   };
   const std::string wanted = family_of(model);
   std::string own = family_of(companion);
-  if (own.starts_with("mtp-") || own.starts_with("dflash") || own.starts_with("mmproj")) own.erase(0, own.find('-') + 1);
+  if (own.starts_with("mtp-") || own.starts_with("dflash") || own.starts_with("mmproj"))
+    own.erase(0, own.find('-') + 1);
   return wanted.end() - std::ranges::mismatch(wanted, own).in1;
 }
 
@@ -149,9 +151,8 @@ std::string find_head(const std::string& model, const FileSizes& files, bool (*i
 // from rounding more than a language model does.
 std::string find_mmproj(const std::string& model, const FileSizes& files) {
   const auto distance = [&](const std::string& name) {
-    return std::tuple(folder_of(name) != folder_of(model), folder_of(name).size(),
-                      unshared_letters(model, name), bits_of(name) != 16, -bits_of(name),
-                      !has_quant(name, "F16"));
+    return std::tuple(folder_of(name) != folder_of(model), folder_of(name).size(), unshared_letters(model, name),
+                      bits_of(name) != 16, -bits_of(name), !has_quant(name, "F16"));
   };
   std::string best;
   for (const auto& [name, size] : files) {
@@ -161,12 +162,27 @@ std::string find_mmproj(const std::string& model, const FileSizes& files) {
   return best;
 }
 
+// The words of a file's name that say which model it is of, and not how it is stored.
+std::vector<std::string> model_words(std::string_view name) {
+  std::string text = to_lower_ascii(stem(name));
+  std::ranges::replace(text, '.', '-');
+  std::vector<std::string> words = split_list(text, '-');
+  std::erase_if(words, [](const std::string& word) {
+    const size_t digit = word.find_first_of("0123456789");
+    constexpr std::array kFormats = {"q", "iq", "tq", "f", "bf", "fp", "mxfp", "nvfp"};
+    return word == "mmproj" || word == "ud" ||
+           (digit != kNone && std::ranges::count(kFormats, word.substr(0, digit)) > 0);
+  });
+  return words;
+}
+
 Selection select_gguf(const std::string& name, const FileSizes& files) {
   const std::vector<std::string> shards = shards_of(name);
   return {.files = shards,
           .gguf = shards.front(),
           .head = find_head(name, files, is_head),
-          .block_drafter = find_head(name, files, is_block_drafter), .mmproj = find_mmproj(name, files)};
+          .block_drafter = find_head(name, files, is_block_drafter),
+          .mmproj = find_mmproj(name, files)};
 }
 
 std::string choose_gguf(const Reference& reference, const std::vector<std::string>& models) {
@@ -201,10 +217,8 @@ std::string quant_of(std::string_view name) {
 
 std::string find_own_mmproj(const std::string& model, const FileSizes& files) {
   const std::string name = find_mmproj(model, files);
-  const auto is_akin = [&](const std::string& other) {
-    return std::min(unshared_letters(model, other), unshared_letters(other, model)) == 0;
-  };
-  if (name.empty() || unshared_letters(model, name) == 0) return name;
+  const auto is_akin = [&](const std::string& other) { return model_words(other) == model_words(model); };
+  if (name.empty() || is_akin(name)) return name;
   return std::ranges::all_of(gguf_models(files), is_akin) ? name : "";
 }
 
