@@ -190,6 +190,7 @@ def test_commands_never_reach_the_model(chat, tmp_path):
         ("/clear all", "takes nothing"),
         ("/read absent", "cannot open absent"),
         (f"/read {tmp_path}/long", "too long"),
+        (f"/image {tmp_path}/long", "unknown format"),
     ]:
         terminal.type(typed + "\n")
         assert b"generated" not in terminal.expect(f".*{answer}.*> $")[0]

@@ -17,7 +17,9 @@ COUNTING = {CHAT: f"{CHAT}/input_tokens", MESSAGES: f"{MESSAGES}/count_tokens", 
 
 @pytest.fixture(scope="module")
 def server(binary, device, seeing_model):
-    server = Server([binary, "serve", "-m", seeing_model, "--device", device, "--port", 0, "--temp", 0, "-c", 2048, *ONE_TILE])
+    server = Server(
+        [binary, "serve", "-m", seeing_model, "--device", device, "--port", 0, "--temp", 0, "-c", 2048, *ONE_TILE]
+    )
     yield server
     server.stop()
 
