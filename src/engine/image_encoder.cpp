@@ -28,7 +28,10 @@ void check_pictures(const Request& request, const ImageShape& shape, const Limit
 }
 
 ImageEncoder::ImageEncoder(Program& program, const Workload& model)
-    : program_(program), prompt_rows_(model.limits.prompt_rows), page_tables_(model.plan->pools.size()) {
+    : program_(program),
+      prompt_rows_(model.limits.prompt_rows),
+      row_width_(model.plan->image.row_width),
+      page_tables_(model.plan->pools.size()) {
   if (model.plan->kept_pools().size() == page_tables_.size()) return;  // the pass has no attention, or there is none
   pages_.resize(model.limits.pages.back());
   std::iota(pages_.begin(), pages_.end(), 0);
@@ -49,8 +52,10 @@ void ImageEncoder::encode(const Sequence& sequence, PromptImages::Tile& tile) {
   const Span span{.count = static_cast<int>(patches_.tokens.size()), .rows = patches_.rows, .cells = patches_.cells};
   const Run run{.tokens = patches_.tokens, .page_tables = page_tables_, .spans = {&span, 1}};
   program_.submit({.role = Role::Prompt, .runs = {run}, .pass = Pass::Kind::Image});
-  const std::span<const float> rows = program_.collect().front().vector;
-  tile.rows = std::make_shared<const std::vector<float>>(rows.begin(), rows.end());
+  // The first touch of so much memory can take as long as a GPU takes to encode, so the two go on at once.
+  const auto rows = std::make_shared<std::vector<float>>(static_cast<size_t>(tile.media.count) * row_width_);
+  std::ranges::copy(program_.collect().front().vector, rows->begin());
+  tile.rows = rows;
   keep(sequence.request, tile);
 }
 

@@ -36,6 +36,7 @@ class ImageEncoder {
 
   Program& program_;
   int prompt_rows_;
+  int row_width_;
   std::vector<PageId> pages_;
   std::vector<std::span<const PageId>> page_tables_;
   Patches patches_;

@@ -67,10 +67,8 @@ Stage rope_stage(Lowering& lowering, RopeArgs fixed, const Rope& rope, const Lay
   fixed.rotation.adjacent = rope.pairing == Rope::Pairing::Adjacent;
   fixed.rotation.frequencies = lowering.weights.floats(rope.frequencies);
   fixed.rotation.magnitude = rope.magnitude;
-  std::vector<float> axes;
-  for (const Rope::Axis axis : rope.axes) axes.push_back(static_cast<float>(axis));
-  fixed.rotation.axes = lowering.weights.floats(axes);
-  require(axes.empty() || lowering.plan[out].rows == ValueInfo::Rows::Tokens,
+  fixed.rotation.axes = lowering.weights.floats(axis_numbers(rope));
+  require(rope.axes.empty() || lowering.plan[out].rows == ValueInfo::Rows::Tokens,
           "RoPE with axes takes all of a step's tokens");
   fixed.query_gain = rope.query_gain;
   fixed.query_period = rope.query_period;

@@ -20,13 +20,16 @@ Stage lower(Lowering& lowering, const StoreBlockKeys& op) {
                            .frequencies = lowering.weights.floats(op.rope.frequencies),
                            .pairs = static_cast<int>(op.rope.frequencies.size()),
                            .adjacent = op.rope.pairing == Rope::Pairing::Adjacent,
-                           .magnitude = op.rope.magnitude};
+                           .magnitude = op.rope.magnitude,
+                           .axes = lowering.weights.floats(axis_numbers(op.rope))};
   OperandResult result(lowering.activations, op.out);
-  const auto launch = [=, pool = lowering.plan.slots[op.indexer.slot].pool,
+  const auto launch = [=, media = &lowering.media, pool = lowering.plan.slots[op.indexer.slot].pool,
                        queries = result.operand()](const Batch& batch) {
     BlockKeyArgs args = fixed;
     args.sequences = batch.of(ValueInfo::Rows::Tokens, pool);
     args.queries = queries.operand(batch);
+    if (args.axes != nullptr) args.turns = media->turns();
+    args.rows = batch.shape.rows;
     store_block_keys(batch.queue, args);
   };
   return result.deliver({{"RoPE and store", "RoPE and store"}, launch});

@@ -9,6 +9,12 @@ constexpr std::array kAxes{Rope::Axis::Position, Rope::Axis::Row, Rope::Axis::Co
 
 }  // namespace
 
+std::vector<float> axis_numbers(const Rope& rope) {
+  std::vector<float> numbers;
+  for (const Rope::Axis axis : rope.axes) numbers.push_back(static_cast<float>(axis));
+  return numbers;
+}
+
 MediaPort::MediaPort(const Plan& plan, const Limits& limits, Arena& workspace)
     : layout_(plan, limits),
       most_numbers_(layout_.size == 0 ? 0 : std::ssize(kAxes) * most_prompt_rows(plan, limits) + limits.sequences),

@@ -1,12 +1,16 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include "backend/common/flat_step.h"
 #include "backend/cuda/arena.h"
 #include "backend/cuda/device/runtime.h"
 
 namespace sluice::cuda {
+
+// Each pair's axis, as kernels take it to index MediaPort::turns.
+std::vector<float> axis_numbers(const Rope& rope);
 
 // The media port, and what kernels must know of a step that has images. Only prompts have those, and no graph replays a
 // prompt, so a stage may ask as it launches.

@@ -14,9 +14,20 @@ namespace {
 constexpr int kWarps = 8;
 constexpr int kThreads = 32 * kWarps;
 
+// What RoPE turns a token by: its row's entries in BlockKeyArgs::turns if it has any, or else `position`.
+struct Turning {
+  int position;
+  int64_t row;  // negative if it is not in the step
+
+  SLUICE_DEVICE int of_pair(const BlockKeyArgs& args, int pair) const {
+    if (args.turns == nullptr || row < 0) return position;
+    return args.turns[static_cast<int>(args.axes[pair]) * args.rows + row];
+  }
+};
+
 // By a warp, whose lanes have eight columns each: normalises and rotates a head. `room` is shared memory for one.
-SLUICE_DEVICE uint4 finished_head(const BlockKeyArgs& args, Octet x, const Octet& weights, float epsilon, int position,
-                                  float* room) {
+SLUICE_DEVICE uint4 finished_head(const BlockKeyArgs& args, Octet x, const Octet& weights, float epsilon,
+                                  Turning turning, float* room) {
   const int column = 8 * lane_index();
   const float factor = rsqrtf(across_lanes(x.sum_of_squares(), Plus{}) / args.indexer.size + epsilon);
   __syncwarp();
@@ -24,6 +35,7 @@ SLUICE_DEVICE uint4 finished_head(const BlockKeyArgs& args, Octet x, const Octet
   for (int i = 0; i < 8; ++i) room[column + i] = x[i] * factor * weights[i];
   __syncwarp();
   for (int pair = lane_index(); pair < args.pairs; pair += 32) {
+    const int position = turning.of_pair(args, pair);
     float sine, cosine;
     sincosf(static_cast<float>(position) * args.frequencies[pair], &sine, &cosine);
     float& first = room[args.adjacent ? 2 * pair : pair];
@@ -59,7 +71,7 @@ __global__ void __launch_bounds__(kThreads) block_keys_kernel(const __grid_const
   int head = warp_index();
   for (; head < heads; head += blockDim.x / 32) {
     const Octet x = load_octet(args.in + row * width + head * size, column, size);
-    const uint4 query = finished_head(args, x, query_weights, args.query_norm.epsilon, turned_at, room);
+    const uint4 query = finished_head(args, x, query_weights, args.query_norm.epsilon, {turned_at, row}, room);
     if (column < size) store(args.queries.at(row, head * size + column), query);
   }
   if (head != heads) return;
@@ -82,7 +94,8 @@ __global__ void __launch_bounds__(kThreads) block_keys_kernel(const __grid_const
 #pragma unroll
       for (int i = 0; i < 8; ++i) mean[i] = fmaf(x[i], 1.0F / block, mean[i]);
     }
-    key = finished_head(args, mean, key_weights, args.key_norm.epsilon, turned_at - block + 1, room);
+    const Turning first{turned_at - block + 1, token >= block - 1 ? row - block + 1 : -1};
+    key = finished_head(args, mean, key_weights, args.key_norm.epsilon, first, room);
   }
   if (column < size) store(in_cache(position), key);
 }

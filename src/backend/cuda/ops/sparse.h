@@ -24,6 +24,10 @@ struct BlockKeyArgs {
   int pairs = 0;
   bool adjacent = false;
   float magnitude = 1;
+  // As in Rotation, but with either both arrays or no turns.
+  const float* axes = nullptr;
+  const int32_t* turns = nullptr;
+  int rows = 0;
   Operand queries;
 };
 void store_block_keys(const Queue& queue, const BlockKeyArgs& args);

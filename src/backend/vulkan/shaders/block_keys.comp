@@ -29,7 +29,7 @@ args;
 
 shared float head[kSize];
 
-void normalize_and_rotate(Floats weights, float epsilon, uint position) {
+void normalize_and_rotate(Floats weights, float epsilon, Row row) {
   precise float squares = 0;
   for (uint i = THREAD; i < kSize; i += kThreads) squares = fma(head[i], head[i], squares);
   const float factor = inversesqrt(group_sum(squares) / kSize + epsilon);
@@ -37,6 +37,7 @@ void normalize_and_rotate(Floats weights, float epsilon, uint position) {
   barrier();
   for (uint pair = THREAD; pair < args.pairs; pair += kThreads) {
     const uvec2 turn = args.turns.at[pair];
+    const uint position = position_of_pair(row, args.turns, args.pairs, pair);
     uint carried, unused;
     umulExtended(turn.x, position, carried, unused);
     const vec2 by = direction(turn.y * position + carried) * args.magnitude;
@@ -62,6 +63,13 @@ vec2 own_key(Row row, uint back, uint pair) {
   return unpackHalf2x16(to_halves(vec2(args.source.at[first], args.source.at[first + 1])));
 }
 
+// The token `back` positions before this one, as far as RoPE goes. One in an image is in the same run.
+Row earlier_row(Row row, uint back) {
+  if (back <= GROUP.y && args.rows.at[GROUP.y - back].run == row.run) return args.rows.at[GROUP.y - back];
+  row.rope_position -= back;
+  return row;
+}
+
 void main() {
   const Row row = args.rows.at[GROUP.y];
   const bool is_query = GROUP.x < args.heads;
@@ -79,11 +87,11 @@ void main() {
   }
   barrier();
   if (is_query) {
-    normalize_and_rotate(args.query_norm, args.query_epsilon, row.rope_position);
+    normalize_and_rotate(args.query_norm, args.query_epsilon, row);
     for (uint i = THREAD; i < kSize; i += kThreads) args.queries.at[(GROUP.y * args.heads + GROUP.x) * kSize + i] = head[i];
     return;
   }
-  if (completes) normalize_and_rotate(args.key_norm, args.key_epsilon, row.rope_position + 1 - args.block);
+  if (completes) normalize_and_rotate(args.key_norm, args.key_epsilon, earlier_row(row, args.block - 1));
   for (uint pair = THREAD; pair < kSize / 2; pair += kThreads)
     cached_key(row.sequence, row.position).at[pair] = to_halves(vec2(head[2 * pair], head[2 * pair + 1]));
 }

@@ -1,3 +1,9 @@
+// What a pair of a token turns by. `turns` has the pairs' angles, and then their axes.
+uint position_of_pair(Row row, Words2 turns, uint pairs, uint pair) {
+  const uint axis = row.cell != 0 ? turns.at[pairs + pair].x : 0;
+  return row.rope_position + (axis == 1 ? row.cell >> 16 : axis == 2 ? row.cell & 0xffffu : 0);
+}
+
 // The cosine and the sine of a 32-bit fraction of a turn. The built-in ones need be right to only 11 bits.
 vec2 direction(uint phase) {
   const uint quarter = phase + 0x20000000u >> 30;

@@ -41,8 +41,7 @@ shared float head[kSize];
 void rotate(Row row) {
   for (uint pair = THREAD; pair < args.pairs; pair += kThreads) {
     const uvec2 turn = args.turns.at[pair];
-    const uint axis = row.cell != 0 ? args.turns.at[args.pairs + pair].x : 0;
-    const uint position = row.rope_position + (axis == 1 ? row.cell >> 16 : axis == 2 ? row.cell & 0xffffu : 0);
+    const uint position = position_of_pair(row, args.turns, args.pairs, pair);
     uint carried, unused;
     umulExtended(turn.x, position, carried, unused);
     const vec2 by = direction(turn.y * position + carried) * args.magnitude;
