@@ -166,8 +166,11 @@ class Gemma4 final : public Gemma4Processor {
     x = add_positions(plan, x, tables, 1, tables.rows / 2);  // [patches, width]
     for (int layer = 0; layer < encoder_.layers; ++layer) {
       x = plan.combine(attention(plan, tower, layer, x), {.norm = norm(tower, layer, "attn_post_norm"), .residual = x});
+      const std::string scale = in_layer(layer, "out_scale.weight");  // which some mmproj files have
       x = plan.combine(feed_forward(plan, tower, layer, x),
-                       {.norm = norm(tower, layer, "ffn_post_norm"), .residual = x});
+                       {.norm = norm(tower, layer, "ffn_post_norm"),
+                        .residual = x,
+                        .scale = tower.has_whole(scale) ? tower.whole_values(scale).front() : 1});
     }
     x = plan.combine(x, {.scale = std::sqrt(static_cast<float>(plan.width(x)))});
     if (tower.has_whole("v.std_bias")) {  // as tables of one row, which every patch's token names
