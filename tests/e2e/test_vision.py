@@ -8,9 +8,12 @@ import shutil
 import numpy as np
 import pytest
 from driver import relative_error
-from pictures import noise
-from random_models import limit_on
-from seeing import MODELS, make_seer
+from pictures import data_url, drawn_word, noise, saved
+from PIL import Image
+from random_models import limit_on, load_reference, torch, transformers
+from seeing import IDS, MODELS, make_seer
+from serving import CHAT, chatml, user
+from test_drafting_head import THREE_DRAFTS, acceptance
 
 # A wide image that every model must shrink or stretch, and a tall one that Qwen must enlarge.
 SIZES = [(150, 61), (23, 50)]
@@ -64,6 +67,57 @@ def test_any_shape_gets_the_processors_count_of_tokens(sluice, device, seer_of, 
         )
 
 
+def conversation(images):
+    shown = [{"type": "image_url", "image_url": {"url": data_url(saved(image))}} for image in images]
+    return [
+        user([shown[0], {"type": "text", "text": "what is this"}]),
+        {"role": "assistant", "content": "noise"},
+        user([{"type": "text", "text": "and this\n"}, shown[1]]),
+    ]
+
+
+@pytest.mark.parametrize("name", ["qwen3vl", "gemma3", "gemma4", "smolvlm"])
+def test_a_conversation_gets_the_processors_prompt(serve, device, seer_of, tmp_path, name):
+    seer, (images, _) = seer_of(name), shown(tmp_path, SIZES)
+    text = chatml(("user", "{}what is this"), ("assistant", "noise"), ("user", "and this\n{}"))
+    tokens, logits = seer.read(text, images)
+    body = {"messages": conversation(images), "max_tokens": 1, "logprobs": True, "top_logprobs": 5}
+    reply = serve(model=seer.folder).json(CHAT, body)
+    assert reply["usage"]["prompt_tokens"] == len(tokens)
+    got = [each["logprob"] for each in reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]]
+    assert got == pytest.approx(
+        torch.tensor(logits[-1]).log_softmax(0).topk(5).values.tolist(), abs=10 * limit_on(device)
+    )
+
+
+def test_a_head_drafts_after_images_as_the_model_would_draw(serve, seer_of, tmp_path):
+    """The head is the model's one layer over again, so it is right only if RoPE turns its tokens as the model's."""
+    seer, (images, _) = seer_of("qwen35"), shown(tmp_path, SIZES)
+    text, flags = seer.converted()[0], seer.gguf[1]
+    tensors, width = text.tensors, text.settings["qwen35.embedding_length"]
+    for name in ("blk.0.ssm_out.weight", "blk.0.ffn_down.weight"):
+        tensors[name] = np.zeros_like(tensors[name])
+    tensors |= {name.replace("blk.1.", "blk.2."): tensor for name, tensor in tensors.items() if "blk.1." in name}
+    tensors["blk.2.nextn.eh_proj.weight"] = np.eye(width, 2 * width, dtype=np.float32)
+    tensors |= {f"blk.2.nextn.{norm}.weight": np.ones(width, np.float32) for norm in ("enorm", "hnorm")}
+    table = tensors["token_embd.weight"]
+    table /= np.sqrt(np.square(table).mean(1, keepdims=True))  # so that the head's norm of it changes nothing
+    # The head reads an image's placeholders, and not its rows, so the encoder is made to give just those.
+    mmproj = seer.converted()[1]
+    mmproj.tensors["mm.2.weight"] *= 0
+    mmproj.tensors["mm.2.bias"] = table[IDS["<|image_pad|>"]]
+    flags = [*flags[2:], "--mmproj", mmproj.write(tmp_path / "mmproj.gguf")]
+    text.settings |= {"qwen35.block_count": 3, "qwen35.nextn_predict_layers": 1}
+    model = text.write(tmp_path / "model.gguf")
+
+    body = {"messages": conversation(images), "max_tokens": 81, "logprobs": True, "ignore_eos": True}
+    body |= {"temperature": 0}
+    plain = serve("--draft", "none", *flags, model=model).json(CHAT, body)
+    drafted = serve(*THREE_DRAFTS, *flags, model=model).json(CHAT, body)
+    assert drafted["choices"] == plain["choices"]
+    assert acceptance(drafted) > 0.95
+
+
 def test_files_with_the_feed_forward_names_exchanged(sluice, seer_of, tmp_path):
     """Most published mmproj files of Gemma 3 and SmolVLM are from before the converter put that right."""
     seer, (images, files) = seer_of("smolvlm"), shown(tmp_path, SIZES)
@@ -99,3 +153,18 @@ def test_a_folders_encoder_is_left_out_if_it_cannot_run(sluice, seer_of, tmp_pat
     assert "image encoder" not in sluice("inspect", "-m", folder, "--no-mmproj").stdout
     (folder / "processor_config.json").write_text('{"image_processor": {"do_pan_and_scan": true}}')
     assert "encoder is left out: the image processor has do_pan_and_scan" in sluice("inspect", "-m", folder).stdout
+
+
+def test_smolvlm_matches_transformers(sluice, seeing_model, tmp_path):
+    """On one tile, since each takes the CPU seconds. The tiny model has the rest of the processor."""
+    drawn_word("RIVER").save(tmp_path / "word.jpg")
+    processor = transformers.AutoProcessor.from_pretrained(seeing_model, size={"longest_edge": 512})
+    text = "<|im_start|>User:<image>What word is this?<end_of_utterance>\nAssistant: The word is RIVER."
+    inputs = processor(text=text, images=[Image.open(tmp_path / "word.jpg")], return_tensors="pt")
+    with torch.no_grad():
+        expected = load_reference(seeing_model)(**inputs).logits[0].double().log_softmax(-1)
+    flags = ("--image", tmp_path / "word.jpg", "--image-max-tokens", 64)
+    got = (
+        torch.from_numpy(sluice.logits(seeing_model, inputs["input_ids"][0].tolist(), *flags)).double().log_softmax(-1)
+    )
+    assert (expected.exp() * (expected - got)).sum(-1).mean() < 1e-3

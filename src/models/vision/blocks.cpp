@@ -26,8 +26,6 @@ FolderNames with_siglip(FolderNames names) {
 
 std::string in_layer(int layer, std::string_view name) { return fmt::format("v.blk.{}.{}", layer, name); }
 
-Image resized(const Image& image, int width, int height, Filter filter) { return resize(image, width, height, filter); }
-
 std::string repeated(std::string_view text, int count) {
   std::string all;
   for (int i = 0; i < count; ++i) all += text;

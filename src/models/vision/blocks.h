@@ -27,9 +27,6 @@ struct Encoder {
 // "v.blk.3.attn_q"
 std::string in_layer(int layer, std::string_view name);
 
-// As every processor of transformers does by default.
-Image resized(const Image& image, int width, int height, Filter filter);
-
 std::string repeated(std::string_view text, int count);
 
 // The first half of a head's pairs turn by one axis, and the others by the other.

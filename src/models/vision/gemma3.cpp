@@ -38,7 +38,7 @@ class Gemma3 final : public Siglip {
 
   Tiling cut(const Image& image) const override {
     return {fmt::format("\n\n<start_of_image>{}<end_of_image>\n\n", repeated(traits_.row_token, traits_.most_tokens)),
-            {resized(image, tile_size_, tile_size_, filter_)}};
+            {resize(image, tile_size_, tile_size_, filter_)}};
   }
 
   void encode(PlanBuilder& plan) const override {

@@ -29,7 +29,7 @@ class Gemma4Processor : public Tower {
       rows = std::clamp(image.height / image.width, 1, budget);
     }
     Tiling tiling{fmt::format("<|image>{}<image|>", repeated(traits_.row_token, rows * columns))};
-    tiling.tiles.push_back(resized(image, columns * unit, rows * unit, filter_));
+    tiling.tiles.push_back(resize(image, columns * unit, rows * unit, filter_));
     return tiling;
   }
 

@@ -101,7 +101,7 @@ class Qwen final : public Tower {
     }
     Tiling tiling{
         fmt::format("<|vision_start|>{}<|vision_end|>", repeated(traits_.row_token, static_cast<int>(columns * rows)))};
-    tiling.tiles.push_back(resized(image, static_cast<int>(columns) * unit, static_cast<int>(rows) * unit, filter_));
+    tiling.tiles.push_back(resize(image, static_cast<int>(columns) * unit, static_cast<int>(rows) * unit, filter_));
     return tiling;
   }
 

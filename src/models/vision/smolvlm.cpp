@@ -68,7 +68,7 @@ class SmolVlm final : public Siglip {
       }
       tiling.text += "\n";
     }
-    tiling.tiles.push_back(resized(scaled, tile_size_, tile_size_, filter_));
+    tiling.tiles.push_back(resize(scaled, tile_size_, tile_size_, filter_));
     tiling.text += fmt::format("{}<global-img>{}{}", kAround, rows, kAround);
     return tiling;
   }
@@ -82,8 +82,8 @@ class SmolVlm final : public Siglip {
 
  private:
   Image with_sides(const Image& image, Sides sides) const {
-    if (image.width >= image.height) return resized(image, sides.longer, sides.shorter, filter_);
-    return resized(image, sides.shorter, sides.longer, filter_);
+    if (image.width >= image.height) return resize(image, sides.longer, sides.shorter, filter_);
+    return resize(image, sides.shorter, sides.longer, filter_);
   }
 
   Filter filter_;
