@@ -1,6 +1,7 @@
 """A model that is split over several cards, with one device named twice; and `sluice check`."""
 
 import json
+import os
 import re
 
 import numpy as np
@@ -80,6 +81,27 @@ def test_the_split_is_printed_and_follows_the_flags(sluice, device, twice, tiny)
         (("--device", f"{device},cuda:99"), "cuda"),
     ]:
         assert cause in sluice.fails("inspect", "-m", tiny, *twice, *flags)
+
+
+def test_a_model_takes_more_cards_only_as_it_needs_them(sluice, tiny, tmp_path, monkeypatch):
+    loader = sluice.binary.parents[1] / "losing_loader"
+    if not loader.is_dir() or "vulkan:0" not in sluice("devices").stdout:
+        pytest.skip("there is no Vulkan device, or the build lacks Vulkan or its tests")
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(loader), prepend=os.pathsep)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("SLUICE_TEST_CARDS", "3")
+    command = ("inspect", "-m", tiny, "--json", "--device", "vulkan", "--disable", "fp16", "-c", 1 << 20, "-ub", 16)
+
+    def planned(*flags):
+        return json.loads(sluice(*command, *flags).stdout)
+
+    whole = planned()
+    assert whole["device"] == "vulkan:0"
+    tight = ("--vram", whole["memory"]["total"] * 3 // 4 >> 20)
+    assert planned(*tight)["device"] == "vulkan:0,vulkan:1"
+    assert planned(*tight, "-mg", 2)["device"] == "vulkan:2,vulkan:0"
+    assert planned("-ts", "0,1,1")["device"] == "vulkan:1,vulkan:2"
+    assert "does not fit" in sluice(*command, *tight, "-sm", "none", status=1).stderr
 
 
 def test_check_finds_no_fault(sluice, device):
