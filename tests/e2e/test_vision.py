@@ -42,6 +42,7 @@ def test_two_images_match_transformers(sluice, device, seer_of, tmp_path, name):
     assert relative_error(whole, expected) < limit_on(device)
     for rows in (1, 37, 64):
         assert np.array_equal(sluice.logits(seer.folder, tokens, *files, "-ub", rows), whole), f"at -ub {rows}"
+    assert np.array_equal(sluice.logits(seer.folder, tokens, *files, "--device", f"{device},{device}"), whole)
     if device.startswith("cuda"):
         assert np.array_equal(sluice.logits(seer.folder, tokens, *files, "--no-mmproj-offload"), whole)
     generated = sluice.logits(seer.folder, tokens, *files, "--decode-from", len(tokens) - 12)
