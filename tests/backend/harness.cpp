@@ -28,7 +28,7 @@ bool has_full_rate(const DeviceListing& device) {
 std::vector<Variant> variants() {
   using Switches = std::vector<std::string>;
   const Switches cpu_switches = {"int-dot"};
-  const Switches gpu_switches = {"hopper", "fusion", "flash-decode", "pdl", "graphs"};
+  const Switches gpu_switches = {"hopper", "wgmma", "fusion", "flash-decode", "pdl", "graphs"};
   const Switches vulkan_switches = {"coopmat", "fp16", "specialization", "fusion", "flash-decode", "graphs"};
   std::vector<Variant> all;
   for (const DeviceListing& device : list_devices()) {
@@ -49,7 +49,7 @@ std::vector<Variant> variants() {
       variant.label += "_no_" + name;
       std::ranges::replace(variant.label, '-', '_');
       disable_features(variant.options, name);
-      variant.rounding.narrow_prompts |= name == "hopper" && is(device, "sm_90");
+      variant.rounding.narrow_prompts |= (name == "hopper" || name == "wgmma") && is(device, "sm_90");
     }
     if (device.name.starts_with("cuda")) {
       Variant& variant = all.emplace_back(plain);
@@ -110,8 +110,9 @@ Driver::Driver(Backend& backend, reference::Rounding rounding, const Plan& plan,
   std::mt19937 engine;
   for (size_t pool = 0; pool < plan.pools.size(); ++pool) {
     if (plan.pools[pool].rule == Retention::Rule::State) {
+      const int apart = plan.pools[pool].writing == Retention::Writing::InPlace ? 0 : limits.sequences;
       for (int sequence = 0; sequence < limits.sequences; ++sequence)
-        pages_[sequence].push_back({sequence, limits.sequences + sequence});
+        pages_[sequence].push_back({sequence, apart + sequence});
       limits.pages.push_back(2 * limits.sequences);
       continue;
     }

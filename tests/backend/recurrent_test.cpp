@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <array>
+
 #include "backend/small_plans.h"
 
 namespace sluice::test {
@@ -34,12 +36,14 @@ TEST_P(Ops, GoesOnFromAStateSavedOnTheHost) {
       show(builder, builder.gated_delta(qkv, input(builder, random, 4, 2), {1, 2, 32, 64}, {-0.01F, -0.1F}));
   Driver driver = drive(plan, two_texts(random));
   driver.prompt(0, 64);
-  const PagePart whole{.bytes = driver.program().page_bytes(0)};
-  const std::unique_ptr<HostBlock> saved = driver.program().make_host_block(whole.bytes);
-  saved->save(driver.pages(0, 0).front(), whole);
+  const int64_t first_bytes = driver.program().page_bytes(0);
+  const std::array<PagePart, 2> states{
+      {{.pool = 0, .bytes = first_bytes}, {.pool = 1, .bytes = driver.program().page_bytes(1), .offset = first_bytes}}};
+  const std::unique_ptr<HostBlock> saved = driver.program().make_host_block(first_bytes + states[1].bytes);
+  for (const PagePart& state : states) saved->save(driver.pages(0, state.pool).front(), state);
   const std::vector<Logits> expected = driver.prompt(0, 70, Keep::All);
-  driver.prompt(0, 73);  // overwrites the page that was saved
-  saved->load(driver.pages(0, 0).front(), whole);
+  driver.prompt(0, 73);  // overwrites the pages that were saved
+  for (const PagePart& state : states) saved->load(driver.pages(0, state.pool).front(), state);
   driver.seek(0, 64);
   EXPECT_TRUE(same_bits(driver.prompt(0, 70, Keep::All), expected));
 }
