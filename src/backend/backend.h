@@ -14,6 +14,9 @@
 
 namespace sluice {
 
+// Takes the time of each op that a step has run, from one op on.
+using OnTimeline = std::function<void(Role role, int first_op, std::span<const double> seconds)>;
+
 // The largest step and cache that a program must serve.
 struct Limits {
   int sequences = 1;
@@ -26,6 +29,7 @@ struct Limits {
   int draft_rows = 0;      // drafted tokens in a step, if the plan has a state
   int port_rows = 0;       // in each port that stays on the device
   std::vector<int> split;  // the layers that each of several cards takes; empty: the first takes all
+  OnTimeline on_timeline;  // unless it is empty, the program times its ops, which slows them
 };
 
 // Bytes of the device's own memory.

@@ -105,6 +105,7 @@ void declare(OptionTable& table, BenchArguments& bench) {
   const auto sizes = [&](const OptionValue& value) { bench.image_sizes = split_list(value.text, ','); };
   table.add("--image-size", "LIST", sizes, "Time images of these sizes instead, such as 1920x1080");
   table.add("-r,--repetitions", "N", bench.repetitions, "Timed runs of each test (default 5)");
+  table.add("--timeline", "", bench.timeline, "Also print what each kind of op takes of a step, which slows it");
   table.add("--spec-synth-len", "L", bench.synthetic_length, "Draft, and accept so many that a round gives L tokens")
       .variable("LLAMA_ARG_SPEC_SYNTH_LEN");
   const auto output = [&](const OptionValue& value) {

@@ -65,6 +65,7 @@ struct BenchArguments {
   std::vector<std::string> image_sizes;
   int repetitions = 5;
   std::optional<double> synthetic_length;
+  bool timeline = false;
   std::string output = "md";
 };
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <numeric>
 #include <random>
 
@@ -8,6 +9,7 @@
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/loading.h"
+#include "cli/timeline.h"
 #include "cli/work.h"
 
 namespace sluice::cli {
@@ -26,6 +28,7 @@ struct Test {
 
   // Generation starts from a prompt of at least one token, whose last step draws one more.
   int past() const { return prompt > 0 ? depth : std::max(depth, 1); }
+  Role role() const { return prompt > 0 ? Role::Prompt : Role::Generated; }
   int sequence_tokens() const { return past() + prompt + generate + 1; }
 
   std::string name() const {
@@ -114,10 +117,11 @@ Work work_of(const Test& test, const Plan& plan, int prompt_rows) {
 // Runs one test again and again. Its tokens depend on nothing but the test, the model and the sampling.
 class Runner {
  public:
-  Runner(Engine& engine, Request request)
-      : engine_(engine), request_(std::move(request)), random_(request_.sampler.seed) {}
+  Runner(Engine& engine, Timeline& timeline, Request request)
+      : engine_(engine), timeline_(timeline), request_(std::move(request)), random_(request_.sampler.seed) {}
 
   double seconds(const Test& test) {
+    timeline_.watch(test.role());
     if (test.is_of_texts) return time_texts(test);
     return test.prompt > 0 ? time_prompt(test) : time_generation(test);
   }
@@ -153,9 +157,11 @@ class Runner {
   double time_prompt(const Test& test) {
     Request request = random_request(test.depth + test.prompt, 1);
     if (test.depth > 0) {  // the timed request finds the depth in the cache
+      timeline_.watch(std::nullopt);
       finish(
           engine_.submit({.prompt = {request.prompt.begin(), request.prompt.begin() + test.depth}, .max_tokens = 0}));
       request.reuse_cache = true;
+      timeline_.watch(test.role());
     }
     const Clock::time_point begun = Clock::now();
     const Usage usage = finish(engine_.submit(std::move(request)));
@@ -177,6 +183,7 @@ class Runner {
   }
 
   Engine& engine_;
+  Timeline& timeline_;
   Request request_;
   std::mt19937_64 random_;
   uint64_t digest_ = 0xcbf29ce484222325;
@@ -192,12 +199,16 @@ struct Result {
   uint64_t digest = 0;
   int64_t drafted = 0;
   int64_t accepted = 0;
+  std::vector<TimelineRow> timeline;
 };
 
-Result measure(const Test& test, int repetitions, const Plan& plan, Engine& engine, const Request& request) {
-  Runner runner(engine, request);
+Result measure(const Test& test, int repetitions, const Model& model, Engine& engine, Timeline& timeline,
+               const Request& request) {
+  Runner runner(engine, timeline, request);
   runner.seconds({test.prompt, std::min(test.generate, kWarmUpTokens), std::min(test.depth, kWarmUpTokens),
                   test.parallel, test.is_of_texts});
+
+  timeline.take(model, test.role());
 
   Result result{.test = test};
   const EngineMetrics before = engine.metrics();
@@ -212,10 +223,11 @@ Result measure(const Test& test, int repetitions, const Plan& plan, Engine& engi
   result.accepted = engine.metrics().accepted_tokens - before.accepted_tokens;
 
   // An accepted draft shares its step's weights, so these are the rates that undrafted tokens would need.
-  const Work work = work_of(test, plan, engine.limits().prompt_rows);
+  const Work work = work_of(test, model.plan(), engine.limits().prompt_rows);
   result.gb_per_s = work.bytes * result.mean / tokens / 1e9;
   result.tflops = work.flops * result.mean / tokens / 1e12;
   result.digest = runner.digest();
+  result.timeline = timeline.take(model, test.role());
   return result;
 }
 
@@ -224,13 +236,13 @@ void print_jsonl(const Result& result, const Model& model, double bandwidth) {
   print(R"({{"model": {}, "device": {}, "test": "{}", "n_prompt": {}, "n_gen": {}, "n_depth": {}, "n_parallel": {}, )"
         R"("n_ubatch": {}, "avg_ts": {:.6g}, "stddev_ts": {:.6g}, "samples_ts": [{}], "gb_per_s": {:.6g}, )"
         R"("tflops": {:.6g}, "bandwidth_gb_per_s": {:.6g}, "bandwidth_share": {:.4g}, "token_digest": "{:016x}", )"
-        R"("drafted": {}, "accepted": {}}})"
+        R"("drafted": {}, "accepted": {}{}}})"
         "\n",
         json_string(model.info().name), json_string(model.backend().device().name), test.name(), test.prompt,
         test.generate, test.depth, test.parallel, model.memory().model.limits.prompt_rows, result.mean,
         result.deviation, join(result.speeds, [](double speed) { return fmt::format("{:.6g}", speed); }),
         result.gb_per_s, result.tflops, bandwidth, result.gb_per_s / bandwidth, result.digest, result.drafted,
-        result.accepted);
+        result.accepted, result.timeline.empty() ? "" : R"(, "timeline": )" + timeline_json(result.timeline));
 }
 
 void print_heading() {
@@ -252,6 +264,8 @@ void execute(const BenchArguments& arguments) {
   std::vector<Test> tests = list_tests(arguments);
   ModelOptions options = model_options(arguments.model);
   options.with_tokenizer = false;
+  Timeline timeline;
+  if (arguments.timeline) options.on_timeline = std::bind_front(&Timeline::add, &timeline);
   options.vision.enabled = false;
   options.engine = {.prompts_first = true, .draft = drafting_for(arguments, options.engine.draft)};
   options.path = locate(arguments.model.source);
@@ -274,9 +288,13 @@ void execute(const BenchArguments& arguments) {
 
   const bool jsonl = arguments.output == "jsonl";
   if (!jsonl) print_heading();
+  std::vector<Result> results;
   for (const Test& test : tests) {
-    (jsonl ? print_jsonl : print_row)(measure(test, arguments.repetitions, model->plan(), *engine, request), *model,
-                                      bandwidth);
+    results.push_back(measure(test, arguments.repetitions, *model, *engine, timeline, request));
+    (jsonl ? print_jsonl : print_row)(results.back(), *model, bandwidth);
+  }
+  for (const Result& result : results) {
+    if (arguments.timeline && !jsonl) print_timeline(result.test.name(), result.timeline);
   }
 }
 

@@ -80,6 +80,7 @@ Model::Model(ModelOptions options, std::unique_ptr<Backend> backend)
   while (is_cramped(memory_) && take_another_card()) memory_ = memory_for(plan_);
   if (draft_files_->source() == DraftOptions::Source::Head) add_head();
   options_.engine.draft.source = draft_files_->source();
+  memory_.model.limits.on_timeline = options_.on_timeline;
   if (options_.vision.enabled) add_tower();
 }
 

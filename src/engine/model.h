@@ -30,6 +30,7 @@ struct ModelOptions {
   EngineOptions engine;
   EmbeddingOptions embedding;
   VisionOptions vision;
+  OnTimeline on_timeline;
   bool with_tokenizer = true;  // false for work on token ids alone
 };
 

@@ -1,6 +1,7 @@
 #include "backend/cpu/program.h"
 
 #include <algorithm>
+#include <chrono>
 #include <cstring>
 
 #include "backend/common/host_half.h"
@@ -9,6 +10,8 @@
 
 namespace sluice::cpu {
 namespace {
+
+using Clock = std::chrono::steady_clock;
 
 constexpr int kLineFloats = 64 / sizeof(float);
 
@@ -164,7 +167,13 @@ class CpuProgram final : public HostHalf {
         [&](const Sample& op) { workspace_.sampler.run(context, op, last_drawn_, place.draws); },
     };
     workspace_.rotations.prepare(context);
-    for (const Op& op : plan()[step.ops]) std::visit(execute, op);
+    std::vector<double> seconds;
+    for (const Op& op : plan()[step.ops]) {
+      const auto begun = limits().on_timeline ? Clock::now() : Clock::time_point();
+      std::visit(execute, op);
+      if (limits().on_timeline) seconds.push_back(std::chrono::duration<double>(Clock::now() - begun).count());
+    }
+    if (limits().on_timeline) limits().on_timeline(step.step->role, step.ops.begin, seconds);
   }
 
   Delivery wait(int place) override {

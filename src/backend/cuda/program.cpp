@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
 #include <tuple>
 
 #include "backend/common/assessing.h"
@@ -9,6 +10,7 @@
 #include "backend/cuda/expert_worker.h"
 #include "backend/cuda/layout.h"
 #include "backend/cuda/page_saver.h"
+#include "backend/cuda/stopwatch.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/machine.h"
@@ -33,6 +35,7 @@ class CudaProgram final : public HostHalf {
         saver_(layout_.cache, plan.pools, stream_.get()) {
     check(cudaMemsetAsync(memory_.get() + use.weights, 0, use.cache + use.workspace, stream_.get()), "clearing memory");
     for (Event& event : finished_) event = make_event();
+    if (limits.on_timeline) stopwatch_.emplace(plan, limits.on_timeline);
     if (options.enabled(Feature::Graphs) && (plan.generates() || plan.relays())) record_graphs();
     check(cudaStreamSynchronize(stream_.get()), "loading the model");
   }
@@ -109,13 +112,15 @@ class CudaProgram final : public HostHalf {
       layout_.traffic.before_step(stream_.get());
       if (cpu_) cpu_->expect_step();
     }
+    const OpRange ops = shape.role == Role::Prompt ? step.ops : plan().find(step.step->pass)->ops;
     if (shape.role == Role::Prompt) {
-      launch_ops(step.ops, shape);
+      launch_ops(ops, shape);
     } else if (const auto graph = graphs_.find({step.step->pass, shape.rows, shape.gap}); graph != graphs_.end()) {
       check(cudaGraphLaunch(graph->second.get(), stream_.get()), "launching a step");
     } else {
-      launch_ops(plan().find(step.step->pass)->ops, shape);
+      launch_ops(ops, shape);
     }
+    if (stopwatch_) stopwatch_->fetch(stream_.get(), step.place, shape.role, ops);
     check(cudaEventRecord(finished_[step.place].get(), stream_.get()), "launching a step");
   }
 
@@ -124,6 +129,7 @@ class CudaProgram final : public HostHalf {
     check(cudaEventSynchronize(finished_[place].get()), "running a step");
     layout_.ngrams.finish_step();
     if (cpu_) cpu_->check_answers();
+    if (stopwatch_) stopwatch_->report(place);
     return layout_.mailbox.delivery(place);
   }
 
@@ -147,11 +153,13 @@ class CudaProgram final : public HostHalf {
       batch.streamer = &layout_.offloaded;
       batch.streamer->begin_streaming(encodes ? edge : 0, encodes ? layout_.offloaded.turns() : edge);
     }
+    if (stopwatch_) stopwatch_->start(queue, ops);
     for (int op = ops.begin; op < ops.end; ++op) {
       // The first stage is fenced, so that every later kernel may read the step's description before it waits.
       batch.queue = op == ops.begin ? queue.fenced() : queue;
       if (encodes) batch.shape.rows = shape.rows / plan().patches_of(op);
       layout_.stages[op].launch(batch);
+      if (stopwatch_) stopwatch_->lap(queue, op);
     }
   }
 
@@ -189,6 +197,7 @@ class CudaProgram final : public HostHalf {
   std::unique_ptr<CpuExperts> cpu_;
   Layout layout_;
   PageSaver saver_;
+  std::optional<Stopwatch> stopwatch_;
   std::map<std::tuple<Pass::Kind, int, VocabularyGap>, Graph> graphs_;  // by bucket
   std::array<Event, kMaxStepsInFlight> finished_;
 };

@@ -26,6 +26,17 @@ Offload offload_of(const PlanPart& cut, const Offload& whole) {
   return own;
 }
 
+// Numbers a part's ops as the whole plan does, and leaves out those that relay.
+OnTimeline timeline_of(const PlanPart& cut, const OnTimeline& whole) {
+  if (!whole) return {};
+  const OpRange own{cut.own_index(cut.source.begin), cut.own_index(cut.source.end)};
+  return [=, shift = cut.source.begin - own.begin](Role role, int first_op, std::span<const double> seconds) {
+    const int begin = std::max(first_op, own.begin);
+    const int end = std::min(first_op + static_cast<int>(seconds.size()), own.end);
+    if (begin < end) whole(role, begin + shift, seconds.subspan(begin - first_op, end - begin));
+  };
+}
+
 // Each card counts the experts of its own layers, and `on_usage` wants those of all.
 void join_usage(const Plan& plan, const Offload& whole, std::vector<Part>& parts) {
   if (!whole.on_usage) return;
@@ -127,6 +138,7 @@ class SplitBackend final : public Backend {
                 .limits = limits};
       part.limits.split.clear();
       part.limits.offload = offload_of(part.cut, limits.offload);
+      part.limits.on_timeline = timeline_of(part.cut, limits.on_timeline);
       parts.push_back(std::move(part));
     }
     return parts;

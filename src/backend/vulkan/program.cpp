@@ -5,6 +5,7 @@
 #include "backend/common/assessing.h"
 #include "backend/common/host_half.h"
 #include "backend/vulkan/layout.h"
+#include "backend/vulkan/stopwatch.h"
 #include "base/error.h"
 
 namespace sluice::vulkan {
@@ -20,6 +21,7 @@ class VulkanProgram final : public HostHalf {
     Uploader uploader(gpu.device, tuning.host_threads, counted.weight_bytes());
     layout_.emplace(tuning_, plan, limits, arenas_, &gpu.pipelines, &uploader);
     uploader.finish();
+    if (limits.on_timeline) stopwatch_.emplace(gpu.device, plan, limits.on_timeline);
     gpu.pipelines.build(tuning.host_threads);
     if (!tuning.replays || !plan.generates()) return;
     for (int place = 0; place < kMaxStepsInFlight; ++place) recording(plan.text().ops, {1, 1, 1}, place);
@@ -86,6 +88,9 @@ class VulkanProgram final : public HostHalf {
       });
     }
     finished_[step.place] = stream_.last();
+    if (stopwatch_)
+      stopwatch_->expect(step.place, step.step->role,
+                         step.rows.empty() ? OpRange{step.ops.begin, step.ops.begin} : step.ops);
   }
 
   // Fetching the step's description twice changes nothing.
@@ -103,6 +108,7 @@ class VulkanProgram final : public HostHalf {
 
   Delivery wait(int place) override {
     stream_.wait(finished_[place]);
+    if (stopwatch_) stopwatch_->report(place);
     return layout_->mailbox.delivery(place);
   }
 
@@ -124,10 +130,12 @@ class VulkanProgram final : public HostHalf {
                 role,
                 runs,
                 spans};
+    if (stopwatch_) stopwatch_->start(recorder.commands(), place, ops);
     for (int op = ops.begin; op < ops.end && shape.tokens > 0; ++op) {
       if (shape.pass == Pass::Kind::Image) batch.shape.tokens = shape.tokens / plan().patches_of(op);
       recorder.use_buffers(layout_->buffer_sizes[op]);
       layout_->stages[op].record(batch);
+      if (stopwatch_) stopwatch_->lap(recorder.commands(), place, op);
     }
     recorder.finish();
   }
@@ -150,6 +158,7 @@ class VulkanProgram final : public HostHalf {
   Tuning tuning_;
   Arenas arenas_;
   std::optional<Layout> layout_;
+  std::optional<Stopwatch> stopwatch_;
   Stream stream_;  // after the memory, since it ends by waiting for what still uses that
   std::array<std::map<StepShape, std::vector<VkCommandBuffer>>, kMaxStepsInFlight> recordings_;
   std::array<Stream::Ticket, kMaxStepsInFlight> finished_{};

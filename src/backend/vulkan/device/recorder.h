@@ -45,6 +45,8 @@ class Recorder {
     static_assert(sizeof arguments <= kMaxArgumentBytes);
     dispatch(*pipeline, std::as_bytes(std::span(&arguments, 1)), grid, access, work);
   }
+  // The one that is being recorded.
+  VkCommandBuffer commands() const { return commands_; }
   void wait_for_all();
   void finish();
 
