@@ -90,17 +90,20 @@ EngineMetrics Engine::metrics() const {
 }
 
 void Engine::run() {
+  const auto deliver_checked = [&] {
+    options_.check_files();
+    deliver();
+  };
   try {
     while (take_requests()) {
       scheduler_->launch();
-      deliver();  // only now, when the device has its next step
+      deliver_checked();  // only now, when the device has its next step
       scheduler_->collect();
-      options_.check_files();
-      if (!options_.launch_ahead || scheduler_->idle()) deliver();
+      if (!options_.launch_ahead || scheduler_->idle()) deliver_checked();
     }
     scheduler_->end_all(FinishReason::Cancelled);
     while (!scheduler_->idle()) scheduler_->collect();
-    deliver();
+    deliver_checked();
   } catch (const std::exception& error) {
     fail_all(error.what());
   }

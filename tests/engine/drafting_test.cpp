@@ -95,6 +95,27 @@ TEST(Drafting, AHeadGainsAsMuchUnderAGuideAtAnyTemperature) {
   EXPECT_LT(model_steps(std::make_shared<FickleGuide>()), free * 1.1);
 }
 
+class OddGuide final : public TokenGuide {
+ public:
+  bool constrains() const override { return true; }
+  bool allows(Token token) const override { return token % 2 == 1; }
+  std::unique_ptr<TokenGuide> clone() const override { return std::make_unique<OddGuide>(); }
+  bool fill_mask(std::span<uint32_t> mask) override {
+    std::ranges::fill(mask, 0xaaaaaaaa);
+    return true;
+  }
+  void accept(Token /*token*/) override {}
+};
+
+TEST(Drafting, EveryGuessIsDrawnUnderItsMask) {
+  Rig rig({.options = {.draft = {Source::Model, 4, 4}}, .draft_pools = {{}}});
+  const Update update = rig.run({.prompt = prompt_of(20),
+                                 .max_tokens = 101,
+                                 .sampler = {.temperature = 100},
+                                 .guide = std::make_shared<OddGuide>()});
+  EXPECT_GE(update.usage.accepted_tokens, 70) << "of 80, and without masks half of the later guesses would be even";
+}
+
 TEST(Drafting, AGuideThatDoesNotConstrainLetsStepsGoAhead) {
   Rig rig({.script = cycle});
   EXPECT_EQ(rig.run({.prompt = {0}, .max_tokens = 200, .guide = std::make_shared<FickleGuide>()}).error, "");

@@ -1,5 +1,7 @@
 #include "engine/drafting/stepwise_drafter.h"
 
+#include <algorithm>
+
 #include "base/arithmetic.h"
 
 namespace sluice {
@@ -8,9 +10,12 @@ void StepwiseDrafter::draw_drafts(Program& program, Pass::Kind pass, std::span<c
   step_.pass = pass;
   step_.gap = gap;
   std::vector<Order> open(orders.begin(), orders.end());  // one that stops early gets fewer tokens
-  std::vector<Order*> in_flight = submit(program, open, 0);
+  std::vector<Order*> in_flight = submit(program, open, 0, false);
   for (int depth = 0; !in_flight.empty(); ++depth) {
-    std::vector<Order*> next = submit(program, open, depth + 1);
+    const bool goes_ahead =
+        std::ranges::none_of(in_flight, [](const Order* order) { return order->sequence->is_masked(); });
+    std::vector<Order*> next;
+    if (goes_ahead) next = submit(program, open, depth + 1, true);
     const std::span<const OutputResult> results = program.collect();
     for (size_t index = 0; index < in_flight.size(); ++index) {
       Order& order = *in_flight[index];
@@ -18,12 +23,13 @@ void StepwiseDrafter::draw_drafts(Program& program, Pass::Kind pass, std::span<c
       const OutputResult& result = results[index];
       if (result.status != OutputResult::Status::Ok || !order.sequence->add_draft(result.token)) order.tokens = depth;
     }
-    in_flight = std::move(next);
+    in_flight = goes_ahead ? std::move(next) : submit(program, open, depth + 1, false);
   }
 }
 
-// Returns the orders that are in the step.
-std::vector<Drafter::Order*> StepwiseDrafter::submit(Program& program, std::span<Order> orders, int depth) {
+// Returns the orders that are in the step. `is_ahead` if their last guesses are still in flight.
+std::vector<Drafter::Order*> StepwiseDrafter::submit(Program& program, std::span<Order> orders, int depth,
+                                                     bool is_ahead) {
   std::vector<Order*> included;
   step_.runs.clear();
   step_.outputs.clear();
@@ -31,10 +37,10 @@ std::vector<Drafter::Order*> StepwiseDrafter::submit(Program& program, std::span
   for (Order& order : orders) {
     if (depth >= order.tokens) continue;
     Sequence& sequence = *order.sequence;
-    if (depth > 0) sequence.tokens.push_back(kLastDrawn);
+    if (is_ahead) sequence.tokens.push_back(kLastDrawn);
     std::optional<Guess> guess = next_guess(sequence, depth);
     if (!guess) {
-      if (depth > 0) sequence.tokens.pop_back();
+      if (is_ahead) sequence.tokens.pop_back();
       order.tokens = depth;
       continue;
     }
@@ -48,7 +54,7 @@ std::vector<Drafter::Order*> StepwiseDrafter::submit(Program& program, std::span
   }
   if (!included.empty()) program.submit(step_);
   for (Order* order : included) {
-    if (depth > 0) order->sequence->tokens.pop_back();
+    if (is_ahead) order->sequence->tokens.pop_back();
     submitted(*order->sequence, depth);
   }
   return included;
