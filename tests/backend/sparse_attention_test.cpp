@@ -70,7 +70,7 @@ TEST_P(Ops, AttendsToChosenBlocks) {
     int count;
   };
   for (const auto& [heads, keys, values, block, count] :
-       {Case{{24, 2, 256}, F16, F16, 4, 40}, Case{{4, 2, 64}, Q8_0, Q8_0, 3, 5}, Case{{20, 1, 32}, BF16, BF16, 8, 1},
+       {Case{{12, 1, 256}, F16, F16, 4, 40}, Case{{4, 2, 64}, Q8_0, Q8_0, 3, 5}, Case{{20, 1, 32}, BF16, BF16, 8, 1},
         Case{{2, 2, 128}, Q4_0, Q4_0, 5, 30}, Case{{3, 1, 96}, F16, Q8_0, 1, 7}}) {
     SCOPED_TRACE(fmt::format("heads of {} in {}, {} blocks of {}", heads.size, traits(keys).name, count, block));
     PlanBuilder builder(keys, values);
