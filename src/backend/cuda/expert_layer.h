@@ -16,10 +16,15 @@ class ExpertLayer {
   KernelChoice names() const;
   void launch(const Batch& batch) const;
 
+  // Whether the step needs no kernel for the Route before it, if launch_two_kernels is given that.
+  bool can_route(const Batch& batch) const;
+  void launch_two_kernels(const Batch& batch, const RouteArgs& routing = {}) const;
+
  private:
   void launch_prefill(const Batch& batch) const;
   void launch_decode(const Batch& batch) const;
   bool is_direct(const Batch& batch) const;
+  bool takes_two_kernels(const Batch& batch) const;
 
   // Returns the product of `matrix` with the tokens' rows, each copied to its line in blocks of `block_rows`.
   ProductArgs group(const Batch& batch, const Assignments& assignments, const Matrix& matrix, int block_rows) const;

@@ -2,6 +2,8 @@
 
 #include <bit>
 
+#include "backend/cuda/expert_layer.h"
+#include "backend/cuda/ops/few_experts.h"
 #include "backend/cuda/ops/recurrent.h"
 #include "plan/properties.h"
 
@@ -136,6 +138,28 @@ class Fuser {
     return true;
   }
 
+  // Route and Experts, with nothing left to launch between them. The Experts' result must take over its residual, since
+  // a buffer of its own may lie where the logits do.
+  void route_in_product(int at) {
+    const auto* routing = parts<RouteArgs>(at);
+    int last = at + 1;
+    while (last < std::ssize(stages_) && is_absorbed_[last]) ++last;
+    const auto* layer = parts<ExpertLayer>(last);
+    if (routing == nullptr || layer == nullptr || !can_rank(*routing)) return;
+    const Route& route = *op<Route>(at);
+    const bool may_join = hands_over(route.out, op<Experts>(last)->routes) && op<Experts>(last)->residual;
+    replace(at, may_join ? fmt::format("route, for up to 8 tokens in the kernels of op {}", last) : "route",
+            [=, fixed = *routing, layer = *layer, logits = lowering_.activations[route.logits]](const Batch& batch) {
+              RouteArgs args = fixed;
+              args.tokens = logits.rows(batch);
+              if (!may_join || !layer.can_route(batch)) route_by_rank(batch.queue, args);
+            });
+    replace(last, stages_[last].kernels.generated, [may_join, routing = *routing, layer = *layer](const Batch& batch) {
+      if (may_join && layer.can_route(batch)) return layer.launch_two_kernels(batch, routing);
+      layer.launch(batch);
+    });
+  }
+
   bool is_taken(int at) const { return taken_[at]; }
 
  private:
@@ -196,6 +220,7 @@ class Fuser {
   void absorb(int at, int by) {
     replace(at, fmt::format("in the {} of op {}", op<Linear>(by) != nullptr ? "product" : "kernel", by),
             [](const Batch&) {});
+    is_absorbed_[at] = true;
   }
 
   Lowering& lowering_;
@@ -203,6 +228,7 @@ class Fuser {
   std::vector<Stage>& stages_;
   std::vector<int> readers_;  // of each value
   std::vector<bool> taken_ = std::vector<bool>(stages_.size());
+  std::vector<bool> is_absorbed_ = taken_;
 };
 
 }  // namespace
@@ -214,6 +240,7 @@ void fuse_generated_steps(Lowering& lowering, std::vector<Stage>& stages) {
       continue;
     fuser.gate_in_prologue(at);
   }
+  for (int at = 0; at < std::ssize(stages); ++at) fuser.route_in_product(at);
 }
 
 }  // namespace sluice::cuda

@@ -118,6 +118,7 @@ void ExpertLayer::launch_decode(const Batch& batch) const {
   const Assignments assignments{routes_.floats(), tokens, used_, direct ? nullptr : lines_};
   const bool generated = batch.shape.role == Role::Generated;
   if (generated && counts_ != nullptr) count_assignments(batch.queue, {assignments, batch.of(out_.extent), counts_});
+  if (takes_two_kernels(batch)) return launch_two_kernels(batch);
   std::optional<HostExpertArgs> cpu = generated ? cpu_ : std::nullopt;
   if (cpu) {
     cpu->assignments = assignments;
@@ -234,16 +235,18 @@ Stage lower(Lowering& lowering, const Route& op) {
                         .renormalize = op.renormalize,
                         .scale = op.scale,
                         .expert_scales = lowering.weights.floats(op.expert_scales)};
-  return {{"route", "route"}, [=](const Batch& batch) {
+  return {{"route", "route"},
+          [=](const Batch& batch) {
             RouteArgs args = fixed;
             args.tokens = logits.rows(batch);
             route(batch.queue, args);
-          }};
+          },
+          fixed};
 }
 
 Stage lower(Lowering& lowering, const Experts& op) {
   const ExpertLayer layer(lowering, op);
-  return {layer.names(), [=](const Batch& batch) { layer.launch(batch); }};
+  return {layer.names(), [=](const Batch& batch) { layer.launch(batch); }, layer};
 }
 
 }  // namespace sluice::cuda

@@ -160,20 +160,16 @@ SLUICE_DEVICE void attend(const DecodeArgs& args, const Job& job, float* warp_pa
   int chunk = job.begin + turn * kChunkKeys;
   PageRows keys = page(attention.cache.keys, chunk);
   PageRows values = page(attention.cache.values, chunk);
-  PageRows next_keys = page(attention.cache.keys, chunk + kStride);
-  PageRows next_values = page(attention.cache.values, chunk + kStride);
   WarpAttention<Types, kWidth> share(args, job);
   wait_for_previous_kernel();
 
   share.load_queries();
   for (; chunk < job.end; chunk += kStride) {
-    const PageRows later_keys = page(attention.cache.keys, chunk + 2 * kStride);
-    const PageRows later_values = page(attention.cache.values, chunk + 2 * kStride);
+    const PageRows next_keys = page(attention.cache.keys, chunk + kStride);
+    const PageRows next_values = page(attention.cache.values, chunk + kStride);
     share.add_chunk(chunk, keys, values, [&] { prefetch(next_keys, next_values, chunk + kStride); });
     keys = next_keys;
     values = next_values;
-    next_keys = later_keys;
-    next_values = later_values;
   }
   share.write(warp_partials + turn * job.queries * partial_floats(attention.value_size));
 }
@@ -242,11 +238,12 @@ void decode_attention(const Queue& queue, const AttentionArgs& attention, const 
                       const float* gates) {
   const Heads& heads = attention.heads;
   const bool stages = heads.size > kWidestHead || splits_head(attention);
-  for (int first = 0; first < attention.sequences.count; first += kMaxJobSequences) {
+  const int most = std::clamp(kMostJobs / (team_count(heads) * max_segments(heads)), 1, kMaxJobSequences);
+  for (int first = 0; first < attention.sequences.count; first += most) {
     const DecodeArgs args{.attention = attention,
                           .workspace = workspace,
                           .first_sequence = first,
-                          .sequences = std::min(attention.sequences.count - first, kMaxJobSequences),
+                          .sequences = std::min(attention.sequences.count - first, most),
                           .teams = stages ? team_count(heads, kStagedTeamHeads) : team_count(heads),
                           .max_segments = max_segments(heads),
                           .group = {heads.queries / heads.kv},

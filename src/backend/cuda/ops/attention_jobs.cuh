@@ -11,6 +11,7 @@
 namespace sluice::cuda {
 
 constexpr int kMaxJobSequences = 64;  // of one launch
+constexpr int kMostJobs = 32768;      // the same
 constexpr int kMostSegments = 64;
 constexpr int kSegmentKeys = 128;  // until there would be too many segments
 
@@ -98,7 +99,7 @@ struct Segments {
 
 // Numbers the jobs of all sequences, so that blocks share them evenly however ragged the batch is. A lane has one
 // sequence in each half. Those that are consecutive tokens, with the same segments, are one run, whose first has the
-// jobs.
+// jobs. Last segments are the short ones, so their jobs come after all the others, and fill the gaps.
 template <class Shape>
 class JobList {
  public:
@@ -119,27 +120,31 @@ class JobList {
                            as_before(segments.length) & as_before(count) & (lane > 0);
       totals_[half] = span.total();
       tokens_[half] = __ffs(~(__ballot_sync(kAllLanes, follows) >> lane >> 1));
-      int end = follows ? 0 : count * args.attention.heads.kv * teams_of(args, tokens_[half]);
+      const unsigned teams = follows || count == 0 ? 0 : args.attention.heads.kv * teams_of(args, tokens_[half]);
+      unsigned end = teams * (count - 1) | teams << kLastShift;
 #pragma unroll
       for (int distance = 1; distance < 32; distance *= 2) {
-        const int before = __shfl_up_sync(kAllLanes, end, distance);
+        const unsigned before = __shfl_up_sync(kAllLanes, end, distance);
         if (lane >= distance) end += before;
       }
-      ends_[half] = end + size_;
-      size_ = __shfl_sync(kAllLanes, ends_[half], 31);
+      ends_[half] = end + sizes_;
+      sizes_ = __shfl_sync(kAllLanes, ends_[half], 31);
     }
   }
 
-  SLUICE_DEVICE int size() const { return size_; }
+  SLUICE_DEVICE int size() const { return (sizes_ & kWholeMask) + (sizes_ >> kLastShift); }
 
   SLUICE_DEVICE Job at(const DecodeArgs& args, int index) const {
-    const int found =
-        __popc(__ballot_sync(kAllLanes, ends_[0] <= index)) + __popc(__ballot_sync(kAllLanes, ends_[1] <= index));
-    const auto of_run = [&](const int(&values)[2]) {
+    const bool is_last = index >= (sizes_ & kWholeMask);
+    if (is_last) index -= sizes_ & kWholeMask;
+    const auto own_end = [&](unsigned both) -> int { return is_last ? both >> kLastShift : both & kWholeMask; };
+    const int found = __popc(__ballot_sync(kAllLanes, own_end(ends_[0]) <= index)) +
+                      __popc(__ballot_sync(kAllLanes, own_end(ends_[1]) <= index));
+    const auto of_run = [&](const auto& values) {
       return __shfl_sync(kAllLanes, found < 32 ? values[0] : values[1], found % 32);
     };
     const int tokens = of_run(tokens_);
-    const unsigned from_last = of_run(ends_) - 1 - index;
+    const unsigned from_last = own_end(of_run(ends_)) - 1 - index;
     const unsigned teams_per_kv_head = teams_of(args, tokens);
     const unsigned teams = teams_per_kv_head * args.attention.heads.kv;
 
@@ -150,7 +155,7 @@ class JobList {
     job.queries = min(Shape::kTeamHeads, tokens * args.group.value - job.first_query);
     const Segments<Shape> segments(args, job.total);
     job.segments = segments.count();
-    job.segment = job.segments - 1 - from_last / teams;
+    job.segment = job.segments - (is_last ? 1 : 2 + from_last / teams);
     job.first_key = segments.first_key;
     job.begin = segments.origin + job.segment * segments.length;
     job.end = min(job.begin + segments.length, job.total + tokens - 1);
@@ -158,14 +163,18 @@ class JobList {
   }
 
  private:
+  // A count has the jobs of last segments above the others.
+  static constexpr int kLastShift = 16;
+  static constexpr unsigned kWholeMask = (1U << kLastShift) - 1;
+
   SLUICE_DEVICE static unsigned teams_of(const DecodeArgs& args, unsigned tokens) {
     return (tokens * args.group.value + Shape::kTeamHeads - 1) / Shape::kTeamHeads;
   }
 
   int totals_[2] = {};
   int tokens_[2] = {};
-  int ends_[2] = {INT32_MAX, INT32_MAX};
-  int size_ = 0;
+  unsigned ends_[2] = {UINT32_MAX, UINT32_MAX};
+  unsigned sizes_ = 0;
 };
 
 // Four columns of a partial result.

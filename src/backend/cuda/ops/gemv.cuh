@@ -12,6 +12,7 @@
 #include "backend/cuda/ops/epilogue.cuh"
 #include "backend/cuda/ops/gemv_plan.h"
 #include "backend/cuda/ops/held_row.cuh"
+#include "backend/cuda/ops/route.cuh"
 #include "backend/cuda/weights/slab.cuh"
 #include "base/arithmetic.h"
 
@@ -60,7 +61,7 @@ class Share {
     }
 #pragma unroll 1
     for (; left > 0; ++token_block, tile = 0) {
-      const TokenBlock tokens(product, token_block);
+      const TokenBlock tokens(product, token_block, args_.routing.logits != nullptr);
       const int end = min(tile + left, tile_count);
       left -= end - tile;
       if (!tokens.empty()) over_tiles(tokens, token_block, tile, end, visit);
@@ -106,6 +107,24 @@ class Brake {
   int released_;
 };
 
+// By one warp of a block that has one route.
+SLUICE_DEVICE int find_expert(const GemvArgs& args) {
+  const RouteArgs& routing = args.routing;
+  const int token = kept_uniform(blockIdx.y / routing.used);
+  wait_for_previous_kernel();
+  return expert_of_rank(routing, routing.logits + token * routing.experts, blockIdx.y - token * routing.used);
+}
+
+// The next kernel starts only after this, and may then read the expert without waiting.
+SLUICE_DEVICE void hand_on(const GemvArgs& args, int expert) {
+  const RouteArgs& routing = args.routing;
+  if (blockIdx.x == 0) {
+    routing.routes[blockIdx.y + blockIdx.y / routing.used * routing.used] = static_cast<float>(expert);
+    __threadfence();
+  }
+  let_next_kernel_start();
+}
+
 // Streams the weights, or else the activations, by one warp.
 template <bool kDense>
 SLUICE_DEVICE void fill_ring(const GemvArgs& args, const Share<kDense>& share, Ring ring, Brake& brake, bool weights) {
@@ -117,12 +136,14 @@ SLUICE_DEVICE void fill_ring(const GemvArgs& args, const Share<kDense>& share, R
   const int stride = geometry.bytes(matrix.slabs);
   const int lane = lane_index();
   bool is_braked = kDense && args.source.rows != nullptr;
+  const bool routes = !kDense && args.routing.logits != nullptr;
+  int expert = routes ? find_expert(args) : 0;
   share.for_each_pass([&](const Pass& pass) {
+    if (!routes) expert = pass.tokens.expert;
     const int pieces = weights ? pass.tiles : 1;
-    const std::byte* from = !weights ? args.product.in.block(pass.token_block)
-                            : kDense && part.expert_tiles == nullptr
-                                ? part.tiles + int64_t{stride} * pass.first_tile
-                                : matrix.tile(part, pass.first_tile, pass.tokens.expert);
+    const std::byte* from = !weights                                 ? args.product.in.block(pass.token_block)
+                            : kDense && part.expert_tiles == nullptr ? part.tiles + int64_t{stride} * pass.first_tile
+                                                                     : matrix.tile(part, pass.first_tile, expert);
     if (!weights) wait_for_previous_kernel();
 #pragma unroll 1
     for (int left = stride; left > 0;) {
@@ -149,6 +170,7 @@ SLUICE_DEVICE void fill_ring(const GemvArgs& args, const Share<kDense>& share, R
       left -= bytes;
     }
   });
+  if (routes && lane == 0) hand_on(args, expert);
   if (!weights) wait_for_previous_kernel();  // in a block with nothing to do as well
   // A warp must not exit with copies pending.
   commit_copies();
@@ -157,11 +179,9 @@ SLUICE_DEVICE void fill_ring(const GemvArgs& args, const Share<kDense>& share, R
 
 // One of the warps that multiply. All that stays the same from pass to pass is worked out once, before its data is
 // there.
-template <int kGroups, int kTiles, class Known>
+template <int kGroups, class Known>
 class Member {
  public:
-  using TileSums = Sums[kGroups];
-
   // `normalized` is the shared address of all the activations, or 0 if each stage has its own.
   SLUICE_DEVICE Member(const GemvArgs& args, const Part& part, const Staging& staging, int warp, uint32_t normalized)
       : args_(args),
@@ -172,7 +192,6 @@ class Member {
         // A team has at least a span's slabs, so each of a member's slabs is the same distance from the last.
         weight_stride_(kept_uniform(part.geometry.bytes(members()))),
         activation_stride_(kept_uniform(args.product.in.slab_bytes() << args.split_shift)),
-        second_tile_(teams() * staging.tile_bytes),
         turns_(kept_uniform((args.product.matrix.slabs - index_ + members() - 1) >> args.split_shift)),
         turns_per_stage_(kept_uniform(staging.slabs >> args.split_shift)),
         stages_(kept_uniform(staging.stages_per_pass)) {
@@ -188,39 +207,34 @@ class Member {
 
   // Calls finish(tile, group, sums) for the sums that fall to this warp, once its team has added them up.
   SLUICE_DEVICE void run_pass(const Pass& pass, Ring& ring, float4* exchange, auto finish) const {
-    const int tiles = (team_ < pass.tiles ? 1 : 0) + (kTiles == 2 && team_ + teams() < pass.tiles ? 1 : 0);
-    TileSums sums[kTiles] = {};
-    with_slab_of<Known>(part_, [&]<class Slab>(std::type_identity<Slab>) { multiply<Slab>(ring, tiles, sums); });
-    if (tiles == 0) return;
+    const bool has_tile = team_ < pass.tiles;
+    Sums sums[kGroups] = {};
+    with_slab_of<Known>(part_, [&]<class Slab>(std::type_identity<Slab>) { multiply<Slab>(ring, has_tile, sums); });
+    if (!has_tile) return;
 
     // The members take turns to finish a group, and teams start with different ones, which spreads that work over the
     // schedulers. A team has at least four.
-    constexpr int kAll = kTiles * kGroups;
     const int first = (index_ - team_) & (members() - 1);
-    Sums own[ceil_div(kAll, 4)][1] = {};
+    const auto is_own = [&](int group) { return (group & (members() - 1)) == first; };
+    Sums totals[ceil_div(kGroups, 4)][1] = {};
 #pragma unroll
-    for (int at = 0; at < kAll; ++at) {
-      if (at / kGroups >= tiles) break;
-      add_members(exchange, sums[at / kGroups][at % kGroups], (at & (members() - 1)) == first, own[at / 4][0]);
-    }
+    for (int group = 0; group < kGroups; ++group)
+      add_members(exchange, sums[group], is_own(group), totals[group / 4][0]);
 #pragma unroll
-    for (int four = 0; four < ceil_div(kAll, 4); ++four) {
-      const int at = 4 * four + first % 4;
-      if ((at & (members() - 1)) == first && at < tiles * kGroups)
-        finish(pass.first_tile + team_ + at / kGroups * teams(), at % kGroups, own[four]);
+    for (int four = 0; four < ceil_div(kGroups, 4); ++four) {
+      const int group = 4 * four + first % 4;
+      if (is_own(group) && group < kGroups) finish(pass.first_tile + team_, group, totals[four]);
     }
   }
 
  private:
   SLUICE_DEVICE int members() const { return 1 << args_.split_shift; }
-  SLUICE_DEVICE int teams() const { return kGemvWarps >> args_.split_shift; }
 
-  // Adds this warp's slabs to the sums of its tiles. A warp without a tile only keeps step with the ring.
+  // Adds this warp's slabs to its sums. A warp without a tile only keeps step with the ring.
   template <class Slab>
-  SLUICE_DEVICE void multiply(Ring& ring, int tiles, TileSums (&sums)[kTiles]) const {
-    const uint32_t second = tiles == 2 ? second_tile_ : 0;
+  SLUICE_DEVICE void multiply(Ring& ring, bool has_tile, Sums (&sums)[kGroups]) const {
     uint32_t row = row_;
-    int turns_left = tiles > 0 ? turns_ : 0;
+    int turns_left = has_tile ? turns_ : 0;
 #pragma unroll 1
     for (int stages_left = stages_; stages_left > 0; --stages_left) {
       const Ring::Lease stage = ring.acquire();
@@ -228,32 +242,23 @@ class Member {
       uint32_t tile = stage.address;
 #pragma unroll 1
       for (int turn = min(turns_left, turns_per_stage_); turn > 0;
-           --turn, tile += weight_stride_, row += activation_stride_) {
-        Slab weights[kTiles];
-#pragma unroll
-        for (int own = 0; own < kTiles; ++own) weights[own] = Slab::read(shared_pointer(tile + own * second), place_);
-#pragma unroll
-        for (int step = 0; step < kSteps; step += 2) multiply_steps(weights, step, row, sums);
-      }
+           --turn, tile += weight_stride_, row += activation_stride_)
+        multiply_slab(Slab::read(shared_pointer(tile), place_), row, sums);
       turns_left -= turns_per_stage_;
       stage.release();
     }
   }
 
-  template <class Slab>
-  SLUICE_DEVICE static void multiply_steps(const Slab (&weights)[kTiles], int step, uint32_t row,
-                                           TileSums (&sums)[kTiles]) {
-    Fragment a[kTiles][2];
+  SLUICE_DEVICE static void multiply_slab(const auto& weights, uint32_t row, Sums (&sums)[kGroups]) {
 #pragma unroll
-    for (int i = 0; i < 2 * kTiles; ++i) a[i / 2][i % 2] = weights[i / 2].fragment(step + i % 2);
+    for (int step = 0; step < kSteps; step += 2) {
+      const Fragment a[2] = {weights.fragment(step), weights.fragment(step + 1)};
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      // The swizzle puts a row's second half where bit 6 of the address differs.
-      const Fragment b = load_matrices(shared_pointer(row ^ step * 32) + group * 8 * kSlabRowBytes);
-#pragma unroll
-      for (int own = 0; own < kTiles; ++own) {
-        mma(sums[own][group], a[own][0], b.pairs[0], b.pairs[1]);
-        mma(sums[own][group], a[own][1], b.pairs[2], b.pairs[3]);
+      for (int group = 0; group < kGroups; ++group) {
+        // The swizzle puts a row's second half where bit 6 of the address differs.
+        const Fragment b = load_matrices(shared_pointer(row ^ step * 32) + group * 8 * kSlabRowBytes);
+        mma(sums[group], a[0], b.pairs[0], b.pairs[1]);
+        mma(sums[group], a[1], b.pairs[2], b.pairs[3]);
       }
     }
   }
@@ -292,7 +297,6 @@ class Member {
   bool resident_;
   uint32_t weight_stride_;
   uint32_t activation_stride_;
-  uint32_t second_tile_;
   int turns_;
   int turns_per_stage_;
   int stages_;
@@ -316,7 +320,7 @@ SLUICE_DEVICE void deliver(const Destination& to, Sums (&sums)[1]) {
 }
 
 // Known is the slab type of every part, or AnySlab. With kDense there are no experts, and the tiles follow one another.
-template <int kGroups, class Known, bool kDense, int kTiles = 1>
+template <int kGroups, class Known, bool kDense>
 __global__ void __maxnreg__(register_limit(kGroups)) gemv_kernel(const __grid_constant__ GemvArgs args) {
   extern __shared__ __align__(128) std::byte memory[];  // the exchange, the ring, a normalised row, a codebook
   __shared__ Ring::Gates gates[Ring::kMaxStages];
@@ -347,7 +351,7 @@ __global__ void __maxnreg__(register_limit(kGroups)) gemv_kernel(const __grid_co
     row.load(token);
   }
   std::byte* normalized = memory + kGemvExchangeBytes + staging.stages * staging.stage_bytes;
-  const Member<kGroups, kTiles, Known> member(args, part, staging, warp, normalizes ? shared_address(normalized) : 0);
+  const Member<kGroups, Known> member(args, part, staging, warp, normalizes ? shared_address(normalized) : 0);
   float row_scale = 1;
   if (normalizes) {
     row_scale = row.write(product.matrix.slabs * kSlabColumns, [&](int column) { return normalized + 2 * column; });
@@ -355,7 +359,7 @@ __global__ void __maxnreg__(register_limit(kGroups)) gemv_kernel(const __grid_co
   }
   Ring ring = make_ring();
   if (normalizes) sync_first<HeldRow::kThreads>();
-  if (awaits_experts) {
+  if (awaits_experts && args.routing.logits == nullptr) {
     wait_for_previous_kernel();
     let_next_kernel_start();
   }

@@ -8,4 +8,10 @@ GemvKernel gemv_for_experts(const Matrix& matrix) {
   return own != nullptr ? own : gemv_kernel<1, AnySlab, false>;
 }
 
+void routed_gemv(const Queue& queue, const ProductArgs& args, const NormSource& source, const RouteArgs& routing) {
+  GemvPlan plan = plan_gemv(queue.gpu, args, source);
+  plan.args.routing = routing;
+  launch(queue, gemv_for_experts(args.matrix), plan.shape, plan.args);
+}
+
 }  // namespace sluice::cuda

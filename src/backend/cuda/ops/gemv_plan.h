@@ -2,7 +2,7 @@
 
 // How a GEMV's tiles are shared among blocks and warps, and how they lie in shared memory.
 
-#include "backend/cuda/ops/linear.h"
+#include "backend/cuda/ops/few_experts.h"
 
 namespace sluice::cuda {
 
@@ -31,6 +31,7 @@ struct GemvArgs {
   NormSource source;  // with rows: the block normalises its one token into shared memory, and streams no activations
   std::array<Staging, Matrix::kMaxParts> staging;
   ProductArgs product;
+  RouteArgs routing;  // with logits: each block finds its own expert
 };
 
 struct GemvPlan {
