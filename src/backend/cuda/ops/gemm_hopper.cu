@@ -9,216 +9,14 @@
 #include "backend/cuda/device/wgmma.cuh"
 #include "backend/cuda/ops/gemm.h"
 #include "backend/cuda/ops/gemm_epilogue.cuh"
+#include "backend/cuda/ops/gemm_hopper.cuh"
 #include "backend/cuda/weights/slab.cuh"
 #include "base/arithmetic.h"
 
 namespace sluice::cuda {
 namespace {
 
-constexpr int kWarpgroups = 4;
-constexpr int kWarpgroupTiles = 4;
-constexpr int kThreads = (kWarpgroups + 1) * 128;
-constexpr int kJobStages = 4;
-constexpr int kMostStages = 16;
-// Jobs that run together cover this many blocks of tokens and many of rows, so that both stay in L2.
-constexpr int kBand = 8;
-
-// How many slabs of each tile a stage of weights holds: a span, unless there is no header and a span is large.
-constexpr int stage_slabs(TileGeometry geometry) {
-  if (geometry.header_bytes != 0 || geometry.slab_bytes <= 768) return kSpanSlabs;
-  return geometry.slab_bytes <= 1536 ? 2 : 1;
-}
-
-constexpr int width_for(int tokens) { return tokens <= 32 ? 32 : tokens <= 64 ? 64 : 128; }
-
-struct RingShape {
-  int offset;  // in dynamic shared memory
-  int stages;
-  int stage_bytes;
-};
-
-struct HopperArgs {
-  ProductArgs product;
-  std::array<int, Matrix::kMaxParts> row_blocks;  // the jobs of each part, for one block of tokens
-  int all_row_blocks;
-  int warpgroups;  // of the largest job
-  int tile_bytes;  // in a stage of weights
-  RingShape weights;
-  RingShape activations;
-  bool reads_weights_once;
-};
-
-struct Job {
-  TokenBlock tokens;
-  int part;
-  int first_tile;
-  int tiles;  // 0 ends the list
-};
-
-struct Gates {
-  Barrier filled;
-  Barrier emptied;
-};
-
-struct Control {
-  Gates jobs[kJobStages];
-  Gates weights[kMostStages];
-  Gates activations[kMostStages];
-  alignas(Job) std::byte job_bytes[kJobStages][sizeof(Job)];
-};
-
-SLUICE_DEVICE Control& control() {
-  __shared__ Control memory;
-  return memory;
-}
-
-SLUICE_DEVICE void release(Gates& gates) {
-  __syncwarp();
-  if (lane_index() == 0) gates.emptied.arrive();
-}
-
-// A warp's place in a ring. It has fewer registers than Ring, since the multiplying warps can spare no more.
-class Turn {
- public:
-  SLUICE_DEVICE Turn(const RingShape& shape, Gates* gates)
-      : shape_(shape), first_gates_(kept_uniform(shared_address(gates))) {
-    extern __shared__ __align__(1024) std::byte memory[];  // the activations, the weights, a codebook
-    first_stage_ = kept_uniform(shared_address(memory) + shape.offset);
-  }
-
-  SLUICE_DEVICE uint32_t stage() const { return first_stage_ + index_ * shape_.stage_bytes; }
-
-  // Calls copy(barrier) once the stage's readers have left it.
-  SLUICE_DEVICE void fill(auto copy) {
-    gates().emptied.wait(parity_ ^ 1);
-    copy(gates().filled);
-    advance();
-  }
-  SLUICE_DEVICE void wait_until_filled() const { gates().filled.wait(parity_); }
-  // Moves on from a stage, which is then to be released.
-  SLUICE_DEVICE Gates& pass() {
-    Gates& passed = gates();
-    advance();
-    return passed;
-  }
-
- private:
-  SLUICE_DEVICE Gates& gates() const { return *shared_pointer<Gates>(first_gates_ + index_ * sizeof(Gates)); }
-  SLUICE_DEVICE void advance() {
-    if (++index_ != shape_.stages) return;
-    index_ = 0;
-    parity_ ^= 1;
-  }
-
-  const RingShape& shape_;
-  uint32_t first_gates_;
-  uint32_t first_stage_;
-  uint32_t index_ = 0;
-  uint32_t parity_ = 0;
-};
-
-// A warp's place in the list of jobs.
-class Jobs {
- public:
-  // False at the end of the list.
-  SLUICE_DEVICE bool wait() const {
-    control().jobs[count_ % kJobStages].filled.wait(count_ / kJobStages % 2);
-    return current().tiles != 0;
-  }
-  SLUICE_DEVICE const Job& current() const {
-    return *reinterpret_cast<const Job*>(control().job_bytes[count_ % kJobStages]);
-  }
-  SLUICE_DEVICE void finish() { release(control().jobs[count_++ % kJobStages]); }
-
- private:
-  uint32_t count_ = 0;
-};
-
-// A part's larger jobs come first, so that the smaller ones even out the end.
-SLUICE_DEVICE Job find_job(const HopperArgs& args, unsigned index, unsigned token_blocks) {
-  const unsigned band = args.product.blocks.experts != nullptr ? 1 : kBand;
-  const unsigned band_start = index / (band * args.all_row_blocks) * band;
-  const unsigned within = index - band_start * args.all_row_blocks;
-  const unsigned band_blocks = min(band, token_blocks - band_start);
-  unsigned row_block = within / band_blocks;
-  int part = 0;
-  while (row_block >= args.row_blocks[part]) row_block -= args.row_blocks[part++];
-  const unsigned tiles = args.product.matrix.parts[part].tile_count;
-  const unsigned units = ceil_div(tiles, unsigned{kWarpgroupTiles});
-  const unsigned least = units / args.row_blocks[part];
-  const unsigned larger = units % args.row_blocks[part];
-  const unsigned first = (row_block * least + min(row_block, larger)) * kWarpgroupTiles;
-  const unsigned count = min((least + (row_block < larger ? 1 : 0)) * kWarpgroupTiles, tiles - first);
-  return {TokenBlock(args.product, band_start + within % band_blocks), part, static_cast<int>(first),
-          static_cast<int>(count)};
-}
-
-// By one thread.
-SLUICE_DEVICE void list_jobs(const HopperArgs& args) {
-  const ProductArgs& product = args.product;
-  int token_blocks = ceil_div(product.tokens, kGemmBlockRows);
-  if (product.blocks.filled != nullptr) {
-    if (!product.blocks.settled) wait_for_previous_kernel();
-    token_blocks = __ldcg(product.blocks.filled);
-  }
-  uint32_t count = 0;
-  const auto publish = [&](const Job& job) {
-    Gates& gates = control().jobs[count % kJobStages];
-    gates.emptied.wait(count / kJobStages % 2 ^ 1);
-    store(control().job_bytes[count++ % kJobStages], job);
-    gates.filled.arrive();
-  };
-#pragma unroll 1
-  for (int index = blockIdx.x; index < token_blocks * args.all_row_blocks; index += gridDim.x) {
-    const Job job = find_job(args, index, token_blocks);
-    if (!job.tokens.empty()) publish(job);
-  }
-  publish({TokenBlock(product, 0, /*dense=*/true), 0, 0, 0});
-}
-
-// By one warp, with a lane for each tile.
-SLUICE_DEVICE void stream_weights(const HopperArgs& args) {
-  const Matrix& matrix = args.product.matrix;
-  const int lane = lane_index();
-  Turn turn(args.weights, control().weights);
-  for (Jobs jobs; jobs.wait(); jobs.finish()) {
-    const Job& job = jobs.current();
-    const Part& part = matrix.parts[job.part];
-    const std::byte* from = matrix.tile(part, job.first_tile + lane, job.tokens.expert);
-    const int most = part.geometry.bytes(stage_slabs(part.geometry));
-    const int tiles = job.tiles;
-#pragma unroll 1
-    for (int left = part.geometry.bytes(matrix.slabs); left > 0; left -= most, from += most) {
-      turn.fill([&](Barrier& filled) {
-        const int bytes = min(left, most);
-        if (lane == 0) filled.arrive_expecting(tiles * bytes);
-        __syncwarp();
-        std::byte* to = shared_pointer(turn.stage() + lane * args.tile_bytes);
-        if (lane < tiles) filled.copy_bulk(to, from, bytes, args.reads_weights_once);
-      });
-    }
-  }
-}
-
-// By one warp. A stage's rows past the job's tokens keep whatever they held, which reaches only sums that are dropped.
-SLUICE_DEVICE void stream_activations(const HopperArgs& args) {
-  const Operand& in = args.product.in;
-  Turn turn(args.activations, control().activations);
-  wait_for_previous_kernel();
-  for (Jobs jobs; jobs.wait(); jobs.finish()) {
-    const Job& job = jobs.current();
-    if (lane_index() != 0) continue;
-    const std::byte* from = in.block(job.tokens.begin / kGemmBlockRows);
-    const int bytes = (job.tokens.end - job.tokens.begin) * kSlabRowBytes;
-#pragma unroll 1
-    for (int slab = 0; slab < args.product.matrix.slabs; ++slab, from += kGemmBlockRows * kSlabRowBytes) {
-      turn.fill([&](Barrier& filled) {
-        filled.arrive_expecting(bytes);
-        filled.copy_bulk(shared_pointer(turn.stage()), from, bytes, false);
-      });
-    }
-  }
-}
+using namespace hopper_parts;
 
 // One warp, with a tile of each job.
 class Multiplier {
@@ -233,7 +31,7 @@ class Multiplier {
       sync_warpgroups(args_.warpgroups);
       codebook_part_ = job.part;
     }
-    if (static_cast<int>(kept_uniform(threadIdx.x / 128 * kWarpgroupTiles)) >= job.tiles) return keep_step(part);
+    if (static_cast<int>(kept_uniform(threadIdx.x / 128 * kWarpgroupTiles)) >= job.tiles) return keep_step(job, part);
     const int width = kept_uniform(width_for(job.tokens.end - job.tokens.begin));
     if (width == 32) return run<32>(job, part);
     if (width == 64) return run<64>(job, part);
@@ -245,8 +43,55 @@ class Multiplier {
   SLUICE_DEVICE void run(const Job& job, const Part& part) {
     Sums sums[kTokens / 8] = {};
     with_slab_type(static_cast<Format>(kept_uniform(static_cast<uint32_t>(part.format))),
-                   [&]<class Slab>(std::type_identity<Slab>) { multiply<Slab>(sums); });
+                   [&]<class Slab>(std::type_identity<Slab>) {
+                     if constexpr (kTokens == 32) {
+                       multiply_narrow<Slab>(sums);
+                     } else {
+                       multiply<Slab>(sums);
+                     }
+                   });
     write_sums({args_.product, job.part, job.first_tile + warp_index(), job.tokens}, sums);
+  }
+
+  // Of this lane's share of the first slab in a stage.
+  template <class Slab>
+  SLUICE_DEVICE SlabPlace own_place() const {
+    const SlabPlace first = Slab::place(0, lane_index());
+    const auto in_stage = [&](uint32_t offset) { return kept(threadIdx.x / 32 * args_.tile_bytes + offset); };
+    return {in_stage(first.codes), in_stage(first.high_bits), in_stage(first.scales), in_stage(first.header)};
+  }
+
+  // With 32 tokens the instructions are the limit, so this loop has few besides those that decode.
+  template <class Slab>
+  SLUICE_DEVICE void multiply_narrow(Sums (&sums)[4]) {
+    constexpr int kStageSlabs = stage_slabs(Slab::kGeometry);
+    const SlabPlace place = own_place<Slab>();
+#pragma unroll 1
+    for (int left = args_.product.matrix.slabs; left > 0; left -= kStageSlabs) {
+      weights_.wait_until_filled();
+      activations_.wait_until_filled();
+      const uint32_t stage = weights_.stage();
+      const uint32_t end = stage + min(left, kStageSlabs) * Slab::kGeometry.slab_bytes;
+      uint64_t b = wgmma::describe(shared_pointer(activations_.stage()));
+      uint32_t at = stage;
+#pragma unroll 1
+      do {
+        const Slab slab =
+            Slab::read(shared_pointer(at), {place.codes, place.high_bits, place.scales, place.header + stage - at});
+        Fragment a[kSteps];
+#pragma unroll
+        for (int step = 0; step < kSteps; ++step) a[step] = slab.fragment(step);
+        wgmma::pin(a);
+        wgmma::pin(sums);
+        start(sums, a, b);
+        wgmma::wait();
+        wgmma::pin(sums);
+        b += kNarrowSlabBytes / 16;
+        at += Slab::kGeometry.slab_bytes;
+      } while (at != end);
+      release(weights_.pass());
+      release(activations_.pass());
+    }
   }
 
   // Each half of a slab is decoded while the tensor cores work on the half before. No product is pending from one turn
@@ -254,10 +99,7 @@ class Multiplier {
   template <class Slab, int kGroups>
   SLUICE_DEVICE void multiply(Sums (&sums)[kGroups]) {
     constexpr uint32_t kSlabBytes = Slab::kGeometry.slab_bytes;
-    const SlabPlace first = Slab::place(0, lane_index());
-    const auto in_stage = [&](uint32_t offset) { return kept(threadIdx.x / 32 * args_.tile_bytes + offset); };
-    const SlabPlace place{in_stage(first.codes), in_stage(first.high_bits), in_stage(first.scales),
-                          in_stage(first.header)};
+    const SlabPlace place = own_place<Slab>();
     uint32_t skipped = 0;  // bytes of each tile's stage
     const auto read = [&] {
       return Slab::read(shared_pointer(weights_.stage() + skipped),
@@ -301,25 +143,28 @@ class Multiplier {
     release(weights_.pass());
   }
 
-  template <int kGroups>
-  SLUICE_DEVICE static void start(Sums (&sums)[kGroups], const Fragment (&a)[2], uint64_t b) {
+  template <int kGroups, int kCount>
+  SLUICE_DEVICE static void start(Sums (&sums)[kGroups], const Fragment (&a)[kCount], uint64_t b) {
     wgmma::begin();
-    wgmma::multiply<half, 8 * kGroups, false>(sums, a[0], b);
-    wgmma::multiply<half, 8 * kGroups, false>(sums, a[1], b + 2);
+#pragma unroll
+    for (int step = 0; step < kCount; ++step) wgmma::multiply<half, 8 * kGroups, false>(sums, a[step], b + 2 * step);
     wgmma::commit();
   }
 
   // For a job that has no rows for this warpgroup.
-  SLUICE_DEVICE void keep_step(const Part& part) {
+  SLUICE_DEVICE void keep_step(const Job& job, const Part& part) {
     const int within_stage = stage_slabs(part.geometry) - 1;
+    const int within_activations = kept_uniform(activation_slabs(job.tokens.end - job.tokens.begin, part.geometry) - 1);
 #pragma unroll 1
     for (int slab = 0; slab < args_.product.matrix.slabs; ++slab) {
       if ((slab & within_stage) == 0) {
         weights_.wait_until_filled();
         release(weights_.pass());
       }
-      activations_.wait_until_filled();
-      release(activations_.pass());
+      if ((slab & within_activations) == 0) {
+        activations_.wait_until_filled();
+        release(activations_.pass());
+      }
     }
   }
 
@@ -395,7 +240,8 @@ void cut_into_jobs(HopperArgs& args, int token_blocks, int multiprocessors) {
 void plan_rings(HopperArgs& args, int bytes) {
   const Matrix& matrix = args.product.matrix;
   const int tiles = args.warpgroups * kWarpgroupTiles;
-  const int activation_bytes = width_for(args.product.tokens) * kSlabRowBytes;
+  static_assert(kSpanSlabs * kNarrowSlabBytes == kGemmBlockRows * kSlabRowBytes);
+  const int activation_bytes = (width_for(args.product.tokens) == 64 ? 64 : kGemmBlockRows) * kSlabRowBytes;
   int slabs = kSpanSlabs;
   for (const Part& part : std::span(matrix.parts.data(), matrix.part_count)) {
     args.tile_bytes = std::max(args.tile_bytes, part.geometry.bytes(stage_slabs(part.geometry)));

@@ -4,6 +4,7 @@
 // the results are d Q S + (D * Q K') U, and the next state is d[last] S + K' (d[last] / d) U.
 // One kernel works out all that does not depend on S, for all chunks at once. Another carries S through them.
 
+#include <algorithm>
 #include <array>
 
 #include "backend/cuda/device/operand.h"
@@ -115,8 +116,9 @@ SLUICE_DEVICE void read_gates(const DeltaArgs& args, int64_t first_row, int coun
   float own[2];
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const DeltaToken token(args, first_row + min(first + i, count - 1), head);
-    const float log_decay = token.log_decay(), strength = token.strength();
+    const float* gates = args.gates + (first_row + min(first + i, count - 1)) * 2 * args.heads.values + head;
+    const float log_decay = args.decay_rates[head] * softplus(gates[0]);
+    const float strength = 1 / (1 + expf(-gates[args.heads.values]));
     own[i] = first + i < count ? log_decay : 0;
     memory.strengths[first + i] = first + i < count ? strength : 0;
   }
@@ -398,11 +400,11 @@ void chunked_gated_delta(const Queue& queue, const DeltaArgs& delta, std::byte* 
           .threads = kPreparingThreads,
           .shared_bytes = sizeof(PreparingMemory)},
          args);
-  launch(queue, carry_kernel,
-         {.blocks = dim3(ceil_div(delta.heads.value_size, 16 * kWarps), delta.heads.values, sequences.count),
-          .threads = kThreads,
-          .shared_bytes = 2 * sizeof(Prepared)},
-         args);
+  const dim3 blocks(ceil_div(delta.heads.value_size, 16 * kWarps), delta.heads.values, sequences.count);
+  // Under dependent launch, blocks would land two to a multiprocessor while others stay idle.
+  const bool all_fit = static_cast<int>(blocks.x * blocks.y * blocks.z) <= queue.gpu.multiprocessors;
+  const int shared_bytes = std::max<int>(2 * sizeof(Prepared), all_fit ? queue.gpu.shared_bytes / 2 + 1024 : 0);
+  launch(queue, carry_kernel, {.blocks = blocks, .threads = kThreads, .shared_bytes = shared_bytes}, args);
 }
 
 }  // namespace sluice::cuda
