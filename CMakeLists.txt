@@ -10,7 +10,7 @@ option(SLUICE_CUDA "Build the CUDA back end" OFF)
 option(SLUICE_VULKAN "Build the Vulkan back end" OFF)
 option(SLUICE_TESTS "Build the tests" OFF)
 option(SLUICE_WERROR "Treat warnings as errors" OFF)
-option(SLUICE_PRECOMPILE "Precompile headers, in place of ccache: quicker for a first build" OFF)
+option(SLUICE_PRECOMPILE "Precompile headers and join sources, in place of ccache: quicker for a first build" OFF)
 set(SLUICE_SANITIZE "" CACHE STRING "Sanitizers for host code, such as address,undefined or thread")
 
 include(cmake/Toolchain.cmake)

@@ -1,9 +1,10 @@
 # A component is a folder: its sources make one library, and the folder of the same name in tests/ one test program.
 
-# sluice_library(NAME [RECURSE] [STARTUP] [USES targets...]) builds sluice_NAME from this folder's sources.
-# STARTUP is for code that runs once, which is optimised less so that a first build is quicker.
+# sluice_library(NAME [RECURSE] [STARTUP] [JOINED] [USES targets...]) builds sluice_NAME from this folder's sources.
+# STARTUP is for code that runs once, which is optimised less so that a first build is quicker. JOINED is as
+# sluice_join_sources.
 function(sluice_library name)
-  cmake_parse_arguments(ARG "RECURSE;STARTUP" "" "USES" ${ARGN})
+  cmake_parse_arguments(ARG "RECURSE;STARTUP;JOINED" "" "USES" ${ARGN})
   if(ARG_RECURSE)
     file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp *.cu)
   else()
@@ -12,6 +13,9 @@ function(sluice_library name)
   add_library(sluice_${name} STATIC ${sources})
   target_include_directories(sluice_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(sluice_${name} PUBLIC ${ARG_USES})
+  if(ARG_JOINED)
+    sluice_join_sources(sluice_${name})
+  endif()
   if(ARG_STARTUP)
     target_compile_options(sluice_${name} PRIVATE $<$<CONFIG:Release>:-O1>)
   endif()

@@ -24,6 +24,7 @@ STANDS_ALONE = re.compile(r"^(#define|SLUICE_TARGET_BEGIN).*^#include", re.MULTI
 PRIVATE_PART = re.compile(r"^namespace \{$(.*?)^\}  // namespace$", re.MULTILINE | re.DOTALL)
 # Formatted code declares its outermost names on lines that are not indented.
 DECLARED_NAME = re.compile(r"^(?!template|TEST|INSTANTIATE)[\w\[][^(={\n]*?(\w+)(?:\(| =| ?\{| :| final)", re.MULTILINE)
+JOINED_SOURCE = re.compile(r'^#include "(.+\.cpp)"$', re.MULTILINE)
 COMPILE_ERROR = re.compile(r"\[clang-diagnostic-error\]")
 NOISE = re.compile(r"^\d+ warnings? generated\.\n", re.MULTILINE)
 
@@ -41,11 +42,13 @@ class Unit:
     private_names: set[str] = field(default_factory=set)
 
 
-def read_source(entry: dict[str, str]) -> Source:
+def read_sources(entry: dict[str, str]) -> list[Source]:
     """Keeps only the flags that change what the code means, and so not the build's precompiled header."""
     words = shlex.split(entry["command"].replace("-isystem ", "-isystem"))
     flags = [word for word in words if word.startswith(("-D", "-I", "-isystem", "-std="))]
-    return Source(Path(entry["file"]).resolve(), words[words.index("-o") + 1].partition(".dir/")[0], flags)
+    file = Path(entry["file"])
+    files = JOINED_SOURCE.findall(file.read_text(encoding="utf-8")) if file.parent.name == "Unity" else [file]
+    return [Source(Path(each).resolve(), words[words.index("-o") + 1].partition(".dir/")[0], flags) for each in files]
 
 
 def make_units(sources: list[Source]) -> list[Unit]:
@@ -87,7 +90,7 @@ def check(sources: list[Source]) -> str:
 
 def main() -> int:
     entries = json.loads(Path(sys.argv[1], "compile_commands.json").read_text(encoding="utf-8"))
-    compiled = {source.path: source for source in map(read_source, reversed(entries))}  # the first of each
+    compiled = {source.path: source for entry in entries[::-1] for source in read_sources(entry)}  # the first of each
     paths = [Path(name).resolve() for name in sys.argv[2:]]
     units = make_units([compiled[path] for path in paths if path in compiled])
     largest_first = sorted((unit.sources for unit in units), key=len, reverse=True)

@@ -7,6 +7,8 @@
 
 namespace sluice {
 
+constexpr int64_t kMiB = 1 << 20;
+
 struct HostMemory {
   int64_t total_bytes = 0;
   int64_t free_bytes = 0;  // counts the file cache, which the kernel gives up when asked

@@ -1,2 +1,2 @@
-sluice_library(checkpoint USES sluice_base)
+sluice_library(checkpoint JOINED USES sluice_base)
 add_subdirectory(hub)

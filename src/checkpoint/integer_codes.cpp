@@ -12,7 +12,7 @@ namespace {
 
 using Block = blocks::Q4_0;
 
-constexpr std::string_view kConfig = "config.quantization_config.";
+constexpr std::string_view kQuantization = "config.quantization_config.";
 constexpr int kCodesInWord = 8;
 
 [[noreturn]] void refuse(std::string_view what) {
@@ -20,11 +20,11 @@ constexpr int kCodesInWord = 8;
 }
 
 void check_scheme(const Settings& settings) {
-  const auto packing = settings.get<std::string>(fmt::format("{}format", kConfig), "");
+  const auto packing = settings.get<std::string>(fmt::format("{}format", kQuantization), "");
   if (packing != "pack-quantized") refuse(fmt::format("the format '{}'", printable(packing)));
   for (const auto& entry : settings.entries()) {
     const std::string& key = entry.first;
-    if (!key.starts_with(kConfig)) continue;
+    if (!key.starts_with(kQuantization)) continue;
     const auto has = [&](std::string_view part) { return key.find(part) != std::string::npos; };
     if (key.ends_with(".weights.num_bits") && settings.get<int>(key) != 4)
       refuse(fmt::format("weights of {} bits", settings.get<int>(key)));

@@ -18,7 +18,7 @@ constexpr size_t kMaxBytes = 32 << 20;
 constexpr ptrdiff_t kMaxValues = 1 << 21;
 // This also bounds the depth of the recursion.
 constexpr size_t kMaxKeyBytes = 512;
-constexpr size_t kMaxSettings = 1 << 16;
+constexpr size_t kMaxJsonSettings = 1 << 16;
 
 bool is_integer(const json& value) {
   return value.is_number_integer() &&
@@ -26,7 +26,7 @@ bool is_integer(const json& value) {
 }
 
 void flatten(const json& value, const std::string& key, const std::filesystem::path& path, Settings& settings) {
-  if (key.size() > kMaxKeyBytes || settings.entries().size() > kMaxSettings) {
+  if (key.size() > kMaxKeyBytes || settings.entries().size() > kMaxJsonSettings) {
     fail("{} is nested too deeply, or has too many settings", path.string());
   }
   if (value.is_null()) return settings.set(key, std::monostate{});

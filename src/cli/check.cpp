@@ -18,7 +18,7 @@ using checkup::Verdict;
 // For the trials of all devices. A Vulkan driver may take a second to compile the shaders of one.
 constexpr double kSeconds = 45;
 
-struct Group {
+struct CheckGroup {
   std::string name;
   int right = 0;
   int wrong = 0;
@@ -40,7 +40,7 @@ std::vector<DeviceListing> devices_to_check(const std::string& names) {
 // Prints each fault as it is found, in case a later kernel hangs. Returns whether there was none.
 bool run_trials(Backend& device, Backend& reference, double seconds) {
   const Clock::time_point begun = Clock::now();
-  std::vector<Group> groups;
+  std::vector<CheckGroup> groups;
   std::vector<std::string> left_out;
   for (const checkup::Trial& trial : checkup::all_trials()) {
     const std::string name = fmt::format("{}, {}", trial.group, trial.name);
@@ -55,8 +55,8 @@ bool run_trials(Backend& device, Backend& reference, double seconds) {
     } catch (const Error& failure) {
       fail("{}: {}", name, failure.what());
     }
-    if (std::ranges::count(groups, trial.group, &Group::name) == 0) groups.push_back({trial.group});
-    Group& group = *std::ranges::find(groups, trial.group, &Group::name);
+    if (std::ranges::count(groups, trial.group, &CheckGroup::name) == 0) groups.push_back({trial.group});
+    CheckGroup& group = *std::ranges::find(groups, trial.group, &CheckGroup::name);
     if (verdict.kind == Verdict::Kind::Right) {
       ++group.right;
       group.largest_error = std::max(group.largest_error, verdict.error);
@@ -65,7 +65,7 @@ bool run_trials(Backend& device, Backend& reference, double seconds) {
     group.wrong += verdict.kind == Verdict::Kind::Wrong ? 1 : 0;
     print_row(verdict.kind == Verdict::Kind::Wrong ? "WRONG" : "refused", fmt::format("{}: {}", name, verdict.detail));
   }
-  for (const Group& group : groups) {
+  for (const CheckGroup& group : groups) {
     print_row(group.name, fmt::format("{} of {} right, within {:.2f}%", group.right, group.right + group.wrong,
                                       100 * group.largest_error));
   }
@@ -73,7 +73,7 @@ bool run_trials(Backend& device, Backend& reference, double seconds) {
     print_row("not tried", fmt::format("{} more, from \"{}\" on, for want of time; --no-time-limit tries all",
                                        left_out.size(), left_out.front()));
   }
-  return std::ranges::all_of(groups, [](const Group& group) { return group.wrong == 0; });
+  return std::ranges::all_of(groups, [](const CheckGroup& group) { return group.wrong == 0; });
 }
 
 void print_speeds(Backend& device, bool is_slow) {

@@ -1,1 +1,1 @@
-sluice_library(engine RECURSE USES sluice_backend sluice_cache sluice_models sluice_tokenizer)
+sluice_library(engine RECURSE JOINED USES sluice_backend sluice_cache sluice_models sluice_tokenizer)

@@ -1,7 +1,10 @@
-sluice_library(models RECURSE STARTUP USES sluice_plan sluice_image)
+sluice_library(models RECURSE STARTUP JOINED USES sluice_plan sluice_image)
 
 # families/NAME.cpp defines `Family NAME()`, so adding the file adds the family.
 file(GLOB family_files CONFIGURE_DEPENDS families/*.cpp)
+# Families and image encoders use the same private names, such as `forward`.
+file(GLOB vision_files CONFIGURE_DEPENDS vision/*.cpp)
+set_source_files_properties(${family_files} ${vision_files} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 foreach(file IN LISTS family_files)
   cmake_path(GET file STEM name)
   string(APPEND declarations "Family ${name}();\n")

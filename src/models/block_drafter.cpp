@@ -17,7 +17,7 @@ namespace {
 
 constexpr int kUsualBlockSize = 16;
 constexpr int kMaxBlockSize = 1024;
-constexpr int kMaxTaps = 64;
+constexpr int kMaxDrafterTaps = 64;
 // Without a selector the best would do, but the others serve a request's guide, penalties and noise.
 constexpr int kUsualCandidates = 16;
 
@@ -141,7 +141,7 @@ Value add_branch(PlanBuilder& plan, const Layer& layer, Value x, std::string_vie
   }
 
   Reader& drafter = layer.model();
-  const int taps = drafter.count("conv_kernel_size", kMaxTaps);
+  const int taps = drafter.count("conv_kernel_size", kMaxDrafterTaps);
   const int group = drafter.count("conv_group_size", drafter.width());
   const std::vector<float> bases = layer.values(fmt::format("{}_conv_base", name));  // [2, taps, width]
   const int64_t each = int64_t{taps} * drafter.width();

@@ -1,1 +1,1 @@
-sluice_library(plan USES sluice_checkpoint)
+sluice_library(plan STARTUP JOINED USES sluice_checkpoint)

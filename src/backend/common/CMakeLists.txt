@@ -1,1 +1,1 @@
-sluice_library(backend_common USES sluice_plan)
+sluice_library(backend_common JOINED USES sluice_plan)

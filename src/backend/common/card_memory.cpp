@@ -8,7 +8,6 @@
 namespace sluice {
 namespace {
 
-constexpr int64_t kMiB = 1 << 20;
 // The driver takes memory of its own for kernels and graphs, and loading needs a little.
 constexpr int64_t kDriverReserve = 256 * kMiB;
 // A context grows with the card. What is in use beyond this belongs to other processes.

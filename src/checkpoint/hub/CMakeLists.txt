@@ -1,3 +1,3 @@
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 find_package(CURL REQUIRED)
-sluice_library(hub STARTUP USES sluice_base OpenSSL::Crypto CURL::libcurl)
+sluice_library(hub STARTUP JOINED USES sluice_base OpenSSL::Crypto CURL::libcurl)

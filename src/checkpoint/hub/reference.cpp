@@ -11,7 +11,7 @@
 namespace sluice::hub {
 namespace {
 
-constexpr size_t kNone = std::string_view::npos;
+constexpr size_t kNotFound = std::string_view::npos;
 
 // Returns whether the text began with the hub's address.
 bool remove_host(std::string_view& text) {
@@ -43,7 +43,7 @@ Reference parse_page(std::string_view address) {
     if (parts[2] == "tree" && !page.file.empty()) page.quant = parts.back();  // quantizations have their own folders
     if (parts[2] == "tree") page.file.clear();
   }
-  if (const size_t query = address.find(kFileQuery); query != kNone) {
+  if (const size_t query = address.find(kFileQuery); query != kNotFound) {
     const std::string_view rest = address.substr(query + kFileQuery.size());
     page.file = rest.substr(0, rest.find_first_of("&#"));
   }
@@ -57,7 +57,7 @@ Reference Reference::parse(std::string_view text) {
   std::string_view rest = trim_spaces(text);
   Reference result = remove_host(rest) ? parse_page(rest) : Reference{std::string(rest)};
   std::string& name = result.repository;
-  if (const size_t colon = name.find(':'); colon != kNone) {
+  if (const size_t colon = name.find(':'); colon != kNotFound) {
     result.quant = name.substr(colon + 1);
     name.resize(colon);
   }
@@ -67,7 +67,8 @@ Reference Reference::parse(std::string_view text) {
   };
   // The cache spells the slash "--", so a name holding that could pass for another.
   const bool valid = is_safe_name(name) && std::all_of(name.begin(), name.end(), allowed) &&
-                     name.find('/') == name.rfind('/') && name.find("--") == kNone && !result.quant.starts_with('/');
+                     name.find('/') == name.rfind('/') && name.find("--") == kNotFound &&
+                     !result.quant.starts_with('/');
   require(valid, "'{}' does not name a model on the hub; the form is OWNER/NAME or OWNER/NAME:QUANT", text);
   return result;
 }
@@ -80,8 +81,8 @@ std::string Reference::text() const {
 bool is_safe_name(std::string_view name) {
   const std::string path = fmt::format("/{}/", name);
   const auto forbidden = [](unsigned char c) { return c < ' ' || c == 0x7f || c == '\\'; };
-  return std::none_of(name.begin(), name.end(), forbidden) && path.find("//") == kNone && path.find("/./") == kNone &&
-         path.find("/../") == kNone;
+  return std::none_of(name.begin(), name.end(), forbidden) && path.find("//") == kNotFound &&
+         path.find("/./") == kNotFound && path.find("/../") == kNotFound;
 }
 
 }  // namespace sluice::hub

@@ -5,7 +5,7 @@
 namespace sluice {
 namespace {
 
-constexpr double kMemory = 0.95;
+constexpr double kCostMemory = 0.95;
 // While nothing is drafted the estimates fade too, slowly, so that a verdict against drafting is tried again.
 constexpr double kIdleMemory = 0.999;
 // Below this, the measured cost of a token is noise.
@@ -16,7 +16,7 @@ constexpr double kMostWaitCost = 0.1;
 }  // namespace
 
 void DraftCost::record_step(int sequences, int drafted, double seconds) {
-  per_token_.fade(drafted > 0 ? kMemory : kIdleMemory);
+  per_token_.fade(drafted > 0 ? kCostMemory : kIdleMemory);
   per_drafter_step_.fade(kIdleMemory);
   if (drafted == 0) {
     // One step that the system delayed must not make drafts look free.
@@ -32,7 +32,7 @@ void DraftCost::record_step(int sequences, int drafted, double seconds) {
 
 void DraftCost::record_drafter(int steps, double seconds) {
   if (plain_seconds_ == 0) return;
-  per_drafter_step_.fade(kMemory);
+  per_drafter_step_.fade(kCostMemory);
   per_drafter_step_.observe(std::min(seconds / plain_seconds_, 2.0 * steps), steps);
 }
 

@@ -11,7 +11,7 @@ constexpr int kLongMatch = 32;  // a match this long is followed without looking
 constexpr int kMaxCandidates = 48;
 constexpr int kHashBits = 14;
 constexpr double kGuessWeight = 4;
-constexpr double kMemory = 0.98;
+constexpr double kLookupMemory = 0.98;
 
 struct LengthClass {
   int shortest;
@@ -69,7 +69,7 @@ void LookupDrafter::follow(const Sequence& sequence) {
     if (index.match_length > 0) {
       const bool right = tokens[index.match_end++] == tokens.back();
       Estimate& rate = index.rates[class_of(index.match_length)];
-      rate.fade(kMemory);
+      rate.fade(kLookupMemory);
       rate.observe(right ? 1 : 0);
       index.match_length = right ? index.match_length + 1 : 0;
     }

@@ -6,7 +6,7 @@ namespace sluice {
 namespace {
 
 // Of each token. A reply that turns to another language has its rows after about ten of them.
-constexpr double kMemory = 0.99;
+constexpr double kUsageMemory = 0.99;
 constexpr int kRememberedTokens = 512;
 // The whole output matrix is about a ninth of a round, and missing a share of the tokens loses that share of its yield.
 constexpr double kCostOfMissing = 9;
@@ -24,7 +24,7 @@ void Shortlist::follow(const Sequence& sequence) {
   auto& [followed, misses] = records_[sequence.seat];
   for (; adapts_ && followed < sequence.known; ++followed) {
     for (size_t index = 0; index < gaps_.size(); ++index) {
-      misses[index].fade(kMemory);
+      misses[index].fade(kUsageMemory);
       misses[index].observe(gaps_[index].contains(sequence.tokens[followed]) ? 1 : 0);
     }
   }

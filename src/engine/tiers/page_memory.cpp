@@ -6,12 +6,12 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "base/machine.h"
 #include "base/os/file.h"
 
 namespace sluice {
 namespace {
 
-constexpr int64_t kMiB = 1 << 20;
 constexpr int64_t kBlockBytes = 64 * kMiB;
 constexpr int64_t kMaxBlockChunks = 4096;
 constexpr int64_t kChunkAlignment = 256;

@@ -11,7 +11,6 @@
 namespace sluice {
 namespace {
 
-constexpr int64_t kMiB = 1 << 20;
 constexpr int64_t kMaxDefaultBudget = 8192 * kMiB;
 constexpr int kPointsInABurst = 4;
 

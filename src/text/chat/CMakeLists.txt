@@ -1,1 +1,1 @@
-sluice_library(chat USES sluice_checkpoint sluice_tokenizer sluice_stream sluice_jinja sluice_grammar)
+sluice_library(chat JOINED USES sluice_checkpoint sluice_tokenizer sluice_stream sluice_jinja sluice_grammar)

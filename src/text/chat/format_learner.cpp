@@ -13,7 +13,7 @@ namespace {
 
 using namespace sample;
 
-constexpr size_t kNone = std::string_view::npos;
+constexpr size_t kNotFound = std::string_view::npos;
 constexpr std::string_view kName = "{name}";
 constexpr std::string_view kHarmonyAnswer = "<|channel|>final<|message|>";
 constexpr std::array<std::pair<std::string_view, std::string_view>, 4> kUsualReasoningTags = {
@@ -24,24 +24,24 @@ constexpr std::array<std::pair<std::string_view, std::string_view>, 4> kUsualRea
 
 std::string_view after(std::string_view text, std::string_view word) {
   const size_t at = text.find(word);
-  return at == kNone ? "" : text.substr(at + word.size());
+  return at == kNotFound ? "" : text.substr(at + word.size());
 }
 
 std::optional<std::string_view> between(std::string_view text, std::string_view first, std::string_view second) {
   const std::string_view rest = after(text, first);
   const size_t at = rest.find(second);
-  return at == kNone ? std::nullopt : std::optional(rest.substr(0, at));
+  return at == kNotFound ? std::nullopt : std::optional(rest.substr(0, at));
 }
 
 void replace_all(std::string& text, std::string_view from, std::string_view to) {
-  for (size_t at = text.find(from); at != kNone; at = text.find(from, at + to.size()))
+  for (size_t at = text.find(from); at != kNotFound; at = text.find(from, at + to.size()))
     text.replace(at, from.size(), to);
 }
 
 // What follows the user's words, with slots for the tool's name and the calls' ids.
 std::string reply_part(std::string_view rendering) {
   const size_t at = rendering.rfind(kUser);
-  std::string text(at == kNone ? "" : rendering.substr(at + kUser.size()));
+  std::string text(at == kNotFound ? "" : rendering.substr(at + kUser.size()));
   replace_all(text, kTool, kName);
   for (const std::string_view id : kIds) replace_all(text, id, "{id}");
   return text;

@@ -11,15 +11,15 @@
 namespace sluice {
 namespace {
 
-using Kind = Piece::Kind;
+using PieceKind = Piece::Kind;
 
 // These bound the text that is held back while it may be markup.
 constexpr size_t kMaxSpace = 40;
 constexpr size_t kMaxSlot = 64;
 
 constexpr size_t kNone = std::string_view::npos;
-constexpr std::array<std::pair<std::string_view, Kind>, 3> kSlots = {
-    {{"{name}", Kind::Name}, {"{id}", Kind::Identifier}, {"{any}", Kind::Anything}}};
+constexpr std::array<std::pair<std::string_view, PieceKind>, 3> kSlots = {
+    {{"{name}", PieceKind::Name}, {"{id}", PieceKind::Identifier}, {"{any}", PieceKind::Anything}}};
 
 // Of what looks like a tag at the start of the text, or 0.
 size_t tag_size(std::string_view text) {
@@ -35,18 +35,18 @@ Piece first_piece(std::string_view text) {
   for (const auto& [spelling, kind] : kSlots) {
     if (text.starts_with(spelling)) return {kind, std::string(spelling)};
   }
-  if (const size_t size = tag_size(text); size > 0) return {Kind::Tag, std::string(text.substr(0, size))};
+  if (const size_t size = tag_size(text); size > 0) return {PieceKind::Tag, std::string(text.substr(0, size))};
   const std::string word(text.begin(), std::ranges::find_if_not(text, is_word_byte));
-  return {Kind::Text, word.empty() ? std::string(1, text.front()) : word};
+  return {PieceKind::Text, word.empty() ? std::string(1, text.front()) : word};
 }
 
 // Models vary the white space around tags and JSON's punctuation, whatever their template writes.
 bool takes_space(const Markup& before, const Piece& piece) {
   if (!piece.space.empty() || piece.begins_tag()) return true;
-  if (piece.kind != Kind::Text) return false;
+  if (piece.kind != PieceKind::Text) return false;
   if (is_one_of(piece.text.front(), "{}[],")) return true;
   if (before.empty()) return false;
-  return piece.is("\"") ? is_one_of(before.back().text.front(), "{[,:") && before.back().kind == Kind::Text
+  return piece.is("\"") ? is_one_of(before.back().text.front(), "{[,:") && before.back().kind == PieceKind::Text
                         : piece.is(":") && before.back().is("\"");
 }
 
@@ -61,7 +61,7 @@ class MarkupBuilder {
       }
       Piece piece = first_piece(text);
       text.remove_prefix(piece.text.size());
-      if (piece.text.find_first_not_of("0123456789") == kNone) piece = {Kind::Identifier, "{id}"};
+      if (piece.text.find_first_not_of("0123456789") == kNone) piece = {PieceKind::Identifier, "{id}"};
       add(std::move(piece));
     }
   }
@@ -91,11 +91,11 @@ class Search {
          ++skipped) {
       ++at;
     }
-    if (piece.kind == Kind::Name) {
+    if (piece.kind == PieceKind::Name) {
       for (const std::string& candidate : names_) {
         if (has(candidate, at)) follow(others, at + candidate.size(), candidate);
       }
-    } else if (piece.kind == Kind::Identifier || piece.kind == Kind::Anything) {
+    } else if (piece.kind == PieceKind::Identifier || piece.kind == PieceKind::Anything) {
       follow_slot(piece.kind, others, at, name);
     } else if (has(piece.text, at)) {
       follow(others, at + piece.text.size(), name);
@@ -111,13 +111,13 @@ class Search {
     return rest.starts_with(wanted);
   }
 
-  void follow_slot(Kind kind, std::span<const Piece> others, size_t begin, std::string_view name) {
+  void follow_slot(PieceKind kind, std::span<const Piece> others, size_t begin, std::string_view name) {
     for (size_t at = begin; at <= begin + kMaxSlot; ++at) {
-      if (at > begin || kind == Kind::Anything) follow(others, at, name);
-      if (kind == Kind::Anything && result.size) return;
+      if (at > begin || kind == PieceKind::Anything) follow(others, at, name);
+      if (kind == PieceKind::Anything && result.size) return;
       if (at == text_.size()) return result.add({.may_grow = true});
       if (text_[at] == '\n') return;
-      if (kind == Kind::Identifier && !is_word_byte(text_[at]) && !is_one_of(text_[at], ".:-")) return;
+      if (kind == PieceKind::Identifier && !is_word_byte(text_[at]) && !is_one_of(text_[at], ".:-")) return;
     }
   }
 
@@ -140,7 +140,7 @@ Markup parse_markup(const Tokenizer& tokenizer, std::string_view text) {
     const size_t at = is_tag_token(tokenizer, token) ? text.find(spelling) : kNone;
     if (at == kNone) continue;
     builder.add_text(text.substr(0, at));
-    builder.add({Kind::Tag, grammar::kTagMark + std::string(spelling), token});
+    builder.add({PieceKind::Tag, grammar::kTagMark + std::string(spelling), token});
     text.remove_prefix(at + spelling.size());
   }
   builder.add_text(text);

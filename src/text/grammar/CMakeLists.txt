@@ -1,1 +1,1 @@
-sluice_library(grammar USES sluice_tokenizer)
+sluice_library(grammar JOINED USES sluice_tokenizer)

@@ -7,13 +7,13 @@
 namespace sluice::grammar {
 namespace {
 
-using Kind = Node::Kind;
+using NodeKind = Node::Kind;
 
 // An ambiguous schema can double its readings at every level of nesting. Past this many steps the later readings are
 // dropped, which narrows what may be written but never admits anything wrong.
 constexpr int kMaxClosureSteps = 32768;
 
-bool reads_bytes(const Node& node) { return node.kind <= Kind::Name; }
+bool reads_bytes(const Node& node) { return node.kind <= NodeKind::Name; }
 
 }  // namespace
 
@@ -63,7 +63,7 @@ const Automaton::Taken& Automaton::taken_before(const Frame& name) const {
 
 void Automaton::enter(Rule rule, Stack below, std::vector<Stack>& pending) {
   if (!rules_[rule].possible) return;
-  pending.push_back(push(rule, below, rules_[rule].kind == Kind::Name ? number_of(Cursor{.knows_text = true}) : 0));
+  pending.push_back(push(rule, below, rules_[rule].kind == NodeKind::Name ? number_of(Cursor{.knows_text = true}) : 0));
 }
 
 // Adds the stacks that the frame turns into without reading a byte.
@@ -72,28 +72,28 @@ void Automaton::expand(const Frame& frame, std::vector<Stack>& pending) {
   const uint32_t done = frame.position;
   const auto resume_at = [&](uint32_t position) { return push(frame.rule, frame.below, position); };
   switch (node.kind) {
-    case Kind::Literal: return;
-    case Kind::Number:
+    case NodeKind::Literal: return;
+    case NodeKind::Number:
       if (std::get<NumberScanner>(node.detail).allows(cursors_[done].pending)) pending.push_back(frame.below);
       return;
-    case Kind::Text:
+    case NodeKind::Text:
       if (std::get<TextScanner>(node.detail).may_end(cursors_[done], {})) pending.push_back(frame.below);
       return;
-    case Kind::Name: return expand_name(frame, pending);
-    case Kind::Sequence:
+    case NodeKind::Name: return expand_name(frame, pending);
+    case NodeKind::Sequence:
       if (node.parts.empty()) return pending.push_back(frame.below);
       return enter(node.parts[done], done + 1 == node.parts.size() ? frame.below : resume_at(done + 1), pending);
-    case Kind::Choice:
+    case NodeKind::Choice:
       for (const Rule part : node.parts) enter(part, frame.below, pending);
       return;
-    case Kind::Repeat:
+    case NodeKind::Repeat:
       if (done >= node.count.min) pending.push_back(frame.below);  // first, so that the limit keeps the way out
       if (done < node.count.max) {
         const bool counts = node.count.max != Count::kUnlimited || done < node.count.min;
         enter(node.parts[0], resume_at(counts ? done + 1 : done), pending);
       }
       return;
-    case Kind::Members: return expand_members(frame, pending);
+    case NodeKind::Members: return expand_members(frame, pending);
   }
 }
 
@@ -165,19 +165,19 @@ Automaton::State Automaton::state_of(std::vector<Stack> ready) {
 // The stack after the frame on its top has read the byte, if it can.
 std::optional<Automaton::Stack> Automaton::read(const Frame& frame, uint8_t byte, bool forgetful) {
   const Node& node = rules_[frame.rule];
-  if (node.kind == Kind::Literal) {
+  if (node.kind == NodeKind::Literal) {
     const auto& text = std::get<std::string>(node.detail);
     if (static_cast<uint8_t>(text[frame.position]) != byte) return std::nullopt;
     return frame.position + 1 == text.size() ? frame.below : push(frame.rule, frame.below, frame.position + 1);
   }
-  if (node.kind == Kind::Number && (byte < '+' || byte > 'e')) return std::nullopt;
+  if (node.kind == NodeKind::Number && (byte < '+' || byte > 'e')) return std::nullopt;
   Cursor cursor = cursors_[frame.position];
-  if (node.kind == Kind::Number) {
+  if (node.kind == NodeKind::Number) {
     cursor.pending += static_cast<char>(byte);
     if (!std::get<NumberScanner>(node.detail).may_begin(cursor.pending)) return std::nullopt;
   } else {
     const Taken none;
-    const Taken& taken = node.kind == Kind::Name ? taken_before(frame) : none;
+    const Taken& taken = node.kind == NodeKind::Name ? taken_before(frame) : none;
     const auto forget = [&] {
       if (!forgetful || any_starts_with(taken.names, cursor.text)) return;
       cursor.knows_text = false;
@@ -211,7 +211,9 @@ Automaton::State Automaton::find_transition(State state, uint8_t byte) {
 }
 
 Automaton::State Automaton::advance(State state, std::string_view bytes) {
-  const auto is_name = [&](Stack stack) { return stack != kEmpty && rules_[frames_[stack].rule].kind == Kind::Name; };
+  const auto is_name = [&](Stack stack) {
+    return stack != kEmpty && rules_[frames_[stack].rule].kind == NodeKind::Name;
+  };
   for (const uint8_t byte : bytes) {
     const bool in_name = std::any_of(states_[state].begin(), states_[state].end(), is_name);
     state = in_name ? move(state, byte, false) : next(state, byte);
@@ -237,8 +239,8 @@ uint32_t Automaton::plain_run(State state) const {
 // `written_copies` has, for each Written of the other automaton, its number here, or 0 if it has none yet.
 uint32_t Automaton::adopt_position(const Automaton& other, const Frame& frame, std::vector<uint32_t>& written_copies) {
   const Node& node = rules_[frame.rule];
-  if (reads_bytes(node) && node.kind != Kind::Literal) return number_of(other.cursors_[frame.position]);
-  if (node.kind != Kind::Members) return frame.position;
+  if (reads_bytes(node) && node.kind != NodeKind::Literal) return number_of(other.cursors_[frame.position]);
+  if (node.kind != NodeKind::Members) return frame.position;
   std::vector<uint32_t> missing;
   for (uint32_t at = frame.position / 2; at != 0 && written_copies[at] == 0; at = other.written_[at].earlier) {
     missing.push_back(at);

@@ -10,8 +10,6 @@
 namespace sluice::grammar {
 namespace {
 
-using State = Automaton::State;
-
 constexpr size_t kLongestToken = 512;  // a longer one is never allowed, and shorter ones spell its text
 constexpr uint8_t kNotPlain = 255;
 // Leaving a wide state is slow, so only a token's first byte may do it. Shorter tokens spell the same texts.
@@ -84,15 +82,16 @@ bool TokenTrie::is_text(Token token) const {
          bytes.size() <= kLongestToken && bytes.find(kTagMark) == std::string_view::npos;
 }
 
-size_t TokenTrie::find_allowed(Automaton& automaton, State state, Mask& mask) const {
+size_t TokenTrie::find_allowed(Automaton& automaton, Automaton::State state, Mask& mask) const {
   const uint32_t run = std::min(automaton.plain_run(state), kMaxPlainRun);
   const std::vector<Branch>& branches = run == kMaxPlainRun ? not_plain_ : all_;
   mask = plain_up_to_[run];
-  std::array<State, kLongestToken + 1> before{state};  // by depth
+  std::array<Automaton::State, kLongestToken + 1> before{state};  // by depth
   size_t visited = 0;
   for (size_t index = 0; index < branches.size(); ++visited) {
     const Branch& branch = branches[index];
-    const State next = branch.plain_run > run ? automaton.next(before[branch.depth], branch.byte) : Automaton::kDead;
+    const Automaton::State next =
+        branch.plain_run > run ? automaton.next(before[branch.depth], branch.byte) : Automaton::kDead;
     if (next != Automaton::kDead && branch.token >= 0) allow(mask, branch.token);
     before[branch.depth + 1] = next;
     index = next == Automaton::kDead || automaton.width(next) > kWideState ? branch.end : index + 1;
@@ -100,7 +99,7 @@ size_t TokenTrie::find_allowed(Automaton& automaton, State state, Mask& mask) co
   return visited;
 }
 
-bool TokenTrie::allows(Automaton& automaton, State state, Token token) const {
+bool TokenTrie::allows(Automaton& automaton, Automaton::State state, Token token) const {
   if (!is_text(token)) return false;
   if (grammar::allows(plain_up_to_[std::min(automaton.plain_run(state), kMaxPlainRun)], token)) return true;
   const std::string_view bytes = tokenizer_.bytes(token);

@@ -9,11 +9,12 @@
 namespace sluice::jinja {
 namespace {
 
-using Kind = Lexeme::Kind;
+using LexemeKind = Lexeme::Kind;
 
-bool is_digit(char c) { return c >= '0' && c <= '9'; }
+bool is_ascii_digit(char c) { return c >= '0' && c <= '9'; }
 bool is_name_character(char c) {
-  return is_digit(c) || c == '_' || ((c | 0x20) >= 'a' && (c | 0x20) <= 'z') || static_cast<unsigned char>(c) >= 0x80;
+  return is_ascii_digit(c) || c == '_' || ((c | 0x20) >= 'a' && (c | 0x20) <= 'z') ||
+         static_cast<unsigned char>(c) >= 0x80;
 }
 
 // Jinja makes every line end "\n", and drops the last.
@@ -47,26 +48,26 @@ class Lexer {
         open = source_.find('{', open + 1);
       }
       if (open == Text::kEnd) {
-        add(Kind::Data, take(source_.size() - at_));
+        add(LexemeKind::Data, take(source_.size() - at_));
         break;
       }
       data_before_tag(open);
       if (source_[open + 1] == '#') {
         comment();
       } else if (source_[open + 1] == '{') {
-        tag(Kind::OutputBegin, Kind::OutputEnd, "}}");
+        tag(LexemeKind::OutputBegin, LexemeKind::OutputEnd, "}}");
       } else if (!raw_block()) {
-        tag(Kind::BlockBegin, Kind::BlockEnd, "%}");
+        tag(LexemeKind::BlockBegin, LexemeKind::BlockEnd, "%}");
       }
     }
-    add(Kind::End, "the end");
+    add(LexemeKind::End, "the end");
     return std::move(lexemes_);
   }
 
  private:
   std::string_view rest() const { return std::string_view(source_).substr(at_); }
   char peek(size_t ahead = 0) const { return at_ + ahead < source_.size() ? source_[at_ + ahead] : '\0'; }
-  void add(Kind kind, std::string_view text) { lexemes_.push_back({kind, std::string(text), line_}); }
+  void add(LexemeKind kind, std::string_view text) { lexemes_.push_back({kind, std::string(text), line_}); }
 
   std::string_view take(size_t size) {
     const std::string_view text = rest().substr(0, size);
@@ -99,7 +100,7 @@ class Lexer {
       if ((last_line > 0 || starts_line) && size_without_trailing_space(data) <= last_line)
         data = data.substr(0, last_line);
     }
-    if (!data.empty()) add(Kind::Data, data);
+    if (!data.empty()) add(LexemeKind::Data, data);
   }
 
   // Takes `close`, with its sign and the white space that it swallows.
@@ -141,9 +142,9 @@ class Lexer {
     fail("line {}: the raw block is not closed", line_);
   }
 
-  void tag(Kind begin, Kind end, std::string_view close) {
+  void tag(LexemeKind begin, LexemeKind end, std::string_view close) {
     const int line = line_;
-    add(begin, begin == Kind::BlockBegin ? "{%" : "{{");
+    add(begin, begin == LexemeKind::BlockBegin ? "{%" : "{{");
     int open_braces = 0;
     while (true) {
       skip_space();
@@ -154,35 +155,35 @@ class Lexer {
       }
       if (peek() == '"' || peek() == '\'') {
         string();
-      } else if (is_digit(peek())) {
+      } else if (is_ascii_digit(peek())) {
         number();
       } else if (is_name_character(peek())) {
-        add(Kind::Name, take(std::find_if_not(rest().begin(), rest().end(), is_name_character) - rest().begin()));
+        add(LexemeKind::Name, take(std::find_if_not(rest().begin(), rest().end(), is_name_character) - rest().begin()));
       } else {
         if (peek() == '{') ++open_braces;
         if (peek() == '}') --open_braces;
         const std::string_view two = rest().substr(0, 2);
         const bool pair = two == "//" || two == "**" || two == "==" || two == "!=" || two == "<=" || two == ">=";
-        add(Kind::Symbol, take(pair ? 2 : 1));
+        add(LexemeKind::Symbol, take(pair ? 2 : 1));
       }
     }
   }
 
   void number() {
     const auto digits_from = [&](size_t size) {
-      while (is_digit(peek(size)) || (peek(size) == '_' && is_digit(peek(size + 1)))) ++size;
+      while (is_ascii_digit(peek(size)) || (peek(size) == '_' && is_ascii_digit(peek(size + 1)))) ++size;
       return size;
     };
     const size_t whole = digits_from(0);
     size_t size = whole;
     if (source_[at_ - 1] != '.') {  // `rows.0.1` has no fraction
-      if (peek(size) == '.' && is_digit(peek(size + 1))) size = digits_from(size + 1);
+      if (peek(size) == '.' && is_ascii_digit(peek(size + 1))) size = digits_from(size + 1);
       const size_t exponent = size + (peek(size + 1) == '-' || peek(size + 1) == '+' ? 2 : 1);
-      if ((peek(size) | 0x20) == 'e' && is_digit(peek(exponent))) size = digits_from(exponent);
+      if ((peek(size) | 0x20) == 'e' && is_ascii_digit(peek(exponent))) size = digits_from(exponent);
     }
     std::string text(take(size));
     std::erase(text, '_');
-    add(size == whole ? Kind::Integer : Kind::Float, text);
+    add(size == whole ? LexemeKind::Integer : LexemeKind::Float, text);
   }
 
   void string() {
@@ -193,7 +194,7 @@ class Lexer {
       require(at_ < source_.size(), "line {}: the string is not closed", line);
       text += accept("\\") ? escape() : std::string(take(1));
     }
-    add(Kind::String, text);
+    add(LexemeKind::String, text);
   }
 
   std::string escape() {

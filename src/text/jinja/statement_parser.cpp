@@ -8,7 +8,7 @@
 namespace sluice::jinja {
 namespace {
 
-using Kind = Statement::Kind;
+using StatementKind = Statement::Kind;
 
 class StatementParser {
  public:
@@ -71,20 +71,20 @@ class StatementParser {
       statement.value = filters(in_.filter(in_.node(Expression::Kind::Body)));
       statement.body = captured_body("endfilter");
     } else if (name == "generation") {  // transformers marks the assistant's tokens with it, for training
-      statement.kind = Kind::Scope;
+      statement.kind = StatementKind::Scope;
       statement.body = body("endgeneration");
     } else if (name == "break" || name == "continue") {
       require(loops_ > 0, "line {}: '{}' is outside a loop", statement.line, name);
-      statement.kind = name == "break" ? Kind::Break : Kind::Continue;
+      statement.kind = name == "break" ? StatementKind::Break : StatementKind::Continue;
     } else {
       fail("line {}: unexpected tag '{}'", statement.line, name);
     }
   }
 
   void branches(Statement& statement) {
-    statement.kind = Kind::If;
+    statement.kind = StatementKind::If;
     do {
-      Statement branch{.kind = Kind::Branch, .value = in_.tuple(&ExpressionParser::expression)};
+      Statement branch{.kind = StatementKind::Branch, .value = in_.tuple(&ExpressionParser::expression)};
       branch.body = body_before({"endif", "elif", "else"});
       statement.body.push_back(std::move(branch));
     } while (in_.accept("elif"));
@@ -93,7 +93,7 @@ class StatementParser {
   }
 
   void loop(Statement& statement) {
-    statement.kind = Kind::For;
+    statement.kind = StatementKind::For;
     statement.target = in_.tuple(&ExpressionParser::target);
     in_.expect("in");
     statement.value = in_.tuple(&ExpressionParser::disjunction);
@@ -112,7 +112,7 @@ class StatementParser {
   }
 
   void assignment(Statement& statement) {
-    statement.kind = Kind::Set;
+    statement.kind = StatementKind::Set;
     statement.target = in_.tuple(&ExpressionParser::target);
     if (in_.accept("=")) {
       statement.value = in_.tuple(&ExpressionParser::expression);
@@ -123,13 +123,13 @@ class StatementParser {
   }
 
   void with(Statement& statement) {
-    statement.kind = Kind::Scope;
+    statement.kind = StatementKind::Scope;
     if (in_.peek().kind != Lexeme::Kind::BlockEnd) statement.parameters = parameters();
     statement.body = body("endwith");
   }
 
   void macro_or_call(Statement& statement, bool macro) {
-    statement.kind = macro ? Kind::Macro : Kind::Call;
+    statement.kind = macro ? StatementKind::Macro : StatementKind::Call;
     if (macro) statement.target.name = in_.expect(Lexeme::Kind::Name, "a macro's name");
     if (macro || in_.at("(")) {
       in_.expect("(");

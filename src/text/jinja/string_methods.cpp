@@ -152,7 +152,7 @@ Value partition(const Value& self, const Arguments& arguments) {
   return {{parts.items()[0], self.text().slice(at, at + separator.text().size()), parts.items()[1]}, Flavor::Tuple};
 }
 
-Value join(const Value& self, const Arguments& arguments) {
+Value join_method(const Value& self, const Arguments& arguments) {
   const Value list = iterate(arguments.get(0, "iterable"));
   spend(list.items().size());
   Text out;
@@ -163,7 +163,7 @@ Value join(const Value& self, const Arguments& arguments) {
   return out;
 }
 
-Value replace(const Value& self, const Arguments& arguments) {
+Value replace_method(const Value& self, const Arguments& arguments) {
   const Value old = arguments.get(0, "old");
   const Value replacement = arguments.get(1, "new");
   const std::string_view bytes = self.string();
@@ -279,8 +279,8 @@ Builtin find_string_method(std::string_view name) {
       {"splitlines", splitlines},
       {"partition", partition<false>},
       {"rpartition", partition<true>},
-      {"join", join},
-      {"replace", replace},
+      {"join", join_method},
+      {"replace", replace_method},
       {"startswith", has_affix<false>},
       {"endswith", has_affix<true>},
       {"removeprefix", remove_affix<false>},

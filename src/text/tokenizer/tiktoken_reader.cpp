@@ -9,7 +9,7 @@
 namespace sluice {
 namespace {
 
-constexpr size_t kMaxTokens = 1 << 22;  // so that every rank is exact as a score
+constexpr size_t kMaxRanks = 1 << 22;  // so that every rank is exact as a score
 
 std::optional<std::string> decode_base64(std::string_view text) {
   constexpr std::string_view kDigits = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
@@ -46,7 +46,7 @@ TokenizerSpec read_tiktoken(std::string_view content) {
         line.ends_with(ending) ? decode_base64(line.substr(0, line.size() - ending.size())) : std::nullopt;
     require(bytes && !bytes->empty(), "tiktoken.model is malformed: its next line should be the token of rank {}",
             rank);
-    require(rank < kMaxTokens, "tiktoken.model has more than {} tokens", kMaxTokens);
+    require(rank < kMaxRanks, "tiktoken.model has more than {} tokens", kMaxRanks);
     spec.spellings.push_back(spell_bytes(*bytes));
     spec.kinds.push_back(TokenKind::Normal);
     spec.scores.push_back(-static_cast<float>(rank));
