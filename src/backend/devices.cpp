@@ -30,7 +30,7 @@ namespace {
 constexpr bool kBuiltWithCuda = true;
 std::vector<DeviceListing> list_cuda() { return cuda::list_devices(); }
 std::unique_ptr<Backend> open_cuda(int index, const BackendOptions& options) {
-  return cuda::open(index, options, cpu::experts_loader(options));
+  return cuda::open(index, options, cpu::products_maker(options));
 }
 #else
 constexpr bool kBuiltWithCuda = false;

@@ -179,7 +179,6 @@ MemoryPlan plan_memory(const Backend& backend, const Plan& plan, int trained_con
     available += card.available;
     budgets.push_back(card.budget());
   }
-  const int64_t host_budget = device.offloads ? usable_memory().free_bytes : 0;
 
   const auto plan_with = [&](int context, Offload offload, std::vector<int> split) {
     Sizing sized = sizing;
@@ -188,7 +187,6 @@ MemoryPlan plan_memory(const Backend& backend, const Plan& plan, int trained_con
                       .model = {&plan, limits_for(plan, sized, draft_tokens)},
                       .driver_bytes = device.driver_bytes,
                       .available = available,
-                      .host_budget = host_budget,
                       .cards = cards};
     memory.placed_by_flags = device.offloads && sizing.placement.is_explicit();
     memory.model.limits.offload = std::move(offload);
@@ -261,9 +259,7 @@ MemoryPlan plan_memory(const Backend& backend, const Plan& plan, int trained_con
   return plan_for(context, order.first(std::min(too_few + 1, order.size())));
 }
 
-bool MemoryPlan::fits() const {
-  return assessment.refusals.empty() && fits_its_cards() && assessment.memory.offloaded <= host_budget;
-}
+bool MemoryPlan::fits() const { return assessment.refusals.empty() && fits_its_cards(); }
 
 bool MemoryPlan::fits_its_cards() const {
   for (size_t card = 0; card < cards.size(); ++card) {
@@ -293,9 +289,6 @@ void MemoryPlan::require_runnable() const {
     remedy = "share the layers otherwise with -ts, or lower -c";
   if (placed_by_flags) remedy = "without -ngl and the flags that place experts, sluice keeps in RAM what does not fit";
   require(fits_its_cards(), "the model does not fit: {}; {}", summary(), remedy);
-  require(assessment.memory.offloaded <= host_budget,
-          "the model does not fit: {}, and {} of RAM is free; use a smaller model or quantization", summary(),
-          format_bytes(host_budget));
 }
 
 std::string MemoryPlan::summary() const {

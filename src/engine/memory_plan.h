@@ -42,7 +42,6 @@ struct MemoryPlan {
   Assessment assessment;     // the model's kernels, and the memory and refusals of both
   int64_t driver_bytes = 0;  // on top of theirs
   int64_t available = 0;     // for all of that
-  int64_t host_budget = 0;   // for offloaded weights
   std::vector<Card> cards;   // among which those are shared out, as in Assessment::shares
   bool placed_by_flags = false;
   std::string note;  // for the summary: what was left out, and why

@@ -36,8 +36,8 @@ void check(const Placement& placement, const DeviceInfo& device, const Plan& pla
   given(placement.resident_percent.value_or(100) < 100, "--resident-experts");
   given(!placement.profile.empty(), "--expert-profile");
   given(placement.encoder_in_host, "--no-mmproj-offload", false);
-  given(placement.adapts, "--adapt-experts");
-  given(placement.worker != Offload::Worker::Faster, "--host-experts");
+  given(placement.adapts.value_or(false), "--adapt-experts");
+  given(placement.worker != Offload::Worker::Faster, "--host-experts", false);
 }
 
 // Ids that one of them leaves unused, such as padding, may differ.

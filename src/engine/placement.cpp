@@ -51,7 +51,7 @@ OffloadOrder::OffloadOrder(const Plan& plan, Placement placement)
         ranked.push_back(
             {{kExpert, profile.empty() ? 0 : profile[expert_layer][expert], -expert}, {index, layer, expert}});
       }
-      ++expert_layer;
+      expert_layers_[index] = expert_layer++;
     } else {
       const bool is_table = matrices.use == Use::LookedUp && !is_multiplied(plan, *matrices.weights.front());
       ranked.push_back({{is_table ? kTable : layer >= 0 ? kLayer : kHead, 0, 0}, {index, layer, -1, is_table}});
@@ -83,7 +83,9 @@ Offload OffloadOrder::as_asked(bool with_tables) const {
 }
 
 Offload OffloadOrder::offload_of(const std::vector<Piece>& pieces) const {
-  Offload offload{.worker = placement_.worker, .adapts = placement_.adapts};
+  Offload offload{.worker = placement_.worker,
+                  .adapts = placement_.adapts.value_or(true),
+                  .as_if_split = placement_.concerns_experts()};
   for (const Piece& piece : pieces) {
     if (piece.expert < 0) {
       offload.ops.push_back(piece.op);
@@ -92,7 +94,10 @@ Offload OffloadOrder::offload_of(const std::vector<Piece>& pieces) const {
     }
   }
   std::ranges::sort(offload.ops);
-  for (auto& [op, experts] : offload.experts) std::ranges::sort(experts);
+  for (auto& [op, experts] : offload.experts) {
+    std::ranges::sort(experts);
+    if (!placement_.profile.empty()) offload.profile[op] = placement_.profile[expert_layers_.at(op)];
+  }
   if (placement_.profile_to_write.empty()) return offload;
   // A profile that cannot be written is no reason to stop serving.
   offload.on_usage = [path = placement_.profile_to_write](const ExpertUsage& usage) {

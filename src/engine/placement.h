@@ -3,10 +3,11 @@
 // Which weights a GPU leaves in the host's memory.
 
 #include <filesystem>
+#include <map>
 #include <optional>
+#include <set>
 #include <vector>
 
-#include <set>
 #include "backend/offload.h"
 #include "plan/plan.h"
 
@@ -20,10 +21,14 @@ struct Placement {
   std::optional<double> resident_percent;  // of the experts
   ExpertUsage profile;                     // empty: all are used alike
   Offload::Worker worker = Offload::Worker::Faster;
-  bool adapts = false;
+  std::optional<bool> adapts;  // unset: it does
   std::filesystem::path profile_to_write;
   bool encoder_in_host = false;  // the image encoder
 
+  bool concerns_experts() const {
+    return host_expert_layers > 0 || !named_expert_layers.empty() || resident_percent || !profile.empty() ||
+           worker != Offload::Worker::Faster;
+  }
   bool is_explicit() const {
     return gpu_layers || host_expert_layers || !named_expert_layers.empty() || resident_percent;
   }
@@ -52,6 +57,7 @@ class OffloadOrder {
 
   Placement placement_;
   std::vector<Piece> pieces_;
+  std::map<int, size_t> expert_layers_;  // by op, its place in a profile
   int layers_ = 0;
   int experts_ = 0;
 };

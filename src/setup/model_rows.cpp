@@ -132,10 +132,11 @@ void declare_placement(OptionTable& table, ModelArguments& model) {
   };
   table.add("--expert-profile", "FILE", profile, "Keep the most used experts on the GPU");
   table.add("--save-expert-profile", "FILE", placement.profile_to_write, "Write such a profile of this run");
-  table.add("--adapt-experts", "", placement.adapts, "Move experts to the GPU as they are used");
+  table.add("--adapt-experts,!--no-adapt-experts", "", placement.adapts,
+            "Keep the experts in demand on the GPU (default)");
   table.add("--host-experts", "auto|cpu|gpu",
             one_of<Worker>(placement.worker, {{"auto", Worker::Faster}, {"cpu", Worker::Cpu}, {"gpu", Worker::Gpu}}),
-            "Who computes those in RAM");
+            "Who computes the weights in RAM (auto: both at once)");
 }
 
 void declare_vision(OptionTable& table, VisionOptions& vision) {

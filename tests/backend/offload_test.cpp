@@ -5,20 +5,19 @@
 #include <algorithm>
 #include <numeric>
 
-#include "backend/common/expert_demand.h"
-#include "backend/cpu/backend.h"
 #include "backend/cuda/settings.h"
 #include "backend/devices.h"
 #include "backend/mixtures.h"
+#include "base/arithmetic.h"
 
 namespace sluice::test {
 namespace {
 
 using enum Format;
-using testing::ElementsAre;
-using testing::IsEmpty;
+using Worker = Offload::Worker;
 
 constexpr int kRows = 130;
+const Room kAsIfSplit{.offload = {.as_if_split = true}};
 const std::vector<Mixture> kMixtures = {
     {.gate = IQ3_XXS, .down = IQ4_NL, .count = 16, .routing = {.used = 4}},
     {.gate = Q5_K, .up = Q6_K, .down = BF16, .hidden = 32, .count = 16, .biases = true}};
@@ -35,6 +34,7 @@ std::vector<std::vector<Logits>> run_steps(Driver& driver) {
   for (const auto& [role, rows] : {std::pair{Role::Prompt, kRows},
                                    {Role::Prompt, 2},
                                    {Role::Generated, 1},
+                                   {Role::Generated, 3},
                                    {Role::Generated, 9},
                                    {Role::Prompt, 70}}) {
     driver.seek(0, 0);
@@ -54,54 +54,106 @@ void expect_same_bits(Driver&& one, Driver&& other) {
 #define NEEDS_OFFLOADING() \
   if (!backend().device().offloads) GTEST_SKIP() << "this device keeps all weights in one memory"
 
-TEST_P(Ops, DenseWeightsInHostMemoryChangeNoBit) {
+std::unique_ptr<Backend> without_pinning(const Variant& variant) {
+  BackendOptions options = variant.options;
+  options.disable(cuda::Feature::Pinning);
+  return open_backend(variant.device, options);
+}
+
+reference::Rounding int8_experts(const Variant& variant) {
+  reference::Rounding rounding = variant.rounding;
+  rounding.int8_experts = true;
+  return rounding;
+}
+
+Offload dense_from(const Plan& plan, int first, Worker worker) {
+  Offload offload{.worker = worker};
+  for (int index = first; index < std::ssize(plan.ops); ++index) {
+    const Op& op = plan.ops[index];
+    if (std::holds_alternative<Embed>(op) || std::holds_alternative<Linear>(op) ||
+        std::holds_alternative<GatedLinear>(op))
+      offload.ops.push_back(index);
+  }
+  return offload;
+}
+
+TEST_P(Ops, DenseWeightsThatTheGpuReadsOverTheBusChangeNoBit) {
   NEEDS_OFFLOADING();
   for (const Format format : {Q4_K, BF16}) {
     const Plan plan = tiny_model(random, {.weights = format});
     const Texts texts{random.tokens(kRows, TinyModel::kVocabulary)};
-    for (const int first : {0, 6}) {
-      Offload offload;
-      for (int index = first; index < std::ssize(plan.ops); ++index) {
-        const Op& op = plan.ops[index];
-        if (std::holds_alternative<Embed>(op) || std::holds_alternative<Linear>(op) ||
-            std::holds_alternative<GatedLinear>(op))
-          offload.ops.push_back(index);
-      }
-      expect_same_bits(drive(plan, texts), drive(plan, texts, {.offload = offload}));
-    }
+    for (const int first : {0, 6})
+      expect_same_bits(drive(plan, texts), drive(plan, texts, {.offload = dense_from(plan, first, Worker::Gpu)}));
   }
 }
 
-TEST_P(Ops, ExpertsReadOverTheBusChangeNoBit) {
+TEST_P(Ops, DenseWeightsInHostMemoryHaveTheSameBitsHoweverTheyAreShared) {
   NEEDS_OFFLOADING();
+  const std::unique_ptr<Backend> unpinned = without_pinning(GetParam());
+  reference::Rounding rounding = GetParam().rounding;
+  rounding.int8_activations = true;
+  for (const Format format : {Q4_K, BF16}) {
+    const Plan plan = tiny_model(random, {.weights = format});
+    const Texts texts{random.tokens(kRows, TinyModel::kVocabulary)};
+    const auto on = [&](Backend& device, Worker worker) {
+      return Driver(device, rounding, plan, texts, {.offload = dense_from(plan, 0, worker)});
+    };
+    expect_same_bits(on(backend(), Worker::Faster), on(backend(), Worker::Cpu));
+    expect_same_bits(on(backend(), Worker::Faster), on(*unpinned, Worker::Faster));
+    Driver shared = on(backend(), Worker::Faster);
+    EXPECT_TRUE(shared.right(shared.run(Role::Generated, {{0, 3}})));
+  }
+}
+
+TEST_P(Ops, ExpertsHaveTheSameBitsWhereverTheyLieAndWhoeverComputes) {
+  NEEDS_OFFLOADING();
+  const std::unique_ptr<Backend> unpinned = without_pinning(GetParam());
   for (const Mixture& mixture : kMixtures) {
     SCOPED_TRACE(mixture.name());
     const Plan plan = layer_plan(random, mixture, kRows);
+    const Texts texts = distinct_texts({kRows});
     std::vector<int> all(mixture.count);
     std::iota(all.begin(), all.end(), 0);
-    for (const std::vector<int>& missing : {all, {0, 3, 4, 5, 15}}) {
-      const Offload offload{.experts = {{experts_index(plan), missing}}, .worker = Offload::Worker::Gpu};
-      expect_same_bits(drive(plan, distinct_texts({kRows})),
-                       drive(plan, distinct_texts({kRows}), {.offload = offload}));
+    for (const std::vector<int>& missing : {all, {0, 3, 4, 5, 9, 10, 15}}) {
+      Offload offload{.experts = {{experts_index(plan), missing}}, .adapts = true};
+      expect_same_bits(drive(plan, texts, kAsIfSplit), Driver(*unpinned, {}, plan, texts, {.offload = offload}));
+      for (const Worker worker : {Worker::Faster, Worker::Cpu, Worker::Gpu}) {
+        offload.worker = worker;
+        expect_same_bits(drive(plan, texts, kAsIfSplit), drive(plan, texts, {.offload = offload}));
+      }
     }
   }
 }
 
-TEST_P(Ops, TheCpuComputesMissingExpertsWithTheSameBitsInAnyBatch) {
+TEST_P(Ops, TheSharedArithmeticIsRightInOddShapes) {
   NEEDS_OFFLOADING();
-  reference::Rounding rounding = GetParam().rounding;
-  rounding.int8_experts = true;
-  for (const Mixture& mixture : kMixtures) {
+  for (const Mixture& mixture :
+       {kMixtures.back(), Mixture{.gate = Q4_0, .width = 96, .hidden = 160, .count = 20, .routing = {.used = 17}},
+        Mixture{.gate = F32, .width = 72, .hidden = 20, .norm = false, .residual = false},
+        Mixture{.gate = Q2_0, .width = 2816, .hidden = 64, .count = 2, .routing = {.used = 1}}}) {
     SCOPED_TRACE(mixture.name());
-    const Plan plan = layer_plan(random, mixture, kRows);
-    const Offload offload{.experts = {{experts_index(plan), {0, 1, 3, 4, 5, 9, 15}}}, .worker = Offload::Worker::Cpu};
-    Driver driver(backend(), rounding, plan, distinct_texts({kRows}), {.offload = offload});
-    std::vector<Logits> alone(70);
-    std::ranges::generate(alone, [&] { return driver.run(Role::Generated, {{0, 1}}).at(0); });
-    EXPECT_TRUE(driver.right(alone));
-    for (const int rows : {3, 70}) {
-      driver.seek(0, 0);
-      EXPECT_TRUE(same_bits(driver.run(Role::Generated, {{0, rows}}), alone)) << rows << " rows";
+    const Plan plan = experts_plan(random, mixture, 12);
+    Driver driver(backend(), int8_experts(GetParam()), plan, distinct_texts({12}), kAsIfSplit);
+    for (const int rows : {1, 2, 9}) EXPECT_TRUE(driver.right(driver.run(Role::Generated, {{0, rows}})));
+  }
+}
+
+TEST_P(Ops, TheCpuMatchesTheGpuInEveryFormat) {
+  NEEDS_OFFLOADING();
+  for (const FormatTraits& format : all_formats()) {
+    const Mixture mixture{.gate = format.format,
+                          .width = round_up(1300, format.block_weights),
+                          .hidden = round_up(280, format.block_weights),
+                          .count = 3};
+    SCOPED_TRACE(mixture.name());
+    const Plan plan = experts_plan(random, mixture, 9);
+    Driver resident(backend(), int8_experts(GetParam()), plan, distinct_texts({9}), kAsIfSplit);
+    const std::vector<Logits> expected = resident.run(Role::Generated, {{0, 9}});
+    EXPECT_TRUE(resident.right({expected.back()}));
+    for (const Worker worker : {Worker::Cpu, Worker::Gpu}) {
+      Driver split =
+          drive(plan, distinct_texts({9}), {.offload = {.experts = {{experts_index(plan), {0, 2}}}, .worker = worker}});
+      for (const int rows : {1, 2, 6}) EXPECT_TRUE(same_bits(split.run(Role::Generated, {{0, rows}}), expected));
     }
   }
 }
@@ -114,10 +166,9 @@ TEST_P(Ops, ExpertsInDemandMoveToTheDeviceAndAreCounted) {
   const Plan plan = experts_plan(random, mixture, logits);
   ExpertUsage usage;
   {
-    Driver resident = drive(plan, distinct_texts({kRows}));
+    Driver resident = drive(plan, distinct_texts({kRows}), kAsIfSplit);
     Driver adapting = drive(plan, distinct_texts({kRows}),
                             {.offload = {.experts = {{experts_index(plan), {2, 3, 4, 5, 6, 7, 9, 11, 12, 13}}},
-                                         .worker = Offload::Worker::Gpu,
                                          .adapts = true,
                                          .on_usage = [&](const ExpertUsage& counts) { usage = counts; }}});
     for (int step = 0; step < 40; ++step) {
@@ -126,7 +177,7 @@ TEST_P(Ops, ExpertsInDemandMoveToTheDeviceAndAreCounted) {
     expect_same_bits(std::move(resident), std::move(adapting));
   }
   ASSERT_EQ(usage.size(), 1);
-  EXPECT_EQ(usage[0].at(12), 40 * 3 + 1 + 9);
+  EXPECT_EQ(usage[0].at(12), 40 * 3 + 1 + 3 + 9);
   EXPECT_EQ(std::accumulate(usage[0].begin(), usage[0].end(), int64_t{0}), 2 * usage[0][12]);
 }
 
@@ -151,38 +202,6 @@ TEST(ExpertStages, TheSm86PolicyIsForTwoPairsOnThatCardAlone) {
   EXPECT_EQ(cuda::expert_stages("sm86", 86, IQ3_S, IQ4_NL), 2);
   EXPECT_EQ(cuda::expert_stages("sm86", 86, IQ3_XXS, IQ4_NL), 2);
   EXPECT_EQ(cuda::expert_stages("sm86", 86, IQ2_S, IQ4_NL), 4);
-}
-
-TEST(ExpertDemand, MovesOnlyForAClearGain) {
-  using Counts = std::vector<uint32_t>;
-  ExpertDemand demand(5);
-  EXPECT_THAT(demand.update(Counts{10, 9, 11, 12, 10}, {1, 0}).leaving, IsEmpty());
-  const ExpertDemand::Exchange exchange = demand.update(Counts{50, 0, 0, 30, 40}, {1, 0});
-  EXPECT_THAT(exchange.leaving, ElementsAre(1));
-  EXPECT_THAT(exchange.arriving, ElementsAre(4));
-  EXPECT_THAT(demand.update(Counts{9, 9, 9, 9, 9}, {}).arriving, IsEmpty());
-}
-
-// With one route of weight 1 and no residual, the op's result is a visit's.
-TEST(HostExperts, GiveWhatTheCpuBackEndGives) {
-  reference::RandomWeights random;
-  const Mixture mixture{.down = Q8_0, .routing = {.used = 1, .renormalize = true}, .biases = true, .residual = false};
-  const std::vector<int> chosen{6, 1, 6, 4};
-  std::vector<float> logits(chosen.size() * mixture.count);
-  for (size_t row = 0; row < chosen.size(); ++row) logits[row * mixture.count + chosen[row]] = 1;
-  const Plan plan = experts_plan(random, mixture, logits);
-  const std::unique_ptr<Backend> backend = cpu::open({});
-  const std::vector<Logits> expected = Driver(*backend, {}, plan, distinct_texts({4})).run(Role::Generated, {{0, 4}});
-
-  std::vector<Logits> got = expected;
-  std::vector<HostExperts::Visit> visits;
-  for (int row = 0; row < std::ssize(chosen); ++row) {
-    std::ranges::fill(got[row].values, 0);
-    const std::byte* in = std::get<Embed>(plan.ops.front()).table.row(row);
-    visits.push_back({chosen[row], reinterpret_cast<const float*>(in), got[row].values.data()});
-  }
-  cpu::experts_loader({})(plan, {{experts_index(plan), {1, 4, 6, 7}}}, 8)->run(experts_index(plan), visits);
-  EXPECT_TRUE(same_bits(got, expected));
 }
 
 }  // namespace

@@ -134,7 +134,7 @@ def test_weights_in_ram(package, mixture, device, caplog, placement):
     with caplog.at_level("INFO"):
         got = package.Model(mixture, device=device, host_experts="gpu", **placement).logits("Hello")
     assert " in RAM: " in caplog.text
-    np.testing.assert_array_equal(got, package.Model(mixture, device=device).logits("Hello"))
+    np.testing.assert_array_equal(got, package.Model(mixture, device=device, resident_experts=100).logits("Hello"))
 
 
 def test_zero_layers_on_the_gpu_is_not_the_default(package, tiny):

@@ -25,36 +25,38 @@ def oracle(shared):
     return read
 
 
-@pytest.mark.parametrize("name", LIMITS)
-@pytest.mark.parametrize("flags", ["--resident-experts 25", "--cpu-moe", "-ngl 1"])
-def test_the_gpu_gives_the_same_bits_wherever_the_weights_lie(sluice, oracle, name, flags):
-    model, tokens, _ = oracle(name)
-    half = ["--decode-from", len(tokens) // 2]
-    got = sluice.logits(model, tokens, *half, *flags.split(), "--host-experts", "gpu")
-    assert np.array_equal(got, sluice.logits(model, tokens, *half))
+SPLITS = [
+    "--resident-experts 25",
+    "--resident-experts 25 --host-experts cpu -t 3",
+    "--resident-experts 25 --disable pinning",
+    "--resident-experts 25 --no-adapt-experts --disable graphs",
+    "--cpu-moe --host-experts cpu",
+    "--cpu-moe -ngl 1 --host-experts gpu",
+]
 
 
 @pytest.mark.parametrize("name", LIMITS)
-@pytest.mark.parametrize("percent", [0, 25])
-def test_the_cpu_computes_missing_experts(sluice, oracle, name, percent):
+def test_a_reply_has_the_same_bits_wherever_the_experts_lie(sluice, oracle, name):
     model, tokens, expected = oracle(name)
-    flags = ["--decode-from", 1, "--resident-experts", percent, "--host-experts", "cpu", "-t", 8]
+    half = ["--decode-from", len(tokens) // 2]
+    resident = sluice.logits(model, tokens, *half, "--resident-experts", 100)
+    assert relative_error(resident, expected) <= LIMITS[name]
+    for flags in SPLITS:
+        assert np.array_equal(sluice.logits(model, tokens, *half, *flags.split()), resident), flags
+
+
+@pytest.mark.parametrize("name", LIMITS)
+def test_dense_layers_in_ram_have_the_same_bits_however_they_are_shared(sluice, oracle, name):
+    model, tokens, expected = oracle(name)
+    flags = ["--decode-from", 1, "-ngl", 1]
     got = sluice.logits(model, tokens, *flags)
     assert relative_error(got, expected) <= LIMITS[name]
-    assert np.array_equal(got, sluice.logits(model, tokens, *flags, "--disable", "graphs"))
-
-
-def test_the_faster_worker_is_measured_once(sluice, device, oracle, tmp_path):
-    command = ["bench", "-m", oracle("qwen3moe")[0], "--device", device, "-p", 0, "-n", 4, "-r", 1, "--cpu-moe"]
-    first, second = (sluice(*command, env={"XDG_CACHE_HOME": str(tmp_path)}).stderr for _ in range(2))
-    choice = re.search(r"experts in RAM: (.*) \(measured", first)
-    assert choice
-    assert f"{choice[1]} (as remembered in {tmp_path}" in second
+    assert np.array_equal(got, sluice.logits(model, tokens, *flags, "--host-experts", "cpu"))
 
 
 def test_a_profile_of_one_run_raises_the_hit_rate_of_the_next(sluice, device, oracle, tmp_path):
     model = ["-m", oracle("qwen3moe")[0], "--device", device, "--resident-experts", 25]
-    command = ["bench", *model, "-p", 0, "-n", 64, "-r", 1, "--host-experts", "gpu", "--save-expert-profile"]
+    command = ["bench", *model, "-p", 0, "-n", 64, "-r", 1, "--no-adapt-experts", "--save-expert-profile"]
     profile = tmp_path / "profile"
 
     def hit_rate(*flags):

@@ -4,9 +4,10 @@
 #include <chrono>
 
 #include "backend/common/assessing.h"
-#include "backend/cpu/host_experts.h"
+#include "backend/cpu/host_products.h"
 #include "backend/cpu/program.h"
 #include "backend/cpu/settings.h"
+#include "backend/cpu/stored_rows.h"
 #include "backend/cpu/support.h"
 #include "base/error.h"
 #include "base/machine.h"
@@ -104,8 +105,9 @@ std::unique_ptr<Backend> open(const BackendOptions& options) {
   return std::make_unique<CpuBackend>(kernels_for(options), threads_for(options));
 }
 
-HostExpertsLoader experts_loader(const BackendOptions& options) {
-  return host_experts_loader(kernels_for(options), threads_for(options));
+HostProductsMaker products_maker(const BackendOptions& options) {
+  const StoredKernels& kernels = options.enabled(Feature::IntDot) ? best_stored_kernels() : portable_stored_kernels();
+  return [&kernels, threads = threads_for(options)] { return make_host_products(kernels, threads); };
 }
 
 }  // namespace sluice::cpu

@@ -62,8 +62,8 @@ std::string why_no_card(cudaError_t status) {
 
 class CudaBackend final : public Backend {
  public:
-  CudaBackend(int index, const BackendOptions& options, HostExpertsLoader load_for_cpu)
-      : options_(options), load_for_cpu_(std::move(load_for_cpu)) {
+  CudaBackend(int index, const BackendOptions& options, HostProductsMaker make_products)
+      : options_(options), make_products_(std::move(make_products)) {
     Card{.index = index}.select();
     card_ = Card::current(options);
     // The driver sets aside 1 KiB of stack for every thread that the card can hold, and adds to it as kernels need.
@@ -85,13 +85,13 @@ class CudaBackend final : public Backend {
     return assess_program(card_, options_, plan, limits);
   }
   std::unique_ptr<Program> compile(const Plan& plan, const Limits& limits) override {
-    return compile_program(card_, options_, plan, limits, load_for_cpu_);
+    return compile_program(card_, options_, plan, limits, make_products_);
   }
   double measure_bandwidth() override { return card_.measure_bandwidth(); }
 
  private:
   BackendOptions options_;
-  HostExpertsLoader load_for_cpu_;
+  HostProductsMaker make_products_;
   Card card_;
   DeviceInfo info_;
 };
@@ -115,8 +115,8 @@ std::vector<DeviceListing> list_devices() {
   return cards;
 }
 
-std::unique_ptr<Backend> open(int index, const BackendOptions& options, HostExpertsLoader load_for_cpu) {
-  return std::make_unique<CudaBackend>(index, options, std::move(load_for_cpu));
+std::unique_ptr<Backend> open(int index, const BackendOptions& options, HostProductsMaker make_products) {
+  return std::make_unique<CudaBackend>(index, options, std::move(make_products));
 }
 
 }  // namespace sluice::cuda

@@ -4,12 +4,12 @@
 #include <vector>
 
 #include "backend/devices.h"
-#include "backend/host_experts.h"
+#include "backend/host_products.h"
 
 namespace sluice::cuda {
 
 // When no card can be seen at all, one entry named "cuda" says why.
 std::vector<DeviceListing> list_devices();
-std::unique_ptr<Backend> open(int index, const BackendOptions& options, HostExpertsLoader load_for_cpu);
+std::unique_ptr<Backend> open(int index, const BackendOptions& options, HostProductsMaker make_products);
 
 }  // namespace sluice::cuda

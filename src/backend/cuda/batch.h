@@ -12,7 +12,7 @@
 
 namespace sluice::cuda {
 
-class Offloaded;
+class Streamer;
 
 // Generated steps are padded to these sizes, and each size has one graph.
 constexpr int bucket_for(int rows) {
@@ -58,7 +58,7 @@ struct Batch {
   const int32_t* output_port_rows = nullptr;
   const DeviceOutput* outputs = nullptr;
   Token* last_drawn = nullptr;
-  Offloaded* streamer = nullptr;  // if the step copies offloaded matrices to the device
+  Streamer* streamer = nullptr;  // for a prompt
 
   Sequences of(ValueInfo::Rows extent, int pool = 0) const {
     Sequences view = extent == ValueInfo::Rows::Tokens ? sequences : output_sequences;

@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "backend/cuda/int8_experts.h"
 #include "backend/cuda/ops/experts.h"
 #include "backend/cuda/product.h"
 
@@ -57,10 +58,7 @@ class ExpertLayer {
   float hidden_scale_ = 1;
 
   uint32_t* counts_ = nullptr;
-  // If the CPU computes the experts that are not on the device.
-  std::optional<HostExpertArgs> cpu_;
-  Matrix resident_gated_;
-  Matrix resident_down_;
+  std::optional<Int8Experts> int8_;  // takes the place of launch_decode
 
   // A row a line.
   std::byte* inputs_ = nullptr;

@@ -1,7 +1,6 @@
 #include "backend/cuda/layout.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "backend/common/assessing.h"
 #include "backend/cuda/fusion.h"
@@ -11,13 +10,15 @@
 namespace sluice::cuda {
 
 Layout::Layout(const Gpu& gpu, const BackendOptions& options, const Plan& plan, const Limits& limits, Arenas arenas,
-               const CpuExperts* cpu)
+               Hosting hosting)
     : arenas_(arenas),
       cache(plan, limits, arenas_.cache),
       mailbox(plan, limits, arenas_.workspace),
       media(plan, limits, arenas_.workspace),
-      offloaded(arenas_.weights, arenas_.offloaded),
-      traffic(plan, limits.offload, offloaded, cpu, arenas_.workspace),
+      offloaded(arenas_.weights, hosting.pins),
+      streamer(offloaded),
+      sharing(plan, limits, offloaded),
+      traffic(plan, limits.offload, sharing, arenas_.workspace),
       ngrams(plan, limits, cache, arenas_.workspace) {
   Lowering lowering{plan,
                     limits,
@@ -27,39 +28,42 @@ Layout::Layout(const Gpu& gpu, const BackendOptions& options, const Plan& plan, 
                     mailbox,
                     media,
                     arenas_.workspace,
-                    offloaded,
+                    sharing,
                     traffic,
                     ngrams,
                     {arenas_.weights, offloaded, gpu},
                     {plan, limits, arenas_.workspace}};
   lower_plan(plan, "CUDA", arenas_.weights.counting(), stages, assessment, [&] {
     lower_next(lowering);
-    if (plan.patches_of(lowering.op) == 0) first_image_turn = offloaded.turns();
+    // What has been copied need not be resident twice.
+    if (!hosting.pins) return;
+    for (const MappedFile* file : plan.files) file->release(file->bytes());
   });
   if (options.enabled(Feature::Fusion)) fuse_generated_steps(lowering, stages);
   std::ranges::transform(stages, assessment.kernels.begin(), &Stage::kernels);
-  offloaded.reserve_staging(arenas_.workspace);
-  assessment.memory = {arenas_.weights.used(), arenas_.cache.used(), arenas_.workspace.used(),
-                       arenas_.offloaded.used()};
+  offloaded.reserve_transit(arenas_.workspace);
+  streamer.reserve(plan, gpu, arenas_.workspace);
+  sharing.reserve(arenas_.workspace, hosting.make_products);
+  assessment.memory = {arenas_.weights.used(), arenas_.cache.used(), arenas_.workspace.used(), offloaded.host_bytes()};
 }
 
 Residence* Layout::residence_of(const Plan& plan, const Offload& offload, int index) {
   const Op& op = plan.ops[index];
   const std::optional<Value> out = properties(op).result.value;
-  const bool streams = out && plan[*out].rows == ValueInfo::Rows::Tokens && !std::holds_alternative<Embed>(op);
-  if (std::ranges::binary_search(offload.ops, index))
-    return &offloaded.add_residence({.in_host = {0}, .streams = streams});
-  const auto missing = offload.experts.find(index);
-  if (missing == offload.experts.end()) return nullptr;
-
+  const bool streams = out && plan[*out].rows == ValueInfo::Rows::Tokens;
+  if (std::ranges::binary_search(offload.ops, index)) {
+    // The output head is shared with tables and drafting heads, whose kernels take tiles.
+    const bool is_product = std::holds_alternative<Linear>(op) || std::holds_alternative<GatedLinear>(op);
+    return &offloaded.add_residence(
+        {.op = index, .in_place = !is_product || (!streams && plan.layer_of(index) < 0), .streams = streams});
+  }
+  if (!offload.experts.contains(index)) return nullptr;
   const auto& experts = std::get<Experts>(op);
-  std::vector<int> all(experts.count());
-  std::iota(all.begin(), all.end(), 0);
-  Residence residence{
-      .in_host = offload.adapts ? all : missing->second, .experts = experts.count(), .streams = streams};
-  std::ranges::set_difference(all, missing->second, std::back_inserter(residence.on_device));
-  rows_that_stream = std::max(rows_that_stream, experts.count() / (plan[experts.routes].width / 2));
-  return &offloaded.add_residence(std::move(residence));
+  return &offloaded.add_residence(
+      {.op = index,
+       .streams = streams,
+       .homes = homes_of_experts(offload, index, experts.count(), plan[experts.routes].width / 2),
+       .cache = {.experts = experts.count()}});
 }
 
 void Layout::lower_next(Lowering& lowering) {
@@ -71,7 +75,12 @@ void Layout::lower_next(Lowering& lowering) {
   lowering.weights.place_in(residence_of(lowering.plan, offload, index));
 
   if (lowering.options.enabled(Feature::Fusion)) {
-    const auto place = [&](int op) { lowering.weights.place_in(residence_of(lowering.plan, offload, op)); };
+    // Its fused kernel reads tiles.
+    const auto place = [&](int op) {
+      Residence* residence = residence_of(lowering.plan, offload, op);
+      if (residence != nullptr) residence->in_place = true;
+      lowering.weights.place_in(residence);
+    };
     for (Stage& stage : lower_connection(lowering, place)) stages.push_back(std::move(stage));
     if (std::ssize(stages) > index) return;
   }

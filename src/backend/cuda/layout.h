@@ -2,6 +2,7 @@
 
 #include "backend/cuda/lowering.h"
 #include "backend/cuda/mailbox.h"
+#include "backend/cuda/weights/streamer.h"
 
 namespace sluice::cuda {
 
@@ -9,7 +10,12 @@ struct Arenas {
   Arena weights;
   Arena cache;
   Arena workspace;
-  Arena offloaded;
+};
+
+// What a layout that loads needs for its offloaded weights.
+struct Hosting {
+  bool pins = false;  // whether they are copied to pinned memory
+  const HostProductsMaker* make_products = nullptr;
 };
 
 // A plan laid out in memory, with a stage for each op. With arenas that only count, it loads nothing, and lists what it
@@ -19,7 +25,7 @@ class Layout {
 
  public:
   Layout(const Gpu& gpu, const BackendOptions& options, const Plan& plan, const Limits& limits, Arenas arenas,
-         const CpuExperts* cpu);
+         Hosting hosting = {});
   Layout(const Layout&) = delete;
   Layout& operator=(const Layout&) = delete;
 
@@ -27,13 +33,12 @@ class Layout {
   Mailbox mailbox;
   MediaPort media;
   Offloaded offloaded;
+  Streamer streamer;
+  WorkSharing sharing;
   ExpertTraffic traffic;
   NgramTables ngrams;
   std::vector<Stage> stages;
   Assessment assessment;
-  // A prompt step of this many tokens reads so much of the offloaded matrices that copying them whole is faster.
-  int rows_that_stream = 1;
-  int first_image_turn = 0;  // among the matrices that stream
 
  private:
   Residence* residence_of(const Plan& plan, const Offload& offload, int index);

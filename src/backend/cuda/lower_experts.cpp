@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "backend/cuda/expert_layer.h"
+#include "backend/cuda/weights/streamer.h"
 #include "base/error.h"
 
 namespace sluice::cuda {
@@ -87,63 +88,52 @@ ExpertLayer::ExpertLayer(Lowering& lowering, const Experts& op)
   reserve(lowering.activations, most_lines(lowering, op));
 
   // Profiles and placement cover the model's own experts, and a drafting head's stay on the device.
-  if (lowering.plan.text().ops.contains(lowering.op))
-    counts_ = lowering.traffic.add_layer(experts_, lowering.weights.residence());
-  if (lowering.traffic.cpu_computes() && lowering.weights.residence() != nullptr) {
-    resident_gated_ = lowering.offloaded.resident_only(gated_);
-    resident_down_ = lowering.offloaded.resident_only(down_);
-    cpu_ = {.exchange = lowering.traffic.exchange(),
-            .op = lowering.op,
-            .resident = resident_gated_.parts.front().expert_tiles,
-            .in = lowering.floats(op.in.value),
-            .in_width = in_.operand().width,
-            .out = outputs_,
-            .out_width = out_.width};
-  }
+  if (lowering.plan.text().ops.contains(lowering.op)) counts_ = lowering.traffic.add_layer(experts_);
+  if (lowering.limits.offload.shares_arithmetic()) int8_.emplace(lowering, op, gated_, fuses_gate_, down_);
 }
 
 KernelChoice ExpertLayer::names() const {
-  if (!has_gate_) return kernel_.names(" by expert, activation, combine");
-  return kernel_.names(fuses_gate_ ? " by expert + gate, combine" : " by expert, gate, combine");
+  const char* gate = !has_gate_ ? ", activation" : fuses_gate_ ? " + gate" : ", gate";
+  KernelChoice names = kernel_.names(fmt::format(" by expert{}, combine", gate));
+  if (int8_) names.generated = int8_->name();
+  if (out_.extent == ValueInfo::Rows::Outputs) names.prompt = names.generated;
+  return names;
 }
 
 void ExpertLayer::launch(const Batch& batch) const {
-  if (out_.is_prefill(batch)) return launch_prefill(batch);
-  launch_decode(batch);
+  const Assignments routes{routes_.floats(), out_.rows(batch), used_};
+  if (out_.is_prefill(batch)) {
+    if (gated_.offloaded >= 0) batch.streamer->bring_experts(batch.queue, gated_, routes);
+    return launch_prefill(batch);
+  }
+  if (batch.shape.role == Role::Generated && counts_ != nullptr)
+    count_assignments(batch.queue, {routes, batch.of(out_.extent), counts_});
+  if (!int8_) return launch_decode(batch);
+  if (!in_.normalizes_in_product(batch)) in_.prepare(batch);  // for later products of the same input
+  int8_->launch(batch);
 }
 
 void ExpertLayer::launch_decode(const Batch& batch) const {
   const int tokens = out_.rows(batch);
   const bool direct = is_direct(batch);
   const Assignments assignments{routes_.floats(), tokens, used_, direct ? nullptr : lines_};
-  const bool generated = batch.shape.role == Role::Generated;
-  if (generated && counts_ != nullptr) count_assignments(batch.queue, {assignments, batch.of(out_.extent), counts_});
   if (takes_two_kernels(batch)) return launch_two_kernels(batch);
-  std::optional<HostExpertArgs> cpu = generated ? cpu_ : std::nullopt;
-  if (cpu) {
-    cpu->assignments = assignments;
-    cpu->rows = batch.of(out_.extent);
-    ask_cpu(batch.queue, *cpu);
-  }
-
-  const Matrix& gated = cpu ? resident_gated_ : gated_;
   ProductArgs product;
   if (direct) {
     if (tokens > 1) in_.prepare(batch);  // for later products of the same input, unless an earlier one has
-    product = gate_and_up({.matrix = gated,
+    product = gate_and_up({.matrix = gated_,
                            .in = in_lines(inputs_, in_.operand().width, 1),
                            .tokens = assignments.count(),
                            .blocks = {.experts = routes_.floats(), .routes_per_token = used_}});
     gemv(batch.queue, product, in_.source());
   } else {
     const int block_rows = std::min(gemv_block_rows(batch.queue.gpu, tokens), kGemvBlockRows);
-    product = gate_and_up(group(batch, assignments, gated, block_rows));
+    product = gate_and_up(group(batch, assignments, gated_, block_rows));
     kernel_.launch(batch, product);
   }
-  product = down(batch, product, cpu ? resident_down_ : down_);
+  product = down(batch, product, down_);
   product.blocks.settled = true;
   kernel_.launch(batch, product);
-  if (cpu) wait_for_cpu(batch.queue, *cpu);
   combine_experts(batch.queue, {assignments, outputs_, out_.width, out_.floats(), accumulate_});
 }
 

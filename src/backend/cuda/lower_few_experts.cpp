@@ -6,7 +6,7 @@
 namespace sluice::cuda {
 
 bool ExpertLayer::takes_two_kernels(const Batch& batch) const {
-  return is_direct(batch) && fuses_gate_ && down_bias_ == nullptr && gated_.offloaded < 0 && down_.offloaded < 0 &&
+  return !int8_ && is_direct(batch) && fuses_gate_ && down_bias_ == nullptr &&
          can_mix_in_product(batch.queue.gpu, down_, {.tokens = out_.rows(batch), .used = used_});
 }
 

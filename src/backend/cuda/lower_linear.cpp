@@ -10,10 +10,10 @@ std::vector<Weight> weights_of(const Linear& op) {
   return weights;
 }
 
-// The tiles before the gap, and those after it. An offloaded matrix finds its tiles through a table, and stays whole.
+// The tiles before the gap, and those after it.
 Matrix without_rows(Matrix matrix, VocabularyGap gap) {
   Part& before = matrix.parts[0];
-  if (gap.size() == 0 || before.expert_tiles != nullptr) return matrix;
+  if (gap.size() == 0) return matrix;
   Part& after = matrix.parts[matrix.part_count++] = before;
   after.tiles = matrix.tile(before, gap.end / kTileRows);
   after.tile_count -= gap.end / kTileRows;

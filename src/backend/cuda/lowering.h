@@ -37,7 +37,7 @@ struct Lowering {
   const Mailbox& mailbox;
   const MediaPort& media;
   Arena& workspace;
-  Offloaded& offloaded;
+  const WorkSharing& sharing;
   ExpertTraffic& traffic;
   const NgramTables& ngrams;
   WeightStore weights;

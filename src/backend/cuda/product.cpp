@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "backend/cuda/ops/gemm.h"
+#include "backend/cuda/weights/streamer.h"
 #include "base/error.h"
 
 namespace sluice::cuda {
@@ -99,9 +100,7 @@ void ProductKernel::launch(const Batch& batch, const ProductArgs& args) const {
     multiply(batch.queue, quantized_kind_, some_parts(own, true));
     multiply(batch.queue, unquantized_kind_, some_parts(own, false));
   };
-  // A step that streams multiplies by a copy of an offloaded matrix.
-  if (batch.streamer != nullptr) return batch.streamer->use_staged(batch.queue.stream, args.matrix, multiply_by);
-  multiply_by(args.matrix);
+  batch.streamer->use_staged(batch.queue.stream, args.matrix, multiply_by);
 }
 
 void ProductKernel::multiply(const Queue& queue, Kind kind, const ProductArgs& args) const {
@@ -122,7 +121,8 @@ KernelChoice ProductKernel::names(std::string_view rest) const {
 ProductInput::ProductInput(Lowering& lowering, const Input& input)
     : operand_(lowering.activations[input.value]),
       is_prepared_here_(!operand_.is_operand),
-      fuses_(lowering.options.enabled(Feature::Fusion)) {
+      fuses_(lowering.options.enabled(Feature::Fusion)),
+      sharing_(&lowering.sharing) {
   if (operand_.is_operand) return;
   source_ = {.rows = operand_.floats(), .width = operand_.width};
   is_ready_ = fuses_ && lowering.prepared_input != nullptr && same_input(*lowering.prepared_input, input);
@@ -172,6 +172,13 @@ void ProductInput::multiply(const Batch& batch, const ProductKernel& kernel, con
   epilogue.scale = 1 / operand_.scale;
   epilogue.token_scales = operand_.token_scales;
   const ProductArgs args{matrix, operand_.operand(batch), operand_.rows(batch), epilogue};
+  if (matrix.offloaded >= 0 && !operand_.is_prefill(batch)) {
+    // An earlier product may have kept the operand to itself.
+    ProductInput afresh = *this;
+    afresh.is_ready_ = false;
+    afresh.prepare(batch);
+    return sharing_->multiply(batch.queue, args, operand_.width);
+  }
   if (normalizes_in_product(batch)) return gemv(batch.queue, args, source_);
   prepare(batch);
   kernel.launch(batch, args);

@@ -74,6 +74,7 @@ class ProductInput {
   bool is_prepared_here_;
   bool is_ready_ = false;  // an earlier product has left the operand
   bool fuses_;
+  const WorkSharing* sharing_;
 };
 
 bool same_input(const Input& a, const Input& b);

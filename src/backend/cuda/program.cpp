@@ -7,13 +7,11 @@
 
 #include "backend/common/assessing.h"
 #include "backend/common/host_half.h"
-#include "backend/cuda/expert_worker.h"
 #include "backend/cuda/layout.h"
 #include "backend/cuda/page_saver.h"
 #include "backend/cuda/stopwatch.h"
 #include "base/error.h"
 #include "base/log.h"
-#include "base/machine.h"
 
 namespace sluice::cuda {
 namespace {
@@ -21,20 +19,20 @@ namespace {
 class CudaProgram final : public HostHalf {
  public:
   CudaProgram(const Card& card, const BackendOptions& options, const Plan& plan, const Limits& limits,
-              const MemoryUse& use, const HostExpertsLoader* load_for_cpu)
+              const MemoryUse& use, Hosting hosting)
       : HostHalf(plan, limits),
         card_(card),
         stream_(make_stream()),
         memory_(allocate_device(use.total())),
-        host_memory_(use.offloaded > 0 ? allocate_pinned(use.offloaded) : nullptr),
-        cpu_(load_for_cpu != nullptr ? std::make_unique<CpuExperts>(plan, this->limits(), *load_for_cpu) : nullptr),
-        layout_(card.gpu, options, plan, this->limits(),
-                {Arena(memory_.get()), Arena(memory_.get() + use.weights),
-                 Arena(memory_.get() + use.weights + use.cache), Arena(host_memory_.get())},
-                cpu_.get()),
+        layout_(
+            card.gpu, options, plan, this->limits(),
+            {Arena(memory_.get()), Arena(memory_.get() + use.weights), Arena(memory_.get() + use.weights + use.cache)},
+            hosting),
         saver_(layout_.cache, plan.pools, stream_.get()) {
     check(cudaMemsetAsync(memory_.get() + use.weights, 0, use.cache + use.workspace, stream_.get()), "clearing memory");
-    for (Event& event : finished_) event = make_event();
+    // A thread that spins would take a core from the CPU's products.
+    const unsigned sleeps = layout_.sharing.worker() != nullptr ? cudaEventBlockingSync : 0;
+    for (Event& event : finished_) event = make_event(cudaEventDisableTiming | sleeps);
     if (limits.on_timeline) stopwatch_.emplace(plan, limits.on_timeline);
     if (options.enabled(Feature::Graphs) && (plan.generates() || plan.relays())) record_graphs();
     check(cudaStreamSynchronize(stream_.get()), "loading the model");
@@ -45,7 +43,6 @@ class CudaProgram final : public HostHalf {
     try {
       card_.select();
       check(cudaStreamSynchronize(stream_.get()), "finishing the last step");
-      layout_.offloaded.drain();
       layout_.traffic.finish(stream_.get());
     } catch (const std::exception& failure) {
       log::warn("{}", failure.what());
@@ -108,10 +105,9 @@ class CudaProgram final : public HostHalf {
     const BatchShape shape = layout_.mailbox.post(step);
     layout_.media.post(step, stream_.get());
     layout_.ngrams.expect_step();
-    if (shape.role == Role::Generated && step.step->pass == Pass::Kind::Text) {
+    if (shape.role == Role::Generated && step.step->pass == Pass::Kind::Text)
       layout_.traffic.before_step(stream_.get());
-      if (cpu_) cpu_->expect_step();
-    }
+    if (HostWorker* worker = layout_.sharing.worker()) worker->begin_step();
     const OpRange ops = shape.role == Role::Prompt ? step.ops : plan().find(step.step->pass)->ops;
     if (shape.role == Role::Prompt) {
       launch_ops(ops, shape);
@@ -128,7 +124,7 @@ class CudaProgram final : public HostHalf {
     card_.select();  // so that a failure names it
     check(cudaEventSynchronize(finished_[place].get()), "running a step");
     layout_.ngrams.finish_step();
-    if (cpu_) cpu_->check_answers();
+    if (HostWorker* worker = layout_.sharing.worker()) worker->end_step();
     if (stopwatch_) stopwatch_->report(place);
     return layout_.mailbox.delivery(place);
   }
@@ -148,10 +144,9 @@ class CudaProgram final : public HostHalf {
     layout_.ngrams.ask(batch, ops);
     const bool encodes =
         shape.role == Role::Prompt && ops.begin >= plan().text().ops.end && plan().patches_of(ops.begin) > 0;
-    if (shape.role == Role::Prompt && (encodes || shape.rows >= layout_.rows_that_stream) && host_memory_) {
-      const int edge = layout_.first_image_turn;
-      batch.streamer = &layout_.offloaded;
-      batch.streamer->begin_streaming(encodes ? edge : 0, encodes ? layout_.offloaded.turns() : edge);
+    if (shape.role == Role::Prompt) {
+      batch.streamer = &layout_.streamer;
+      batch.streamer->begin_step(stream_.get(), ops, shape.rows);
     }
     if (stopwatch_) stopwatch_->start(queue, ops);
     for (int op = ops.begin; op < ops.end; ++op) {
@@ -193,8 +188,6 @@ class CudaProgram final : public HostHalf {
   Card card_;
   Stream stream_;
   DeviceMemory memory_;
-  PinnedMemory host_memory_;
-  std::unique_ptr<CpuExperts> cpu_;
   Layout layout_;
   PageSaver saver_;
   std::optional<Stopwatch> stopwatch_;
@@ -205,22 +198,17 @@ class CudaProgram final : public HostHalf {
 }  // namespace
 
 Assessment assess_program(const Card& card, const BackendOptions& options, const Plan& plan, const Limits& limits) {
-  return Layout(card.gpu, options, plan, limits, {}, nullptr).assessment;
+  return Layout(card.gpu, options, plan, limits, {}).assessment;
 }
 
 std::unique_ptr<Program> compile_program(const Card& card, const BackendOptions& options, const Plan& plan,
-                                         const Limits& limits, const HostExpertsLoader& load_for_cpu) {
+                                         const Limits& limits, const HostProductsMaker& make_products) {
   const Assessment assessment = assess_program(card, options, plan, limits);
   require_no_refusal(assessment);
   card.select();
-  const std::string machine =
-      fmt::format("sm_{} with {} multiprocessors; {}; -t {}", card.gpu.architecture, card.gpu.multiprocessors,
-                  processor_name(), options.threads > 0 ? options.threads : usable_processors());
-  const bool uses_cpu =
-      !limits.offload.experts.empty() &&
-      choose_cpu_for_experts(plan, limits.offload, assessment.memory.offloaded, machine, load_for_cpu);
-  return std::make_unique<CudaProgram>(card, options, plan, limits, assessment.memory,
-                                       uses_cpu ? &load_for_cpu : nullptr);
+  const int64_t offloaded = assessment.memory.offloaded;
+  const bool pins = offloaded > 0 && options.enabled(Feature::Pinning) && has_room_for_copy(offloaded);
+  return std::make_unique<CudaProgram>(card, options, plan, limits, assessment.memory, Hosting{pins, &make_products});
 }
 
 }  // namespace sluice::cuda

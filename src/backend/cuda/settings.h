@@ -11,9 +11,9 @@
 namespace sluice::cuda {
 
 // What --disable turns off, and their names in the same order.
-enum class Feature { Graphs, Pdl, Fusion, FlashDecode, Hopper, Wgmma, IntDot };
-inline constexpr auto kFeatureNames =
-    std::to_array<std::string_view>({"graphs", "pdl", "fusion", "flash-decode", "hopper", "wgmma", "int-dot"});
+enum class Feature { Graphs, Pdl, Fusion, FlashDecode, Hopper, Wgmma, IntDot, Pinning };
+inline constexpr auto kFeatureNames = std::to_array<std::string_view>(
+    {"graphs", "pdl", "fusion", "flash-decode", "hopper", "wgmma", "int-dot", "pinning"});
 
 constexpr std::string_view name_of(Feature feature) { return kFeatureNames[static_cast<size_t>(feature)]; }
 

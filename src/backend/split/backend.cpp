@@ -15,13 +15,18 @@ constexpr int kMostPromptRows = 1024;
 
 Offload offload_of(const PlanPart& cut, const Offload& whole) {
   Offload own = whole;
+  own.as_if_split = whole.shares_arithmetic();
   own.ops.clear();
   own.experts.clear();
+  own.profile.clear();
   for (const int op : whole.ops) {
     if (cut.source.contains(op)) own.ops.push_back(cut.own_index(op));
   }
   for (const auto& [op, experts] : whole.experts) {
     if (cut.source.contains(op)) own.experts[cut.own_index(op)] = experts;
+  }
+  for (const auto& [op, counts] : whole.profile) {
+    if (cut.source.contains(op)) own.profile[cut.own_index(op)] = counts;
   }
   return own;
 }

@@ -42,7 +42,7 @@ SLUICE_DEVICE uint32_t staged_codebook() { return end_of_shared_memory() - kCode
 // A bit for each of a lane's pairs, where bit(block, index of the pair's first weight) is true.
 SLUICE_DEVICE uint32_t bit_plane(int lane, auto weight, auto bit) {
   uint32_t plane = 0;
-#pragma unroll 1
+#pragma unroll
   for (int at = 0; at < 16; ++at) {
     const int step = at % 4;
     const int index = at / 8 + at / 4 % 2 * 2;
@@ -168,11 +168,13 @@ struct CodebookCodes {
 
   // Lanes that share bytes write the same ones.
   SLUICE_DEVICE static void write(std::byte* tile, const SlabPlace& place, int lane, auto weight) {
-#pragma unroll 1
+    uint32_t low[kSteps] = {};
+#pragma unroll
     for (int pair = 0; pair < 4 * kSteps; ++pair) {
       const auto [block, i] = weight(pair_column(lane, pair / 4, pair % 4), pair % 2);
-      store<uint8_t>(tile + place.codes + pair, block.entry(i / Block::kWidth));
+      low[pair / 4] |= (block.entry(i / Block::kWidth) & 255U) << pair % 4 * 8;
     }
+    store(tile + place.codes, uint4{low[0], low[1], low[2], low[3]});
     std::byte* shared = tile + place.scales - kSharedBytes;
     Signs::write(tile + place.high_bits, shared, lane, weight);
 #pragma unroll 1

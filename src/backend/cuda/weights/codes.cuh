@@ -74,6 +74,18 @@ struct Codes {
     return minus(bits, (shift == 0 ? 1024 : 64) + zero);
   }
 
+  // A row's four codes as bytes: the first of both its pairs, and then the second.
+  SLUICE_DEVICE uint32_t crossed(int step, int bottom) const {
+    uint32_t bytes = low[step] >> 4 * bottom & 0x0f0f0f0f;
+#pragma unroll
+    for (int right = 0; right < 2 && kHighBits > 0; ++right) {
+      const uint32_t word = high[high_word(step)];
+      const int turn = rotation(step, 2 * right) + 4 * bottom - 8 * right;
+      bytes = mask_into(__funnelshift_r(word, word, turn & 31), kHighMask << 8 * right, bytes);
+    }
+    return bytes;
+  }
+
   SLUICE_DEVICE void set(int step, int index, uint32_t first, uint32_t second) {
     const uint32_t both = first | second << 16;
     low[step] |= (both & 0x000f000f) << (4 * index);
@@ -112,6 +124,9 @@ struct Codes<8> {
 
   SLUICE_DEVICE half2 pair(int step, int index, int zero) const {
     return byte_pair(words[2 * step + index / 2], index % 2, zero);
+  }
+  SLUICE_DEVICE uint32_t crossed(int step, int bottom) const {
+    return __byte_perm(words[2 * step], words[2 * step + 1], bottom == 0 ? 0x5140 : 0x7362);
   }
 
   SLUICE_DEVICE void set(int step, int index, uint32_t first, uint32_t second) {
@@ -166,11 +181,15 @@ struct LevelCodes : Codes<4> {
     return {Codes::read(tile, place)};
   }
 
-  SLUICE_DEVICE half2 pair(int step, int index, int /*zero*/) const {
-    const int shift = index / 2 * 16;
+  // The top row's pair and the bottom row's in one half of a step, as bytes that are 128 more than the levels.
+  SLUICE_DEVICE uint32_t levels(int step, int right) const {
+    const int shift = right * 16;
     const uint32_t first = permute(kMagnitudes<0>, kMagnitudes<4>, low[step] >> shift);
     const uint32_t second = permute(kMagnitudes<8>, kMagnitudes<12>, (low[step] ^ 0x88888888) >> shift);
-    return byte_pair(kNegativesFirst ? 0x80808080 - first + second : 0x80808080 + first - second, index % 2, 128);
+    return kNegativesFirst ? 0x80808080 - first + second : 0x80808080 + first - second;
+  }
+  SLUICE_DEVICE half2 pair(int step, int index, int /*zero*/) const {
+    return byte_pair(levels(step, index / 2), index % 2, 128);
   }
 
   SLUICE_DEVICE void set(int step, int index, uint32_t first, uint32_t second) {

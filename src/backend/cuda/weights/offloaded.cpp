@@ -3,140 +3,129 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/log.h"
+#include "base/machine.h"
+#include "base/os/memory.h"
+
 namespace sluice::cuda {
-namespace {
 
-constexpr std::string_view kStreaming = "streaming weights";
+void Offloaded::Unpin::operator()(std::byte* data) const {
+  if (cudaHostUnregister(data) != cudaSuccess) cudaGetLastError();
+  os::free_memory(data, bytes);
+}
 
-}  // namespace
+template <class T>
+T* Offloaded::upload(const std::vector<T>& values) {
+  T* place = device_.take<T>(std::ssize(values));
+  if (device_.counting()) return place;
+  check(cudaMemcpy(place, values.data(), values.size() * sizeof(T), cudaMemcpyHostToDevice), "placing experts");
+  check(cudaStreamSynchronize(nullptr), "placing experts");
+  return place;
+}
 
-Offloaded::Homes Offloaded::add_part(Matrix& matrix, const Residence& residence) {
+Residence& Offloaded::add_residence(Residence residence) {
+  const ExpertHomes& homes = residence.homes;
+  if (residence.cache.experts > 0) {
+    residence.cache.slots = upload(homes.indices_in(homes.on_device));
+    residence.cache.homes = upload(homes.indices_in(homes.in_host));
+    residence.cache.demand = upload(homes.demand);
+  }
+  return residences_.emplace_back(std::move(residence));
+}
+
+std::byte* Offloaded::pinned(int64_t bytes) {
+  host_bytes_ += bytes;
+  return device_.counting() ? nullptr : in_place_.emplace_back(allocate_pinned(bytes)).get();
+}
+
+std::byte* Offloaded::add_part(Matrix& matrix, const Residence& residence, StoredPart stored, const RepackArgs& like) {
   if (matrix.offloaded < 0) {
     matrix.offloaded = static_cast<int>(matrices_.size());
     matrices_.push_back({&residence});
-    if (residence.streams) {
-      matrices_.back().turn = static_cast<int>(streamed_.size());
-      streamed_.push_back(matrix.offloaded);
-    }
   }
   Part& part = matrix.parts.at(matrix.part_count - 1);
-  const int64_t bytes = matrix.bytes(part, part.tile_count);
-  const PartHome home{
-      {device_.take(bytes * std::ssize(residence.on_device)), host_.take(bytes * std::ssize(residence.in_host))},
-      bytes,
-      device_.take<std::byte*>(int64_t{kTables} * residence.experts)};
-  part.expert_tiles = home.tables;
-  matrices_[matrix.offloaded].parts.push_back(home);
-  if (device_.counting()) return home.homes;
-  if (!copier_) copier_ = make_stream();
-  write_tables(matrices_[matrix.offloaded]);
-  return home.homes;
-}
-
-void Offloaded::reserve_staging(Arena& workspace) {
-  for (size_t first = 0; first < std::min(buffers_.size(), streamed_.size()); ++first) {
-    int64_t most = 0;
-    for (size_t turn = first; turn < streamed_.size(); turn += buffers_.size()) {
-      const MatrixHome& matrix = matrices_[streamed_[turn]];
-      int64_t bytes = 0;
-      for (const PartHome& part : matrix.parts) bytes += part.expert_bytes;
-      most = std::max(most, bytes * (matrix.residence->experts - std::ssize(matrix.residence->on_device)));
-    }
-    buffers_[first].data = workspace.take(most);
-    if (workspace.counting()) continue;
-    buffers_[first].filled = make_event();
-    buffers_[first].free = make_event();
+  PartHome& home = matrices_[matrix.offloaded].parts.emplace_back(PartHome{std::move(stored), {like}});
+  home.tiled_bytes = matrix.bytes(part, part.tile_count);
+  if (residence.cache.experts > 0) {
+    home.fetch.tiles = device_.take(home.tiled_bytes * std::ssize(residence.homes.on_device));
+    part.expert_tiles = home.table = device_.take<std::byte*>(residence.cache.experts);
   }
-  if (workspace.counting()) return;
-  for (const int index : streamed_) write_tables(matrices_[index]);
+  host_bytes_ += home.stored.expert_bytes() * std::ssize(residence.homes.in_host);
+  if (device_.counting()) return nullptr;
+  if (!copiers_) copiers_.emplace(usable_processors());
+  if (pins_) copy_and_pin(home, residence.homes.in_host);
+  return home.fetch.tiles;
 }
 
-Matrix Offloaded::reading(Matrix matrix, Table table) const {
-  const int64_t experts = matrices_.at(matrix.offloaded).residence->experts;
-  for (int index = 0; index < matrix.part_count; ++index) matrix.parts[index].expert_tiles += table * experts;
+// The pages are written before they are pinned, since many threads fault them in faster than the driver does.
+void Offloaded::copy_and_pin(PartHome& part, const std::vector<int>& experts) {
+  const StoredPart& stored = part.stored;
+  const size_t bytes = stored.expert_bytes() * experts.size();
+  std::byte* copy = copies_.emplace_back(os::reserve_memory(bytes, /*huge_pages=*/true), Unpin{bytes}).get();
+  copiers_->for_ranges(stored.rows * std::ssize(experts), kTileRows, [&](int64_t row, int64_t end, int /*thread*/) {
+    for (int64_t count = 0; row < end; row += count) {
+      count = std::min(end - row, stored.rows - row % stored.rows);
+      stored.gather(experts[row / stored.rows], row % stored.rows, count, copy + row * stored.row_bytes);
+    }
+  });
+  void* on_device = nullptr;
+  cudaError_t status = cudaHostRegister(copy, bytes, cudaHostRegisterMapped);
+  if (status == cudaSuccess) status = cudaHostGetDevicePointer(&on_device, copy, 0);
+  if (status == cudaSuccess) {
+    part.stored.copy = copy;
+    part.fetch.rows = static_cast<const std::byte*>(on_device);
+    return;
+  }
+  cudaGetLastError();
+  log::warn("cannot pin {} MiB of RAM ({}), so weights there are read from the model's file through the page cache",
+            host_bytes_ >> 20, cudaGetErrorString(status));
+  pins_ = false;
+  copies_.clear();
+  for (MatrixHome& matrix : matrices_) {
+    for (PartHome& each : matrix.parts) each.stored.copy = each.fetch.rows = nullptr;
+  }
+}
+
+void Offloaded::reserve_transit(Arena& workspace) {
+  if (matrices_.empty()) return;
+  transfers_ = workspace.take<Transfers>(1);
+  const auto lay_out = [](MatrixHome& matrix, Arena arena) {
+    for (PartHome& part : matrix.parts) {
+      part.fetch.transit = arena.take(part.tiled_bytes * matrix.residence->missing());
+      if (part.table == nullptr) part.fetch.tiles = part.fetch.transit;
+    }
+    return arena.used();
+  };
+  for (size_t first = 0; first < kBuffers; ++first) {
+    int64_t most = 0;
+    for (size_t index = first; index < matrices_.size(); index += kBuffers)
+      most = std::max(most, lay_out(matrices_[index], {}));
+    std::byte* buffer = workspace.take(most);
+    for (size_t index = first; index < matrices_.size(); index += kBuffers) lay_out(matrices_[index], Arena(buffer));
+  }
+}
+
+Matrix Offloaded::arrived(Matrix matrix) const {
+  for (int index = 0; index < matrix.part_count; ++index)
+    matrix.parts[index].tiles = matrices_.at(matrix.offloaded).parts[index].fetch.tiles;
   return matrix;
 }
 
-void Offloaded::write_tables(MatrixHome& matrix) {
-  const Residence& residence = *matrix.residence;
-  std::byte* staged = matrix.turn < 0 ? nullptr : buffers_[matrix.turn % buffers_.size()].data;
-  matrix.copies.clear();
-  for (const PartHome& part : matrix.parts) {
-    std::vector<std::byte*> tables(static_cast<size_t>(kTables) * residence.experts);
-    const auto entry = [&](Table table, int expert) -> std::byte*& {
-      return tables[table * residence.experts + expert];
-    };
-    std::byte* tiles = part.homes.device;
-    for (const int expert : residence.on_device) {
-      for (const Table table : {kOverBus, kStaged, kResident}) entry(table, expert) = tiles;
-      tiles += part.expert_bytes;
-    }
-    tiles = part.homes.host;
-    for (const int expert : residence.in_host) {
-      std::byte* own = std::exchange(tiles, tiles + part.expert_bytes);
-      if (entry(kResident, expert) != nullptr) continue;
-      entry(kOverBus, expert) = own;
-      if (staged == nullptr) continue;
-      entry(kStaged, expert) = staged;
-      if (matrix.copies.empty() || matrix.copies.back().from + matrix.copies.back().bytes != own) {
-        matrix.copies.push_back({staged, own, 0});
-      }
-      matrix.copies.back().bytes += part.expert_bytes;
-      staged += part.expert_bytes;
-    }
-    check(cudaMemcpyAsync(part.tables, tables.data(), tables.size() * sizeof(std::byte*), cudaMemcpyHostToDevice,
-                          copier_.get()),
-          "placing weights");
-    drain();
+FetchArgs Offloaded::fetching(int matrix, int matrices) const {
+  FetchArgs args{.transfers = matrices_.at(matrix).residence->cache.experts > 0 ? transfers_ : nullptr};
+  for (int index = matrix; index < matrix + matrices; ++index) {
+    for (const PartHome& part : matrices_.at(index).parts) args.parts.at(args.part_count++) = part.fetch;
   }
+  return args;
 }
 
-void Offloaded::begin_streaming(int first_turn, int end_turn) {
-  end_turn_ = end_turn;
-  for (int turn = first_turn; turn < first_turn + std::ssize(buffers_); ++turn) start_copy(turn);
-}
-
-void Offloaded::start_copy(int turn) {
-  if (turn >= end_turn_) return;
-  const Buffer& buffer = buffers_[turn % buffers_.size()];
-  check(cudaStreamWaitEvent(copier_.get(), buffer.free.get()), kStreaming);
-  for (const Copy& copy : matrices_[streamed_[turn]].copies) {
-    check(cudaMemcpyAsync(copy.to, copy.from, copy.bytes, cudaMemcpyHostToDevice, copier_.get()), kStreaming);
+PlaceArgs Offloaded::placing(int matrix, int matrices) const {
+  PlaceArgs args{.cache = matrices_.at(matrix).residence->cache, .transfers = transfers_};
+  for (int index = matrix; index < matrix + matrices; ++index) {
+    for (const PartHome& part : matrices_.at(index).parts)
+      args.parts.at(args.part_count++) = {part.table, part.fetch.tiles, part.fetch.transit, part.tiled_bytes};
   }
-  check(cudaEventRecord(buffer.filled.get(), copier_.get()), kStreaming);
-}
-
-void Offloaded::wait_for_copy(cudaStream_t stream, int turn) {
-  check(cudaStreamWaitEvent(stream, buffers_[turn % buffers_.size()].filled.get()), kStreaming);
-}
-
-void Offloaded::release_buffer(cudaStream_t stream, int turn) {
-  check(cudaEventRecord(buffers_[turn % buffers_.size()].free.get(), stream), kStreaming);
-  start_copy(turn + static_cast<int>(buffers_.size()));
-}
-
-void Offloaded::exchange(Residence& residence, const std::vector<int>& leaving, const std::vector<int>& arriving) {
-  const auto index_in = [](const std::vector<int>& list, int expert) {
-    return std::ranges::find(list, expert) - list.begin();
-  };
-  for (size_t i = 0; i < leaving.size(); ++i)
-    residence.on_device.at(index_in(residence.on_device, leaving[i])) = arriving[i];
-  for (MatrixHome& matrix : matrices_) {
-    if (matrix.residence != &residence) continue;
-    for (const PartHome& part : matrix.parts) {
-      for (const int expert : arriving) {
-        check(cudaMemcpyAsync(part.homes.device + index_in(residence.on_device, expert) * part.expert_bytes,
-                              part.homes.host + index_in(residence.in_host, expert) * part.expert_bytes,
-                              part.expert_bytes, cudaMemcpyHostToDevice, copier_.get()),
-              "moving an expert");
-      }
-    }
-    write_tables(matrix);
-  }
-}
-
-void Offloaded::drain() const {
-  if (copier_) check(cudaStreamSynchronize(copier_.get()), kStreaming);
+  return args;
 }
 
 }  // namespace sluice::cuda

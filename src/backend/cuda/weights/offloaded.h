@@ -1,104 +1,90 @@
 #pragma once
 
-// Matrices with tiles in the host's memory. That memory is pinned, so kernels can read it over the bus, which suits a
-// few tokens. For many, each matrix is copied to the device while the one before it is in use.
+// Matrices in the host's memory. Products keep the file's format there, in one copy that is pinned if it can be, and
+// are tiled as they arrive: into a slot of their op's cache, or into one of two buffers for what is in transit.
 
 #include <array>
 #include <deque>
+#include <memory>
+#include <optional>
 #include <vector>
 
+#include "backend/common/stored_weights.h"
 #include "backend/cuda/arena.h"
 #include "backend/cuda/device/runtime.h"
-#include "backend/cuda/weights/matrix.h"
+#include "backend/cuda/ops/offloading.h"
+#include "base/thread_pool.h"
 
 namespace sluice::cuda {
 
-// Where the experts of one op lie, each list in the order of its memory. A dense matrix is one expert.
+// Where one op's weights lie. A dense matrix is one expert.
 struct Residence {
-  std::vector<int> on_device;
-  std::vector<int> in_host;  // may also have those on the device, so that they can leave it
-  int experts = 1;
+  int op = 0;
+  // If so, they are pinned in the device's own layout, and kernels read them in place. That suits a table.
+  bool in_place = false;
   bool streams = false;  // whether a GEMM uses its matrices, each once and in the order of their loading
+  ExpertHomes homes{.in_host = {0}, .demand = {0}};
+  ExpertCache cache;  // without experts for a dense matrix
+
+  int missing() const { return static_cast<int>(homes.demand.size() - homes.on_device.size()); }
 };
 
 class Offloaded {
  public:
-  // The places of one part's tiles.
-  struct Homes {
-    std::byte* device = nullptr;
-    std::byte* host = nullptr;
-  };
-
-  Offloaded(Arena& device, Arena& host) : device_(device), host_(host) {}
-
-  Residence& add_residence(Residence residence) { return residences_.emplace_back(std::move(residence)); }
-  // For a table that is not tiled.
-  float* host_floats(int64_t count) { return host_.take<float>(count); }
-  // Finds room for the last of the matrix's parts.
-  Homes add_part(Matrix& matrix, const Residence& residence);
-  // After the last matrix.
-  void reserve_staging(Arena& workspace);
-
-  // The matrix without the experts that are not on the device.
-  Matrix resident_only(const Matrix& matrix) const { return reading(matrix, kResident); }
-
-  // A prompt step that streams calls begin_streaming with the turns of its pass, and then use_staged for each matrix.
-  void begin_streaming(int first_turn, int end_turn);
-  int turns() const { return static_cast<int>(streamed_.size()); }
-  void use_staged(cudaStream_t stream, const Matrix& matrix, const auto& launch) {
-    const int turn = matrix.offloaded < 0 ? -1 : matrices_[matrix.offloaded].turn;
-    if (turn < 0) return launch(matrix);
-    wait_for_copy(stream, turn);
-    launch(reading(matrix, kStaged));
-    release_buffer(stream, turn);
-  }
-
-  // Gives each arriving expert the place of the leaving one with the same index. No step may be in flight.
-  void exchange(Residence& residence, const std::vector<int>& leaving, const std::vector<int>& arriving);
-
-  // Waits for the copies, which may outlast a step that ends early.
-  void drain() const;
-
- private:
-  // A part has a table of its experts' addresses for each way to reach them.
-  enum Table { kOverBus, kStaged, kResident, kTables };
-  struct Copy {
-    std::byte* to;
-    const std::byte* from;
-    int64_t bytes;
-  };
   struct PartHome {
-    Homes homes;
-    int64_t expert_bytes;
-    std::byte** tables;
+    StoredPart stored;
+    FetchArgs::Part fetch;  // without rows if the device cannot read them
+    std::byte** table = nullptr;
+    int64_t tiled_bytes = 0;  // of one expert
   };
   struct MatrixHome {
-    const Residence* residence;
+    const Residence* residence = nullptr;
     std::vector<PartHome> parts;
-    int turn = -1;             // among those that stream
-    std::vector<Copy> copies;  // that stage it
   };
 
-  Matrix reading(Matrix matrix, Table table) const;
-  void write_tables(MatrixHome& matrix);
-  void start_copy(int turn);
-  void wait_for_copy(cudaStream_t stream, int turn);
-  void release_buffer(cudaStream_t stream, int turn);
+  // Without `pins`, the weights stay in their file's pages.
+  Offloaded(Arena& device, bool pins) : device_(device), pins_(pins) {}
 
-  struct Buffer {
-    std::byte* data = nullptr;
-    Event filled;
-    Event free;
+  Residence& add_residence(Residence residence);
+  // For weights that are read in place.
+  std::byte* pinned(int64_t bytes);
+  // Takes over the last of the matrix's parts, and returns its slots. When the arena counts, `stored` needs no sources.
+  std::byte* add_part(Matrix& matrix, const Residence& residence, StoredPart stored, const RepackArgs& like);
+  // After the last matrix.
+  void reserve_transit(Arena& workspace);
+
+  int64_t host_bytes() const { return host_bytes_; }
+  bool device_reads_host() const { return pins_; }
+  // By Matrix::offloaded. Neighbours have different buffers.
+  const std::deque<MatrixHome>& matrices() const { return matrices_; }
+  static constexpr int kBuffers = 2;
+  ThreadPool& copiers() { return *copiers_; }
+
+  // The matrix as products read it once it has arrived.
+  Matrix arrived(Matrix matrix) const;
+  // These cover the matrix and the others of its op that follow it, and say nothing yet of a step.
+  FetchArgs fetching(int matrix, int matrices) const;
+  PlaceArgs placing(int matrix, int matrices) const;
+  Transfers* transfers() const { return transfers_; }
+
+ private:
+  struct Unpin {
+    size_t bytes;
+    void operator()(std::byte* data) const;
   };
+  void copy_and_pin(PartHome& part, const std::vector<int>& experts);
+  template <class T>
+  T* upload(const std::vector<T>& values);
 
   Arena& device_;
-  Arena& host_;
+  bool pins_;
+  int64_t host_bytes_ = 0;
   std::deque<Residence> residences_;
-  std::vector<MatrixHome> matrices_;
-  int end_turn_ = 0;               // of the step that streams
-  std::vector<int> streamed_;      // indexes matrices_
-  std::array<Buffer, 2> buffers_;  // which the streamed matrices take in turn
-  Stream copier_;
+  std::deque<MatrixHome> matrices_;
+  std::vector<PinnedMemory> in_place_;
+  std::vector<std::unique_ptr<std::byte, Unpin>> copies_;
+  std::optional<ThreadPool> copiers_;
+  Transfers* transfers_ = nullptr;
 };
 
 }  // namespace sluice::cuda

@@ -48,7 +48,9 @@ class WeightStore {
   // The bytes of one of an expert's rows, or null for padding.
   using RowSource = std::function<const std::byte*(int expert, int64_t row)>;
 
-  void add_part(Matrix& matrix, std::span<const Weight> weights, int experts, int64_t rows, const RowSource& source);
+  void add_part(Matrix& matrix, std::span<const Weight> weights, int experts, int64_t rows, const RowSource& source,
+                bool interleaves = false);
+  std::vector<float> offloaded_row_lengths(const Matrix& matrix, int experts, const std::vector<float>& factors);
   void add_stacked(Matrix& matrix, std::span<const Weight> weights);
 
   Arena& arena_;
