@@ -172,8 +172,28 @@ find_glslc() {
   command -v glslc || true
 }
 
+# Whether the machine has a GPU that Mesa drives, and no Vulkan driver for it.
+lacks_mesa() {
+  local vendors drivers
+  vendors=$(cat "${drm_folder:-/sys/class/drm}"/renderD*/device/vendor 2>/dev/null) || true
+  drivers=$(ls "${icd_folder:-/usr/share/vulkan/icd.d}" "${icd_folder:-/etc/vulkan/icd.d}" 2>/dev/null) || true
+  [[ $vendors =~ 0x1002 && ! $drivers =~ radeon|amd ]] || [[ $vendors =~ 0x8086 && ! $drivers =~ intel ]]
+}
+
+# Prints the manifest of a lavapipe that has cooperative matrices, which Debian 12's lacks, if micromamba can fetch one.
+find_coopmat_lavapipe() {
+  local fetched=$root/.cache/lavapipe
+  if [[ ! -d $fetched/share/vulkan ]] && has micromamba; then
+    say "Fetching conda-forge's mesa-lavapipe into $fetched, to test the cooperative-matrix shaders"
+    timeout 300 micromamba create -y -p "$fetched" --override-channels -c conda-forge 'mesa-lavapipe>=26' \
+      &>/dev/null </dev/null || true
+  fi
+  find "$fetched/share/vulkan/icd.d" -name 'lvp_icd*.json' 2>/dev/null || true
+}
+
 add_vulkan() {
   local glslc
+  if lacks_mesa; then set -- mesa-vulkan-drivers "$@"; fi
   install_packages glslc=glslc libvulkan-dev "$@"
   glslc=$(find_glslc)
   backend_options+=(-DSLUICE_VULKAN=ON ${glslc:+"-DSLUICE_GLSLC=$glslc"})

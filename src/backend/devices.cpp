@@ -10,6 +10,7 @@
 #include "backend/cpu/backend.h"
 #include "backend/cpu/settings.h"
 #include "backend/cuda/settings.h"
+#include "backend/missing_driver.h"
 #include "backend/split/backend.h"
 #include "backend/vulkan/settings.h"
 #include "base/error.h"
@@ -21,6 +22,7 @@
 #endif
 #ifdef SLUICE_VULKAN
 #include "backend/vulkan/backend.h"
+#include "backend/vulkan/race.h"
 #endif
 
 namespace sluice {
@@ -40,12 +42,18 @@ std::unique_ptr<Backend> open_cuda(int /*index*/, const BackendOptions& /*option
 #endif
 
 #ifdef SLUICE_VULKAN
+constexpr bool kBuiltWithVulkan = true;
 std::vector<DeviceListing> list_vulkan() { return vulkan::list_devices(); }
-std::unique_ptr<Backend> open_vulkan(int index, const BackendOptions& options) { return vulkan::open(index, options); }
+std::unique_ptr<Backend> open_vulkan(int index, const BackendOptions& options) {
+  return vulkan::open(index, options, cpu::products_maker(options));
+}
+bool outruns_the_cpu(Backend& gpu, const BackendOptions& options) { return vulkan::outruns(gpu, *cpu::open(options)); }
 #else
+constexpr bool kBuiltWithVulkan = false;
 constexpr const char* kNoVulkan = "this build has no Vulkan back end; install glslc and build with -DSLUICE_VULKAN=ON";
 std::vector<DeviceListing> list_vulkan() { return {{.name = "vulkan", .problem = kNoVulkan}}; }
 std::unique_ptr<Backend> open_vulkan(int /*index*/, const BackendOptions& /*options*/) { fail("{}", kNoVulkan); }
+bool outruns_the_cpu(Backend& /*gpu*/, const BackendOptions& /*options*/) { return false; }
 #endif
 
 // The driver's files are there even when CUDA_VISIBLE_DEVICES hides every card.
@@ -79,6 +87,20 @@ std::unique_ptr<Backend> open_listed(const DeviceListing& device, const BackendO
   return (kind_of(device.name) == "cuda" ? open_cuda : open_vulkan)(index_of(device.name), options);
 }
 
+// For a GPU that Vulkan does not list at all.
+void warn_of_idle_gpu(const std::vector<DeviceListing>& devices) {
+  const auto is_listed = [](const DeviceListing& device) {
+    return device.name.starts_with("vulkan:") && !device.is_software;
+  };
+  const std::string gpu = std::ranges::any_of(devices, is_listed) ? "" : gpu_for_mesa();
+  if (gpu.empty()) return;
+  if (!kBuiltWithVulkan) return log::warn("running on the CPU and not on {}: {}", gpu, list_vulkan().front().problem);
+  log::warn(
+      "running on the CPU, because no Vulkan driver opens {}; install mesa-vulkan-drivers, and see that you may use "
+      "that file",
+      gpu);
+}
+
 std::unique_ptr<Backend> open_best(const BackendOptions& options) {
   // Starting Vulkan's drivers takes time, which a machine that CUDA serves need not spend.
   std::vector<DeviceListing> devices = list_cuda();
@@ -93,7 +115,13 @@ std::unique_ptr<Backend> open_best(const BackendOptions& options) {
     log::warn("running on {}, because {} is unusable: {}", best->name == "cpu" ? "the CPU" : best->name, passed->name,
               passed->problem);
   }
+  if (best->name == "cpu") warn_of_idle_gpu(devices);
   auto backend = open_listed(*best, options);
+  const bool is_integrated = kind_of(best->name) == "vulkan" && best->card.empty();
+  if (is_integrated && !options.is_on(vulkan::kTextureWeights) && !outruns_the_cpu(*backend, options)) {
+    log::info("the CPU is faster than the integrated GPU, which --device {} would use", best->name);
+    backend = cpu::open(options);
+  }
   log::info("device: {} ({})", backend->device().name, backend->device().description);
   return backend;
 }

@@ -30,7 +30,8 @@ std::vector<BackendSetting> backend_settings();
 void disable_features(BackendOptions& options, std::string_view list);
 
 // `name` is auto, cpu, cuda[:N] or vulkan[:N], or several of the last three between commas. An unusable one is an
-// error. auto never picks a software device, and warns when it passes over a GPU.
+// error. auto never picks a software device, nor an integrated GPU that is slower than the CPU, and warns when it
+// passes over a GPU.
 std::unique_ptr<Backend> open_backend(std::string_view name, const BackendOptions& options);
 
 }  // namespace sluice

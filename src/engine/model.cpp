@@ -71,17 +71,28 @@ Model::Model(ModelOptions options, std::unique_ptr<Backend> backend)
   if (draft_files_->source() == DraftOptions::Source::Model) plan_draft_model();
   may_take_cards_ = !backend_;
   if (!backend_) backend_ = open_backend(first_cards(options_.device, options_.sizing.cards), options_.backend);
+  fit_to_device();
+  // Only an integrated GPU keeps no weights in the host's memory, of which its heaps may be a small part.
+  const DeviceInfo& device = backend_->device();
+  if (may_take_cards_ && options_.device == "auto" && device.name != "cpu" && !device.offloads && !memory_.fits()) {
+    log::warn("running on the CPU, because the model does not fit {}", device.name);
+    backend_ = open_backend("cpu", options_.backend);
+    fit_to_device();
+  }
+  while (is_cramped(memory_) && take_another_card()) memory_ = memory_for(plan_);
+  if (draft_files_->source() == DraftOptions::Source::Head) add_head();
+  options_.engine.draft.source = draft_files_->source();
+  memory_.model.limits.on_timeline = options_.on_timeline;
+  if (options_.vision.enabled) add_tower();
+}
+
+void Model::fit_to_device() {
   const bool on_host = backend_->device().name == "cpu";
   if (on_host) options_.engine.launch_ahead = false;
   options_.sizing.ram_keeps_states = !on_host && options_.engine.cache_ram != 0;
   options_.sizing.placement.encoder_in_host = !options_.vision.offload;
   check(options_.sizing.placement, backend_->device(), plan_, info_.layers);
   memory_ = memory_for(plan_);
-  while (is_cramped(memory_) && take_another_card()) memory_ = memory_for(plan_);
-  if (draft_files_->source() == DraftOptions::Source::Head) add_head();
-  options_.engine.draft.source = draft_files_->source();
-  memory_.model.limits.on_timeline = options_.on_timeline;
-  if (options_.vision.enabled) add_tower();
 }
 
 MemoryPlan Model::memory_for(const Plan& plan) const {

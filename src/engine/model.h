@@ -70,6 +70,7 @@ class Model {
   MemoryPlan memory_with_cards_for(const Plan& larger);
   bool is_displaced_by(const MemoryPlan& larger) const;
   void adopt(Plan plan, MemoryPlan memory);
+  void fit_to_device();
   MemoryPlan memory_for(const Plan& plan) const;
   bool is_cramped(const MemoryPlan& memory) const;
   bool take_another_card();

@@ -29,7 +29,7 @@ std::vector<Variant> variants() {
   using Switches = std::vector<std::string>;
   const Switches cpu_switches = {"int-dot"};
   const Switches gpu_switches = {"hopper", "wgmma", "fusion", "flash-decode", "pdl", "graphs"};
-  const Switches vulkan_switches = {"coopmat", "fp16", "specialization", "fusion", "flash-decode", "graphs"};
+  const Switches vulkan_switches = {"coopmat", "fp16", "int-dot", "specialization", "fusion", "flash-decode", "graphs"};
   std::vector<Variant> all;
   for (const DeviceListing& device : list_devices()) {
     if (!device.problem.empty() || (device.is_software && std::getenv("SLUICE_TEST_SOFTWARE") == nullptr)) continue;
@@ -41,6 +41,13 @@ std::vector<Variant> variants() {
                                .float_angles = !cpu,
                                .narrow_prompts = device.name.starts_with("cuda") && !has_full_rate(device)}};
     std::erase(plain.label, ':');
+    // On Vulkan, prompts are rounded to bytes where they have integer dot products and no cooperative matrices.
+    const auto offers = [&](const char* name) { return device.description.find(name) != std::string::npos; };
+    const auto rounds_prompts = [&](std::string_view disabled) {
+      return offers(", int-dot") && disabled != "int-dot" && disabled != "fp16" &&
+             (disabled == "coopmat" || !offers(", coopmat"));
+    };
+    plain.rounding.byte_prompts = rounds_prompts("");
     all.push_back(plain);
     for (const std::string& name : cpu                               ? cpu_switches
                                    : device.name.starts_with("cuda") ? gpu_switches
@@ -50,6 +57,7 @@ std::vector<Variant> variants() {
       std::ranges::replace(variant.label, '-', '_');
       disable_features(variant.options, name);
       variant.rounding.narrow_prompts |= (name == "hopper" || name == "wgmma") && is(device, "sm_90");
+      variant.rounding.byte_prompts = rounds_prompts(name);
     }
     if (device.name.starts_with("cuda")) {
       Variant& variant = all.emplace_back(plain);
@@ -90,8 +98,9 @@ Driver::Driver(Backend& backend, reference::Rounding rounding, const Plan& plan,
       reference_(plan, rounding, texts),
       positions_(texts.size()),
       pages_(texts.size()) {
-  if (rounding.narrow_prompts) {
-    rounding.int8_activations = rounding.half_sums = true;
+  if (rounding.narrow_prompts || rounding.byte_prompts) {
+    rounding.int8_activations = true;
+    rounding.half_sums = rounding.narrow_prompts;
     rounding.int8_experts = false;
     prompt_reference_.emplace(plan, rounding, texts);
   }

@@ -52,7 +52,7 @@ void expect_same_bits(Driver&& one, Driver&& other) {
 }
 
 #define NEEDS_OFFLOADING() \
-  if (!backend().device().offloads) GTEST_SKIP() << "this device keeps all weights in one memory"
+  if (!GetParam().device.starts_with("cuda")) GTEST_SKIP() << "only CUDA shares its arithmetic with the CPU"
 
 std::unique_ptr<Backend> without_pinning(const Variant& variant) {
   BackendOptions options = variant.options;

@@ -91,11 +91,46 @@ def test_a_portability_driver_is_listed(vulkan, lavapipe, tmp_path):
     assert "llvmpipe" in vulkan("devices", env={"VK_ICD_FILENAMES": str(manifest)}).stdout
 
 
-def test_a_lost_device_fails_its_requests_and_the_health_check(vulkan, start, tiny, tmp_path, monkeypatch):
+@pytest.fixture
+def losing_loader(vulkan, monkeypatch):
     loader = vulkan.binary.parents[1] / "losing_loader"
     if not loader.is_dir():
         pytest.skip(f"{loader} does not exist; build with -DSLUICE_TESTS=ON")
     monkeypatch.setenv("LD_LIBRARY_PATH", str(loader), prepend=os.pathsep)
+
+
+def test_auto_takes_the_cpu_over_a_slow_or_small_integrated_gpu(vulkan, losing_loader, lavapipe, tiny, tmp_path):
+    def said(heap_mib):
+        env = {"VK_ICD_FILENAMES": str(lavapipe), "CUDA_VISIBLE_DEVICES": "", "SLUICE_TEST_HEAP_MIB": str(heap_mib)}
+        return vulkan("inspect", "-m", tiny, env=env).stderr
+
+    assert "the CPU is faster than the integrated GPU" in said(1)
+    (verdict,) = (tmp_path / "cache/sluice").glob("vulkan-faster-*")
+    checksum = 0xCBF29CE484222325
+    for byte in b"gpu":
+        checksum = (checksum ^ byte) * 0x100000001B3 % 2**64
+    verdict.write_text(f"{checksum:016x}gpu")
+    assert "running on the CPU, because the model does not fit vulkan:0" in said(1)
+
+
+@pytest.mark.parametrize(
+    ("vendor", "drivers", "lacks"),
+    [("0x1002", ["lvp"], True), ("0x1002", ["radeon"], False), ("0x8086", ["radeon"], True), ("0x1af4", [], False)],
+)
+def test_the_scripts_notice_a_missing_driver(tmp_path, vendor, drivers, lacks):
+    (tmp_path / "renderD128/device").mkdir(parents=True)
+    (tmp_path / "renderD128/device/vendor").write_text(vendor + "\n")
+    for driver in drivers:
+        (tmp_path / f"{driver}_icd.json").touch()
+    environment = {"PATH": os.environ["PATH"], "drm_folder": str(tmp_path), "icd_folder": str(tmp_path)}
+    script = "source scripts/common.sh; lacks_mesa"
+    result = subprocess.run(["bash", "-euc", script], cwd=ROOT, env=environment, capture_output=True, check=False)
+    assert (result.returncode, result.stderr) == (0 if lacks else 1, b"")
+
+
+def test_a_lost_device_fails_its_requests_and_the_health_check(
+    vulkan, losing_loader, start, tiny, tmp_path, monkeypatch
+):
     monkeypatch.setenv("SLUICE_TEST_LOSS", str(tmp_path / "lost"))
     server = start(vulkan.binary, "serve", "-m", tiny, "--device", vulkan.device, "--port", 0)
     request = request_for(CHAT, max_tokens=2)

@@ -22,6 +22,7 @@ struct Rounding {
   bool float_angles = false;      // RoPE's angles are F32
   bool narrow_prompts = false;    // prompts alone have int8_activations and half_sums, which a caller must then set
   bool half_sums = false;         // with an unquantized weight, each 64 columns are summed in F16
+  bool byte_prompts = false;      // as narrow_prompts, without half_sums
 };
 
 class Interpreter {

@@ -26,5 +26,8 @@ foreach(shader ${shaders})
     embed_shader(${stem}_texture ${shader} -DTEXTURE)
   endif()
 endforeach()
+# Likewise a device must have every capability that a shader names.
+embed_shader(matvec_integers ${CMAKE_CURRENT_SOURCE_DIR}/shaders/matvec.comp -DINTEGERS)
+embed_shader(matvec_integers_texture ${CMAKE_CURRENT_SOURCE_DIR}/shaders/matvec.comp -DINTEGERS -DTEXTURE)
 configure_file(device/shaders.cpp.in shaders.cpp @ONLY)
 target_sources(sluice_vulkan PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/shaders.cpp)

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <utility>
 
 #include "backend/vulkan/device/recorder.h"
 #include "backend/vulkan/device/shaders.h"
@@ -25,7 +26,8 @@ double measure_reading(Gpu& gpu) {
   };
   const Adapter& adapter = gpu.device.adapter();
   const int passes = adapter.is_discrete() ? 8 : 1;
-  const int64_t most = std::min<int64_t>(adapter.heap().free_bytes / 2, adapter.is_software() ? 64 << 20 : 512 << 20);
+  const int64_t most =
+      std::min<int64_t>(adapter.capacity().free_bytes / 2, adapter.is_software() ? 64 << 20 : 512 << 20);
   const auto groups = static_cast<int>(std::max<int64_t>(most / kGroupBytes, 1));
   const Buffer memory(gpu.device, Storage::Device, groups * kGroupBytes);
   const Pipeline* read = gpu.pipelines.request({"read_memory", {kThreads}});
@@ -35,7 +37,7 @@ double measure_reading(Gpu& gpu) {
   clear(commands, memory.start(), groups * kGroupBytes);
   stream.run_once(commands);
 
-  Recorder recorder(stream, gpu.pipelines.layout(), INT64_MAX, [&](VkCommandBuffer ended) { commands = ended; });
+  Recorder recorder(stream, gpu.pipelines.layout(), INT64_MAX, [&](const Piece& ended) { commands = ended.commands; });
   for (int pass = 0; pass < passes; ++pass) {
     recorder.dispatch(read, Arguments{memory.start().address, kGroupBytes / 16}, {groups}, {});
     recorder.wait_for_all();
@@ -59,19 +61,22 @@ std::string uuid_of(const Adapter& adapter) {
 
 class VulkanBackend final : public Backend {
  public:
-  VulkanBackend(int index, const Adapter& adapter, const BackendOptions& options)
+  VulkanBackend(int index, const Adapter& adapter, const BackendOptions& options, HostProductsMaker make_host_products)
       : gpu_(adapter), tuning_(checked_tuning(gpu_, options)) {
+    gpu_.make_host_products = std::move(make_host_products);
     if (adapter.coopmat && options.enabled(Feature::Coopmat) && shader_code("matmul_coopmat").empty())
       log::warn(
           "this device has cooperative matrices, but this build's glslc was too old for them; prompts are slower");
-    const Adapter::Heap heap = adapter.heap();
+    const HostMemory capacity = adapter.capacity();
     info_ = {
         .name = fmt::format("vulkan:{}", index),
         .description = adapter.description,
         .identity = fmt::format("{}, driver {}, compiler {:02x}", adapter.description, adapter.properties.driverVersion,
                                 fmt::join(adapter.properties.pipelineCacheUUID, "")),
-        .total_bytes = heap.total_bytes,
-        .free_bytes = heap.free_bytes,
+        .total_bytes = capacity.total_bytes,
+        .free_bytes = capacity.free_bytes,
+        // An integrated GPU already has the host's memory. A software device offloads so that it can be tested.
+        .offloads = (adapter.is_discrete() || adapter.is_software()) && !tuning_.textures,
         .preferred_prompt_rows = adapter.is_discrete() ? 1024 : 512};
   }
 
@@ -109,8 +114,8 @@ std::vector<DeviceListing> list_devices() {
   return devices;
 }
 
-std::unique_ptr<Backend> open(int index, const BackendOptions& options) {
-  return std::make_unique<VulkanBackend>(index, list_adapters().at(index), options);
+std::unique_ptr<Backend> open(int index, const BackendOptions& options, HostProductsMaker make_host_products) {
+  return std::make_unique<VulkanBackend>(index, list_adapters().at(index), options, std::move(make_host_products));
 }
 
 }  // namespace sluice::vulkan

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "backend/vulkan/lowering.h"
 #include "backend/vulkan/ngram_tables.h"
 
@@ -12,6 +14,7 @@ struct Arenas {
   Arena cache;
   Arena workspace;
   Arena host;
+  Arena offloaded;  // weights in the host's memory
 
   // These only count.
   explicit Arenas(const Tuning& tuning);
@@ -26,6 +29,8 @@ struct Layout {
   PagedCache cache;
   Mailbox mailbox;
   NgramTables ngrams;
+  ExpertTraffic traffic;
+  std::optional<CpuExperts> cpu_experts;
   PerScratch<Address> scratch{};
   const Pipeline* begin_step = nullptr;
   std::vector<Stage> stages;

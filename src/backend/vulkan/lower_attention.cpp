@@ -8,9 +8,13 @@
 namespace sluice::vulkan {
 namespace {
 
+// Up to this many rows at shallow positions leave a GPU idle, so each of their heads gets workgroups of its own, which
+// merge their segments themselves. That changes no bits.
+constexpr int kFewRows = 4;
+
 struct AttentionArguments {
   PageTables tables;
-  Address queries, target, segments, rows, keys, values, sinks;
+  Address queries, target, segments, tickets, rows, keys, values, sinks;
   int heads, kv_heads, first_row, row_count, window, last_of_run, most_segments;
   float scale, softcap;
 };
@@ -27,13 +31,15 @@ Kernel attention_kernel(const Lowering& lowering, const Attention& op, const cha
            static_cast<int>(lowering.cache_format(op.values)), op.heads.size, op.values.width, lines}};
 }
 
-Attender plain_attender(const Lowering& lowering, const Attention& op, int lines) {
+Attender plain_attender(const Lowering& lowering, const Attention& op, int lines, bool merges = false) {
   const Tuning& tuning = lowering.tuning;
   const int threads = tuning.frugal ? round_up(op.values.width / 8, kPageTokens) : 256;
-  const int room = (tuning.shared_bytes - 32 * threads - 128) / (4 * (op.heads.size + kPageTokens + 2));
+  const int room = (tuning.shared_bytes - 40 * threads - 128) / (4 * (op.heads.size + kPageTokens + 2));
   // Workgroups of equal size, as few as fit.
   lines = ceil_div(lines, ceil_div(lines, std::clamp(room, 1, 8)));
-  return {lowering.pipeline(attention_kernel(lowering, op, "attention", threads, lines)), lines};
+  Kernel kernel = attention_kernel(lowering, op, "attention", threads, lines);
+  kernel.constants.push_back(merges);
+  return {lowering.pipeline(kernel), lines};
 }
 
 std::optional<Attender> coopmat_attender(const Lowering& lowering, const Attention& op) {
@@ -41,7 +47,10 @@ std::optional<Attender> coopmat_attender(const Lowering& lowering, const Attenti
   if (!tuning.coopmat) return {};
   const auto [m, n, k] = *tuning.coopmat;
   const int lines = 4 * m;
-  const int shared_bytes = 64 * (op.heads.size + 8) + lines * (240 + 4 * n);
+  const int shared_bytes = 64 * (op.heads.size + 8) + lines * (240 + 4 * n) + 16;
+  const int room_for_queries = round_down(std::max((tuning.shared_bytes - shared_bytes) / lines / 2 - 8, 0), 16);
+  const bool holds_all = op.heads.size <= 128 || tuning.many_registers;
+  const int held = holds_all ? op.heads.size : std::max(op.heads.size - room_for_queries, 16);
   const auto is_brain_float = [&](const CacheView& view) {
     return lowering.plan.slots[view.slot].format == Format::BF16;
   };
@@ -52,7 +61,7 @@ std::optional<Attender> coopmat_attender(const Lowering& lowering, const Attenti
   }
   Kernel kernel = attention_kernel(lowering, op, "attention_coopmat", 4 * tuning.subgroup_size, lines);
   kernel.constants.resize(16);
-  kernel.constants.insert(kernel.constants.end(), {m, n, k, tuning.subgroup_size});
+  kernel.constants.insert(kernel.constants.end(), {m, n, k, tuning.subgroup_size, held});
   kernel.subgroup_size = tuning.subgroup_size;
   return Attender{lowering.pipeline(kernel), lines};
 }
@@ -102,6 +111,9 @@ Stage lower(Lowering& lowering, const Attention& op) {
                    4 * lowering.most_decode_rows(queries.extent) * op.heads.queries * segments * (op.values.width + 2));
   const Pipeline* merge =
       lowering.pipeline(attention_kernel(lowering, op, "attention_merge", tuning.frugal ? 32 : 128, 1));
+  const bool may_merge = tuning.fuses && segments != 0;
+  const Attender by_head = may_merge ? plain_attender(lowering, op, 1, true) : Attender{};
+  const Address tickets = lowering.weights.put(std::vector<uint32_t>(may_merge ? kFewRows * op.heads.queries : 0));
   KernelChoice names{.generated = segments != 0 ? "split-key attention + merge" : "flash attention"};
   names.prompt = names.generated;
   Attender prefill;
@@ -124,6 +136,12 @@ Stage lower(Lowering& lowering, const Attention& op) {
             const int rows = batch.count(queries.extent);
             arguments.segments = batch.scratch[Scratch::Results];
             arguments.most_segments = segments;
+            if (may_merge && batch.shape.is_shallow && rows <= kFewRows) {
+              arguments.tickets = tickets;
+              const int used = std::min(segments, StepShape::kShallowPositions / kPageTokens);
+              return batch.recorder.dispatch(by_head.pipeline, arguments, {fixed.kv_heads * used, group, rows},
+                                             {{fixed.queries, fixed.keys}, {arguments.segments, fixed.target}});
+            }
             batch.recorder.dispatch(decode.pipeline, arguments, {fixed.kv_heads * std::max(segments, 1), blocks, rows},
                                     {{fixed.queries, fixed.keys}, {segments != 0 ? arguments.segments : fixed.target}});
             if (segments != 0)

@@ -2,6 +2,8 @@
 
 // Turns each op into a stage, which records its dispatches. An op that cannot run throws.
 
+#include "backend/vulkan/cpu_experts.h"
+#include "backend/vulkan/expert_traffic.h"
 #include "backend/vulkan/mailbox.h"
 #include "backend/vulkan/paged_cache.h"
 #include "backend/vulkan/tuning.h"
@@ -18,12 +20,30 @@ struct DeviceValue {
 };
 
 // Memory that an op uses between its own dispatches. Each kind is as large as the op that needs most.
-enum class Scratch { Operand, Scales, Gates, Hidden, Results, Blocks, Count };
+enum class Scratch { Operand, Scales, Gates, Hidden, Results, Blocks, Weights, Count };
 template <class T>
 struct PerScratch : std::array<T, static_cast<size_t>(Scratch::Count)> {
   T& operator[](Scratch kind) { return this->at(static_cast<size_t>(kind)); }
   const T& operator[](Scratch kind) const { return this->at(static_cast<size_t>(kind)); }
 };
+
+// How an operand holds a line: as F32, as F16, as bytes with a scale for every 32, or as F16 with the middle two of
+// each four crossed.
+enum class Encoding { Floats, Halves, Bytes, CrossedHalves };
+
+// What a product's input was prepared from.
+struct Operand {
+  Value source;
+  Address norm = 0;
+  float epsilon = 0;
+  Encoding encoding = Encoding::Floats;
+
+  bool operator==(const Operand&) const = default;
+};
+
+// A buffer keeps its contents for this many ops after the last that uses it. So neighbouring ops, such as a router and
+// a shared expert, can run side by side, and a stage can do the work of an op before it.
+constexpr int kRestingOps = 6;
 
 // A step that is being recorded.
 struct Batch : StepAddresses {
@@ -33,6 +53,7 @@ struct Batch : StepAddresses {
   Role role;
   std::span<const Run> prompt_runs;  // or those of a block of drafts, which is recorded anew for each step too
   std::span<const FlatSpan> spans;
+  mutable Operand operand{};  // that is in the scratch memory
 
   int count(Extent extent) const { return extent == Extent::Tokens ? shape.tokens : shape.outputs; }
   Address rows(Extent extent) const { return extent == Extent::Tokens ? token_rows : output_rows; }
@@ -57,9 +78,13 @@ struct Lowering {
   WeightStore& weights;
   NgramTables& ngrams;
   Pipelines* pipelines;  // null while assessing
+  ExpertTraffic& traffic;
+  CpuExperts* cpu_experts = nullptr;  // if the CPU computes those in the host's memory
   std::vector<Address> buffers;
   PerScratch<int64_t> scratch_bytes{};
-  int patches = 0;  // ValueInfo::patches of the op at hand
+  int patches = 0;                          // ValueInfo::patches of the op at hand
+  std::vector<std::vector<int>> readers{};  // the ops that read each value, in order
+  int op = 0;                               // that is being lowered
 
   DeviceValue operator[](Value value) const {
     return {buffers[plan[value].buffer], plan[value].width, plan[value].rows};
@@ -70,6 +95,12 @@ struct Lowering {
   PageTables tables(int slot) const { return mailbox.tables(plan.slots[slot].pool); }
   uint32_t cache_format(const CacheView& view) const { return PagedCache::format_code(plan.slots[view.slot].format); }
   void reserve(Scratch kind, int64_t bytes) { scratch_bytes[kind] = std::max(scratch_bytes[kind], bytes); }
+
+  // The op at `index`, if it is a T.
+  template <class T>
+  const T* op_at(int index) const {
+    return index >= 0 && index < std::ssize(plan.ops) ? std::get_if<T>(&plan.ops[index]) : nullptr;
+  }
 
   // The most rows of any step, and of one that is not a prefill.
   int64_t most_rows(Extent extent) const {
@@ -112,6 +143,8 @@ struct CopyArguments {
 
 // Each frequency as a 64-bit fraction of a turn, and then each one's axis.
 std::vector<uint64_t> turns_of(const Rope& rope);
+// Appends the stages of a DeltaNet layer's three ops, if they come next and one shader can do them.
+bool lower_delta_layer(Lowering& lowering, std::vector<Stage>& stages);
 
 Stage lower(Lowering& lowering, const Embed& op);
 Stage lower(Lowering& lowering, const Linear& op);

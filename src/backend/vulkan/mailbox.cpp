@@ -96,8 +96,12 @@ void describe(const Draw& draw, int vocabulary, Lists& lists, DeviceOutput& outp
 }  // namespace
 
 StepShape StepShape::of(const FlatStep& step) {
-  return {static_cast<int>(step.rows.size()), static_cast<int>(step.runs.size()), static_cast<int>(step.outputs.size()),
-          step.step->pass, step.step->gap};
+  return {static_cast<int>(step.rows.size()),
+          static_cast<int>(step.runs.size()),
+          static_cast<int>(step.outputs.size()),
+          step.step->pass,
+          step.step->gap,
+          std::ranges::all_of(step.rows, [](const FlatRow& row) { return row.position < kShallowPositions; })};
 }
 
 Mailbox::Mailbox(const Plan& plan, const Limits& limits, Arena& workspace, Arena& host, Uploader* uploader)

@@ -11,11 +11,14 @@ namespace sluice::vulkan {
 
 // All that a generated step's commands depend on. The rest is read from memory, so that they can be used again.
 struct StepShape {
+  static constexpr int kShallowPositions = 1024;
+
   int tokens = 0;
   int runs = 0;
   int outputs = 0;
   Pass::Kind pass = Pass::Kind::Text;
   VocabularyGap gap;
+  bool is_shallow = false;  // whether every position is below kShallowPositions
 
   static StepShape of(const FlatStep& step);
   auto operator<=>(const StepShape&) const = default;

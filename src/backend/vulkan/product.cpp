@@ -1,179 +1,136 @@
 #include "backend/vulkan/product.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 
 namespace sluice::vulkan {
 namespace {
 
-constexpr int kGemmThreads = 256;
-constexpr int kFrugalLines = 16;
 // A prompt takes the larger blocks once there are about enough of them to occupy a large GPU.
 constexpr int kEnoughBlocks = 96;
+// From about here a processor has two at once, and then fewer threads in each do better.
+constexpr int kManyBlocks = 144;
+// A slow card does about this many multiplications while a byte crosses a slow bus.
+constexpr int kWorkOfBusByte = 256;
+
+enum class Placing { InOrder, Scattered, OnDeviceOnly };
 
 struct ProductArguments {
   Address weights, table, source, factors, bias, row_scales, target, routes;
   int rows, columns, group, tokens, fan, shares_input, source_pitch, target_pitch, first_column, adds;
   float epsilon;
   DeviceGating gating;
+  Placing placing;
+};
+
+struct FetchArguments {
+  Address source, target;
+  int pieces;
 };
 
 struct PrepareArguments {
   Address source, norm, operand, scales;
-  int columns, source_pitch, operand_pitch, halves;
+  int columns, source_pitch;
   float epsilon;
 };
 
-// The fewest slices that need no more rounds than the most would.
-int slices_for(const Tuning& tuning, int columns) {
-  const int units = ceil_div(columns, kUnitColumns);
-  return round_up(ceil_div(units, ceil_div(units, tuning.most_slices)), std::min(tuning.most_slices, 4));
-}
+int operand_pitch(const Matrix& matrix) { return round_up(matrix.columns, 2 * kUnitColumns); }
 
-// More tiles share each load of the input; fewer make more workgroups, and take fewer registers.
-int tiles_for(const Tuning& tuning, const Packing& packing, int64_t all_rows, int tokens) {
-  const int64_t weight = all_rows * tokens;
-  const int wanted = tuning.frugal || weight >= 16384 ? 4 : weight >= 4096 ? 2 : 1;
-  return std::min(wanted, 8 / std::max(packing.quads, 1));
-}
+int unit_bytes(Encoding encoding) { return encoding == Encoding::Floats ? 128 : encoding == Encoding::Bytes ? 48 : 64; }
 
 }  // namespace
 
-ProductForm ProductForm::of(const Lowering& lowering, const Input& in, int target_pitch) {
-  return {.extent = lowering[in.value].extent,
-          .source_pitch = lowering[in.value].width,
-          .target_pitch = target_pitch,
-          .norm = in.norm ? &*in.norm : nullptr};
-}
-
-int expert_block_lines(const Tuning& tuning, int lines, int experts) {
-  if (tuning.frugal && !tuning.coopmat) return kFrugalLines;
-  return !tuning.frugal && lines > 40 * experts ? 64 : 32;
-}
-
-int most_expert_blocks(int block_lines, int lines, int experts) {
-  return std::min(lines, lines / block_lines + experts);
-}
-
 Product::Product(Lowering& lowering, Matrix matrix, const ProductForm& form)
     : tuning_(lowering.tuning), matrix_(std::move(matrix)), form_(form) {
-  if (form.norm != nullptr) norm_ = lowering.weights.put(form.norm->weight);
-  const bool may_prefill = form.extent == Extent::Tokens;
-  if (may_prefill || !tuning_.fuses) {
+  if (form.norm != nullptr) {
+    norm_ = lowering.weights.put_norm(form.norm->weight);
+    epsilon_ = form.norm->epsilon;
+  }
+  const auto may_prepare = [&](Encoding encoding) {
     const int64_t lines = lowering.most_rows(form.extent) * (form.shares_input ? 1 : form.fan);
-    lowering.reserve(Scratch::Operand, lines * operand_pitch() * (tuning_.half_operands ? 2 : 4));
+    lowering.reserve(Scratch::Operand, lines * operand_pitch(matrix_) / kUnitColumns * unit_bytes(encoding));
     lowering.reserve(Scratch::Scales, lines * 4);
-    prepare_ = lowering.pipeline({"prepare", {tuning_.row_threads()}});
-  }
+    const bool aligned = matrix_.columns % 4 == 0 && form.source_pitch % 4 == 0;
+    preparers_[encoding] = lowering.pipeline(
+        {"prepare", {tuning_.row_threads(), static_cast<int>(encoding), aligned, form.norm != nullptr}});
+  };
   for (const Part& part : matrix_.parts) {
-    Variants& variants = variants_.emplace_back();
-    add_gemv(lowering, part, variants.gemv);
-    if (!may_prefill) continue;
-    const auto add = [&](int rows, int lines) { variants.gemm.push_back(gemm_variant(lowering, part, rows, lines)); };
-    if (tuning_.frugal && !tuning_.coopmat) {
-      add(64, kFrugalLines);
-    } else if (tuning_.frugal || form.experts != 0) {
-      add(128, 32);
-      if (!tuning_.frugal) add(128, 64);
-    } else {
-      add(64, tuning_.coopmat ? 64 : 32);
-      add(128, tuning_.coopmat ? 128 : 64);
-    }
+    Kernels& kernels = kernels_.emplace_back();
+    kernels.gemv = gemv_kernels(lowering, part, matrix_.columns, form);
+    if (!tuning_.fuses) may_prepare(encoding_for(tuning_, part, false));
+    if (form.extent != Extent::Tokens) continue;
+    kernels.gemm = gemm_kernels(lowering, part, matrix_.columns, form);
+    may_prepare(encoding_for(tuning_, part, true));
+    if (part.bytes_in_host == 0) continue;
+    lowering.reserve(Scratch::Weights, part.bytes_in_host);
+    fetcher_ = lowering.pipeline({"copy_memory", {tuning_.row_threads()}});
   }
-}
-
-int Product::operand_pitch() const { return round_up(matrix_.columns, 2 * kUnitColumns); }
-
-Kernel Product::kernel_for(const std::string& shader, const Part& part, int threads, bool half_input) const {
-  Kernel kernel = part.kernel(shader, threads, tuning_.fixes_groups);
-  kernel.constants.insert(kernel.constants.end(), {tuning_.fixes_shapes ? part.rows : 0,
-                                                   tuning_.fixes_shapes ? matrix_.columns : 0, half_input});
-  return kernel;
-}
-
-void Product::add_gemv(Lowering& lowering, const Part& part, std::vector<Variant>& variants) const {
-  const int slices = slices_for(tuning_, matrix_.columns);
-  const int threads = slices * kTileRows;
-  const int64_t most_tokens =
-      form_.experts != 0 || tuning_.frugal ? 1 : std::min<int64_t>(lowering.most_decode_rows(form_.extent), 8);
-  const bool normalises = tuning_.fuses && form_.norm != nullptr;
-  for (int tokens = 1; tokens < 2 * most_tokens; tokens *= 2) {
-    const int shared_bytes = tokens * (16 * 9 * slices + 4 * threads + 160) + 4 * part.packing.table_words + 64;
-    if (tokens > 1 && shared_bytes > tuning_.shared_bytes) break;
-    const int tiles = tiles_for(tuning_, part.packing, int64_t{part.rows} * form_.fan, tokens);
-    Kernel kernel = kernel_for("matvec", part, threads, !tuning_.fuses && tuning_.half_operands);
-    const bool aligned = !tuning_.fuses || (matrix_.columns % 4 == 0 && form_.source_pitch % 4 == 0);
-    kernel.constants.insert(kernel.constants.end(), {tokens, tiles, normalises, aligned});
-    variants.push_back({lowering.pipeline(kernel), tiles * kTileRows, tokens});
-  }
-}
-
-Product::Variant Product::gemm_variant(Lowering& lowering, const Part& part, int rows, int lines) const {
-  const int room = tuning_.shared_bytes - 4 * part.packing.table_words - 8 * lines - 64;
-  if (!tuning_.coopmat) {
-    const auto fits = [&] { return 16 * (8 * rows + 9 * lines) <= room; };
-    if (!fits()) rows = 64;
-    require(fits(), "a product needs more than the device's {} bytes of shared memory", tuning_.shared_bytes);
-    Kernel kernel = kernel_for("matmul_tiled", part, tuning_.frugal ? rows : kGemmThreads, tuning_.half_operands);
-    kernel.constants.insert(kernel.constants.end(), {rows, lines, 1});
-    return {lowering.pipeline(kernel), rows, lines};
-  }
-
-  const auto [m, n, k] = *tuning_.coopmat;
-  const int depth = 16 * 9 * (rows + lines) <= room ? 2 : 1;
-  require(16 * 5 * (rows + lines) <= room, "cooperative matrices need more shared memory; use --disable coopmat");
-  int patch_lines = lines;
-  int patch_rows = rows;
-  for (int patches = 1; patches < kGemmThreads / tuning_.subgroup_size; patches *= 2)
-    (patch_rows / n >= patch_lines / m ? patch_rows : patch_lines) /= 2;
-  Kernel kernel = kernel_for("matmul_coopmat", part, kGemmThreads, true);
-  kernel.subgroup_size = tuning_.subgroup_size;
-  kernel.constants.insert(kernel.constants.end(),
-                          {rows, lines, depth, m, n, k, tuning_.subgroup_size, patch_lines, patch_rows});
-  return {lowering.pipeline(kernel), rows, lines};
 }
 
 KernelChoice Product::kernels() const {
-  const std::string gemv = tuning_.label(tuning_.fuses ? "matvec" : "prepare + matvec");
+  const Part& part = matrix_.parts.front();
+  const std::string gemv = tuning_.label(
+      fmt::format("{}{}matvec", tuning_.fuses ? "" : "prepare + ", has_integer_gemv(tuning_, part) ? "integer " : ""));
   if (form_.extent == Extent::Outputs) return {gemv, gemv};
-  return {tuning_.label(tuning_.coopmat ? "prepare + coopmat matmul" : "prepare + tiled matmul"), gemv};
+  const char* plain = encoding_for(tuning_, part, true) == Encoding::Bytes ? "int8" : "tiled";
+  return {tuning_.label(fmt::format("prepare + {} matmul", tuning_.coopmat ? "coopmat" : plain)), gemv};
 }
 
-const Product::Variant& Product::choose(size_t part, bool prefill, int tokens) const {
-  const std::vector<Variant>& variants = prefill ? variants_[part].gemm : variants_[part].gemv;
+const ProductKernel& Product::choose(size_t part, bool prefill, int tokens, int block_lines) const {
+  const std::vector<ProductKernel>& kernels = prefill ? kernels_[part].gemm : kernels_[part].gemv;
   if (prefill && form_.experts == 0) {
-    const Variant& large = variants.back();
+    const ProductKernel& large = kernels.back();
     const int64_t blocks =
         int64_t{ceil_div(matrix_.parts[part].rows, large.rows)} * ceil_div(tokens, large.lines) * form_.fan;
-    return tokens > variants.front().lines && blocks >= kEnoughBlocks ? large : variants.front();
+    if (tokens <= kernels.front().lines || blocks < kEnoughBlocks) return kernels.front();
+    return kernels.size() > 2 && blocks < kManyBlocks ? kernels[1] : large;
   }
-  const int lines = prefill ? expert_block_lines(tuning_, tokens * form_.fan, form_.experts) : tokens;
-  return *std::find_if(variants.begin(), variants.end() - 1, [&](const Variant& each) { return each.lines >= lines; });
+  const int lines = form_.experts != 0 ? block_lines : tokens;
+  return *std::find_if(kernels.begin(), kernels.end() - 1, [&](const auto& each) { return each.lines >= lines; });
 }
 
-void Product::prepare(const Batch& batch, Address source) const {
+void Product::prepare(const Batch& batch, Address source, Encoding encoding) const {
+  const Operand wanted{form_.source, norm_, epsilon_, encoding};
+  if (std::exchange(batch.operand, wanted) == wanted && wanted.source != Value{}) return;
   const PrepareArguments arguments{.source = source,
                                    .norm = norm_,
                                    .operand = batch.scratch[Scratch::Operand],
                                    .scales = batch.scratch[Scratch::Scales],
                                    .columns = matrix_.columns,
                                    .source_pitch = form_.source_pitch,
-                                   .operand_pitch = operand_pitch(),
-                                   .halves = tuning_.half_operands,
-                                   .epsilon = form_.norm != nullptr ? form_.norm->epsilon : 0};
-  batch.recorder.dispatch(prepare_, arguments, {form_.shares_input ? 1 : form_.fan, batch.count(form_.extent)},
+                                   .epsilon = epsilon_};
+  batch.recorder.dispatch(preparers_.at(encoding), arguments,
+                          {form_.shares_input ? 1 : form_.fan, batch.count(form_.extent)},
                           {{source}, {arguments.operand}});
+}
+
+// A prompt's blocks would each read their rows over the bus again.
+Address Product::fetched(const Batch& batch, const Part& part) const {
+  const FetchArguments arguments{part.weights.address, batch.scratch[Scratch::Weights],
+                                 static_cast<int>(part.bytes_in_host / 16)};
+  batch.recorder.dispatch(fetcher_, arguments, {std::min(ceil_div(arguments.pieces, tuning_.row_threads()), 1024)},
+                          {{}, {arguments.target}}, kWorkOfBusByte * part.bytes_in_host);
+  return arguments.target;
 }
 
 void Product::record(const Batch& batch, Address source, Address target, Address routes) const {
   const bool prefill = batch.is_prefill(form_.extent);
   const bool prepared = prefill || !tuning_.fuses;
   const int tokens = batch.count(form_.extent);
-  if (prepared) prepare(batch, source);
+  const int lines = tokens * form_.fan;
+  const int block_lines = form_.experts != 0 ? expert_block_lines(tuning_, prefill, lines, form_.experts) : 0;
+  const bool mixes = form_.picking == Picking::Mixing && block_lines == 0;
+  const Placing scattered =
+      form_.shares_with_cpu && batch.role == Role::Generated ? Placing::OnDeviceOnly : Placing::Scattered;
   for (size_t index = 0; index < matrix_.parts.size(); ++index) {
     const Part& part = matrix_.parts[index];
-    const ProductArguments arguments{.weights = part.weights.address,
+    const Encoding encoding = encoding_for(tuning_, part, prefill);
+    const bool has_input = index > 0 && (!prepared || encoding == batch.operand.encoding);
+    if (prepared && !has_input) prepare(batch, source, encoding);
+    const Address copy = prefill && part.bytes_in_host != 0 ? fetched(batch, part) : 0;
+    const ProductArguments arguments{.weights = copy != 0 ? copy : part.weights.address,
                                      .table = part.table,
                                      .source = prepared ? batch.scratch[Scratch::Operand] : source,
                                      .factors = prepared ? batch.scratch[Scratch::Scales] : norm_,
@@ -187,19 +144,19 @@ void Product::record(const Batch& batch, Address source, Address target, Address
                                      .tokens = tokens,
                                      .fan = form_.fan,
                                      .shares_input = form_.shares_input,
-                                     .source_pitch = prepared ? operand_pitch() : form_.source_pitch,
+                                     .source_pitch = prepared ? operand_pitch(matrix_) : form_.source_pitch,
                                      .target_pitch = form_.target_pitch,
                                      .first_column = part.first_row / (form_.gating.kind != 0 ? 2 : 1),
-                                     .adds = form_.adds,
-                                     .epsilon = form_.norm != nullptr ? form_.norm->epsilon : 0,
-                                     .gating = form_.gating};
-    const Variant& variant = choose(index, prefill, tokens);
-    Grid grid{ceil_div(part.rows, variant.rows), ceil_div(tokens, variant.lines), form_.fan};
-    if (prefill && form_.experts != 0)
-      grid = {grid.x, most_expert_blocks(variant.lines, tokens * form_.fan, form_.experts)};
-    batch.recorder.dispatch(variant.pipeline, arguments, grid,
-                            {{arguments.source, routes}, {target}, index > 0, part.weights.texture},
-                            int64_t{part.rows} * matrix_.columns * tokens * form_.fan);
+                                     .adds = form_.adds && (form_.experts == 0 || mixes),
+                                     .epsilon = epsilon_,
+                                     .gating = form_.gating,
+                                     .placing = part.is_scattered ? scattered : Placing::InOrder};
+    const ProductKernel& kernel = choose(index, prefill, tokens, block_lines);
+    Grid grid{ceil_div(part.rows, kernel.rows), ceil_div(tokens, kernel.lines), mixes ? 1 : form_.fan};
+    if (block_lines != 0) grid = {grid.x, most_expert_blocks(block_lines, lines, form_.experts)};
+    batch.recorder.dispatch(kernel.pipeline, arguments, grid,
+                            {{arguments.source, routes, copy}, {target}, has_input && copy == 0, part.weights.texture},
+                            int64_t{part.rows} * matrix_.columns * lines);
   }
 }
 

@@ -1,29 +1,11 @@
 #pragma once
 
+#include <map>
 #include <optional>
 
-#include "backend/vulkan/lowering.h"
+#include "backend/vulkan/product_kernels.h"
 
 namespace sluice::vulkan {
-
-// What a product does besides multiplying. A token has `fan` lines, each with a matrix of its own.
-struct ProductForm {
-  Extent extent = Extent::Tokens;
-  int fan = 1;
-  int experts = 0;            // unless 0, a token's routes pick its lines' matrices among these
-  bool shares_input = false;  // whether the source has a line for each token, and not for each of its lines
-  int source_pitch = 0;
-  int target_pitch = 0;
-  const Norm* norm = nullptr;
-  DeviceGating gating;
-  bool adds = false;
-
-  static ProductForm of(const Lowering& lowering, const Input& in, int target_pitch);
-};
-
-// The lines of a block, for a prompt's experts.
-int expert_block_lines(const Tuning& tuning, int lines, int experts);
-int most_expert_blocks(int block_lines, int lines, int experts);
 
 // A matrix with its kernels: a tiled GEMM for prefill, and the GEMV for the rest.
 class Product {
@@ -31,33 +13,27 @@ class Product {
   Product(Lowering& lowering, Matrix matrix, const ProductForm& form);
 
   KernelChoice kernels() const;
-  // `routes` is a Route's output or, in a prefill step, the blocks that were made of it.
+  // `routes` is what the form's picking needs or, where the step has blocks of lines, those blocks.
   void record(const Batch& batch, Address source, Address target, Address routes = 0) const;
 
  private:
-  struct Variant {
-    const Pipeline* pipeline = nullptr;
-    int rows = 0;  // of a workgroup
-    int lines = 0;
-  };
-  struct Variants {
-    std::vector<Variant> gemv;  // each for more lines than the one before
-    std::vector<Variant> gemm;
+  struct Kernels {
+    std::vector<ProductKernel> gemv;
+    std::vector<ProductKernel> gemm;
   };
 
-  Kernel kernel_for(const std::string& shader, const Part& part, int threads, bool half_input) const;
-  void add_gemv(Lowering& lowering, const Part& part, std::vector<Variant>& variants) const;
-  Variant gemm_variant(Lowering& lowering, const Part& part, int rows, int lines) const;
-  const Variant& choose(size_t part, bool prefill, int tokens) const;
-  void prepare(const Batch& batch, Address source) const;
-  int operand_pitch() const;
+  const ProductKernel& choose(size_t part, bool prefill, int tokens, int block_lines) const;
+  Address fetched(const Batch& batch, const Part& part) const;
+  void prepare(const Batch& batch, Address source, Encoding encoding) const;
 
   const Tuning& tuning_;
   Matrix matrix_;
   ProductForm form_;
   Address norm_ = 0;
-  const Pipeline* prepare_ = nullptr;
-  std::vector<Variants> variants_;  // of each part
+  float epsilon_ = 0;
+  std::map<Encoding, const Pipeline*> preparers_;
+  const Pipeline* fetcher_ = nullptr;
+  std::vector<Kernels> kernels_;  // of each part
 };
 
 // gated(gate * in, up * in): one product where the two can be interleaved, and otherwise two and a gate. Without

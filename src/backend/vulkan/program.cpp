@@ -7,6 +7,7 @@
 #include "backend/vulkan/layout.h"
 #include "backend/vulkan/stopwatch.h"
 #include "base/error.h"
+#include "base/log.h"
 
 namespace sluice::vulkan {
 namespace {
@@ -18,13 +19,26 @@ class VulkanProgram final : public HostHalf {
  public:
   VulkanProgram(Gpu& gpu, const Tuning& tuning, const Plan& plan, const Limits& limits, const Arenas& counted)
       : HostHalf(plan, limits), gpu_(gpu), tuning_(tuning), arenas_(gpu.device, counted), stream_(gpu.device) {
-    Uploader uploader(gpu.device, tuning.host_threads, counted.weight_bytes());
+    Uploader uploader(gpu.device, tuning.host_threads, counted.weight_bytes() + counted.offloaded.used());
     layout_.emplace(tuning_, plan, limits, arenas_, &gpu.pipelines, &uploader);
     uploader.finish();
     if (limits.on_timeline) stopwatch_.emplace(gpu.device, plan, limits.on_timeline);
     gpu.pipelines.build(tuning.host_threads);
+    if (layout_->cpu_experts) layout_->cpu_experts->compute_with(gpu.make_host_products());
+    if (!limits.offload.experts.empty()) {
+      log::info("experts in RAM: {}", layout_->cpu_experts ? "the CPU computes them, and they stay there"
+                                                           : "the GPU reads them over the bus");
+    }
     if (!tuning.replays || !plan.generates()) return;
-    for (int place = 0; place < kMaxStepsInFlight; ++place) recording(plan.text().ops, {1, 1, 1}, place);
+    for (int place = 0; place < kMaxStepsInFlight; ++place) {
+      for (const bool is_shallow : {true, false})
+        recording(plan.text().ops, {.tokens = 1, .runs = 1, .outputs = 1, .is_shallow = is_shallow}, place);
+    }
+  }
+
+  ~VulkanProgram() override {
+    stream_.settle(stream_.last());
+    layout_->traffic.finish();
   }
 
   float* relayed_rows(int port) override { return layout_->mailbox.relayed_rows(port); }
@@ -80,24 +94,35 @@ class VulkanProgram final : public HostHalf {
     if (layout_->ngrams.has_any(step.ops)) read_ngram_rows(step, shape);
     const bool is_block = shape.pass == Pass::Kind::Draft && plan().blocks;
     if (step.step->role == Role::Generated && tuning_.replays && !is_block) {
-      for (VkCommandBuffer commands : recording(step.ops, shape, step.place)) stream_.submit(commands);
+      for (const Piece& piece : recording(step.ops, shape, step.place)) run(piece);
     } else {
-      record(step.ops, shape, step.place, step.step->role, step.step->runs, step.spans, [&](VkCommandBuffer commands) {
-        stream_.submit(commands);
-        stream_.retire(commands);
+      record(step.ops, shape, step.place, step.step->role, step.step->runs, step.spans, [&](const Piece& piece) {
+        run(piece);
+        stream_.retire(piece.commands);
       });
     }
     finished_[step.place] = stream_.last();
     if (stopwatch_)
       stopwatch_->expect(step.place, step.step->role,
                          step.rows.empty() ? OpRange{step.ops.begin, step.ops.begin} : step.ops);
+    if (step.step->role == Role::Generated && step.step->pass == Pass::Kind::Text)
+      layout_->traffic.after_generated_step(stream_);
+  }
+
+  // The host works between two submissions, so the device never waits for it within one, where a watchdog would.
+  void run(const Piece& piece) {
+    stream_.submit(piece.commands);
+    if (piece.feeds_host) fed_host_ = stream_.last();
+    if (!piece.host_work) return;
+    stream_.wait_briefly(fed_host_);
+    piece.host_work();
   }
 
   // Fetching the step's description twice changes nothing.
   void read_ngram_rows(const FlatStep& step, const StepShape& shape) {
-    Recorder recorder(stream_, gpu_.pipelines.layout(), tuning_.most_work, [&](VkCommandBuffer commands) {
-      stream_.submit(commands);
-      stream_.retire(commands);
+    Recorder recorder(stream_, gpu_.pipelines.layout(), tuning_.most_work, [&](const Piece& piece) {
+      run(piece);
+      stream_.retire(piece.commands);
     });
     layout_->ngrams.ask(recorder, layout_->mailbox.begin(recorder, layout_->begin_step, shape, step.place), step.ops,
                         shape.tokens);
@@ -121,7 +146,7 @@ class VulkanProgram final : public HostHalf {
   float* media_port() override { return layout_->mailbox.media_port().host<float>(); }
 
   void record(OpRange ops, const StepShape& shape, int place, Role role, std::span<const Run> runs,
-              std::span<const FlatSpan> spans, std::function<void(VkCommandBuffer)> deliver) {
+              std::span<const FlatSpan> spans, std::function<void(Piece)> deliver) {
     Recorder recorder(stream_, gpu_.pipelines.layout(), tuning_.most_work, std::move(deliver));
     Batch batch{layout_->mailbox.begin(recorder, layout_->begin_step, shape, place),
                 recorder,
@@ -141,16 +166,16 @@ class VulkanProgram final : public HostHalf {
   }
 
   // The shape settles the ops.
-  const std::vector<VkCommandBuffer>& recording(OpRange ops, const StepShape& shape, int place) {
+  const std::vector<Piece>& recording(OpRange ops, const StepShape& shape, int place) {
     auto& known = recordings_[place];
     if (const auto found = known.find(shape); found != known.end()) return found->second;
     if (known.size() == kMostRecordings) {
       for (const auto& old : std::exchange(known, {})) {
-        for (VkCommandBuffer commands : old.second) stream_.retire(commands);
+        for (const Piece& piece : old.second) stream_.retire(piece.commands);
       }
     }
-    std::vector<VkCommandBuffer> recorded;
-    record(ops, shape, place, Role::Generated, {}, {}, [&](VkCommandBuffer commands) { recorded.push_back(commands); });
+    std::vector<Piece> recorded;
+    record(ops, shape, place, Role::Generated, {}, {}, [&](Piece piece) { recorded.push_back(std::move(piece)); });
     return known[shape] = std::move(recorded);
   }
 
@@ -160,8 +185,9 @@ class VulkanProgram final : public HostHalf {
   std::optional<Layout> layout_;
   std::optional<Stopwatch> stopwatch_;
   Stream stream_;  // after the memory, since it ends by waiting for what still uses that
-  std::array<std::map<StepShape, std::vector<VkCommandBuffer>>, kMaxStepsInFlight> recordings_;
+  std::array<std::map<StepShape, std::vector<Piece>>, kMaxStepsInFlight> recordings_;
   std::array<Stream::Ticket, kMaxStepsInFlight> finished_{};
+  Stream::Ticket fed_host_ = 0;
   std::atomic<uint32_t> host_blocks_ = 0;
 };
 

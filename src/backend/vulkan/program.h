@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backend/host_products.h"
 #include "backend/vulkan/device/pipelines.h"
 #include "backend/vulkan/tuning.h"
 
@@ -11,6 +12,7 @@ struct Gpu {
 
   Device device;
   Pipelines pipelines;
+  HostProductsMaker make_host_products;  // needed only if the CPU computes experts
 };
 
 Assessment assess_program(const Tuning& tuning, const Plan& plan, const Limits& limits);

@@ -10,9 +10,9 @@
 namespace sluice::vulkan {
 
 // What --disable turns off, and their names in the same order.
-enum class Feature { Graphs, Fusion, FlashDecode, Coopmat, Fp16, Specialization };
-inline constexpr auto kFeatureNames =
-    std::to_array<std::string_view>({"graphs", "fusion", "flash-decode", "coopmat", "fp16", "specialization"});
+enum class Feature { Graphs, Fusion, FlashDecode, Coopmat, Fp16, Specialization, IntDot };
+inline constexpr auto kFeatureNames = std::to_array<std::string_view>(
+    {"graphs", "fusion", "flash-decode", "coopmat", "fp16", "specialization", "int-dot"});
 
 constexpr std::string_view name_of(Feature feature) { return kFeatureNames[static_cast<size_t>(feature)]; }
 

@@ -12,6 +12,7 @@ struct Tuning {
   std::optional<CoopmatShape> coopmat;
   int subgroup_size = 0;
   bool half_operands = true;
+  bool integer_dots = false;
   bool fuses = true;
   bool fixes_groups = true;  // whether a quantization group's size is a constant of the shaders
   bool fixes_shapes = true;  // likewise a matrix's rows and columns
@@ -20,12 +21,16 @@ struct Tuning {
   bool textures = false;  // whether matrices are kept in them
   // Few, small workgroups and few variants: a software device pays for each barrier, and compiles slowly.
   bool frugal = false;
-  int most_slices = 32;  // of a matrix-vector product; a multiple of 2
+  int most_slices = 32;           // of a matrix-vector product; a multiple of 2
+  bool many_registers = true;     // whether a thread may keep some 200 registers of cooperative matrices
+  bool large_workgroups = false;  // whether one may have 512 threads and 32 KiB
+  bool shares_memory = false;     // with the host
   int shared_bytes = 0;
   int64_t largest_buffer = 0;
   int64_t largest_texture = 0;
   int64_t most_work = 0;  // multiplications in a submission
   int host_threads = 1;
+  int64_t host_bytes = 0;
 
   // Of a shader that spreads a row over its workgroup.
   int row_threads() const { return frugal ? 32 : 256; }

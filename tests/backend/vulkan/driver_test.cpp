@@ -5,6 +5,7 @@
 #include <fstream>
 
 #include "backend/vulkan/device/cache_file.h"
+#include "backend/vulkan/device/shaders.h"
 #include "backend/vulkan/fixture.h"
 #include "backend/vulkan/self_check.h"
 #include "base/log.h"
@@ -78,6 +79,21 @@ TEST_F(Vulkan, TurnsOffWhatComputesWrongNumbers) {
   EXPECT_EQ(said.find("turning off coopmat") != std::string::npos, tuning.coopmat.has_value());
 }
 
+TEST_F(Vulkan, TurnsOffIntegerDotProductsThatDoNotCompile) {
+  if (!tuning.integer_dots) GTEST_SKIP() << "this device has no integer dot products";
+  vk().CreateShaderModule = [](auto device, const VkShaderModuleCreateInfo* info, auto... rest) {
+    const bool fails = info->pCode == shader_code("matvec_integers").data();
+    return fails ? VK_ERROR_UNKNOWN : driver_api.CreateShaderModule(device, info, rest...);
+  };
+  std::string said;
+  log::set_sink([&](log::Level /*level*/, std::string_view line) { said += line; });
+  const Tuning checked = checked_tuning(*gpu, {});
+  log::set_sink({});
+  EXPECT_FALSE(checked.integer_dots);
+  EXPECT_TRUE(checked.half_operands);
+  EXPECT_THAT(said, HasSubstr("turning off int-dot"));
+}
+
 TEST_F(Vulkan, TurnsOffTexturesThatHoldWrongWeights) {
   EXPECT_TRUE(checked_tuning(*gpu, {.settings = {{"texture-weights", "on"}}}).textures);
   vk().CmdCopyBufferToImage = [](auto commands, auto from, auto to, auto layout, auto count,
@@ -108,6 +124,43 @@ TEST_F(Vulkan, EnablesThePortabilitySubsetWhereItIsOffered) {
   };
   EXPECT_THROW(Device(list_adapters().front()), Error);
   EXPECT_THAT(enabled, testing::ElementsAre("VK_KHR_portability_subset"));
+}
+
+TEST(VulkanHeaps, AllCountAndOnlyTheHostsShareIsLimitedByItsFreeMemory) {
+  const auto heap = [](bool is_local, int64_t gib) { return Heap{.is_local = is_local, .free_bytes = gib}; };
+  EXPECT_EQ(free_in_shared_heaps({heap(true, 2), heap(false, 15)}, {}, 22), 17);
+  EXPECT_EQ(free_in_shared_heaps({heap(true, 96), heap(false, 15)}, {}, 10), 106) << "set aside by the firmware";
+  EXPECT_EQ(free_in_shared_heaps({heap(true, 24)}, {}, 9), 9) << "one heap, which is the host's memory";
+  EXPECT_EQ(free_in_shared_heaps({heap(true, 80), heap(false, 40)}, 1, 50), 51) << "the kernel knows better";
+}
+
+// The device's one heap is shown as a small local one and a large one, of which the first refuses large buffers.
+TEST_F(Vulkan, TakesFromEveryHeapOfAnIntegratedGpu) {
+  Adapter adapter = gpu->device.adapter();
+  adapter.properties.deviceType = VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU;
+  adapter.has_budget = false;
+  vk().GetPhysicalDeviceMemoryProperties2 = [](VkPhysicalDevice /*device*/, VkPhysicalDeviceMemoryProperties2* found) {
+    VkPhysicalDeviceMemoryProperties& memory = found->memoryProperties;
+    memory = {.memoryTypeCount = 2, .memoryHeapCount = 2};
+    memory.memoryTypes[1].heapIndex = 1;
+    memory.memoryHeaps[0] = {8 << 20, VK_MEMORY_HEAP_DEVICE_LOCAL_BIT};
+    memory.memoryHeaps[1] = {64 << 20, 0};
+  };
+  static std::vector<uint32_t> asked;
+  vk().AllocateMemory = [](auto /*device*/, const VkMemoryAllocateInfo* info, auto /*allocator*/, auto /*memory*/) {
+    asked.push_back(info->memoryTypeIndex);
+    return info->memoryTypeIndex == 0 && info->allocationSize > 1 << 20 ? VK_ERROR_OUT_OF_DEVICE_MEMORY : VK_SUCCESS;
+  };
+  EXPECT_EQ(adapter.capacity().total_bytes, 72 << 20);
+  const Device device(adapter);
+  const auto types_asked_for = [&](VkDeviceSize bytes) {
+    asked.clear();
+    allocate(device, Storage::Device, {.size = bytes, .memoryTypeBits = 3});
+    return asked;
+  };
+  EXPECT_THAT(types_asked_for(1 << 20), testing::ElementsAre(0));
+  EXPECT_THAT(types_asked_for(4 << 20), testing::ElementsAre(0, 1));
+  EXPECT_THAT(types_asked_for(32 << 20), testing::ElementsAre(1));
 }
 
 TEST(VulkanCacheFile, IsIgnoredUnlessItIsIntact) {

@@ -57,7 +57,8 @@ class Vulkan : public testing::Test {
   }
   Driver drive(const Plan& plan, const Texts& texts, Room room = {.prompt_rows = 140, .generated_rows = 8}) {
     TunedBackend backend(*gpu, tuning);
-    return {backend, {.half_products = true, .float_angles = true}, plan, texts, room};
+    const bool rounds_prompts = tuning.integer_dots && tuning.half_operands && !tuning.coopmat;
+    return {backend, {.half_products = true, .float_angles = true, .byte_prompts = rounds_prompts}, plan, texts, room};
   }
   static Plan show(PlanBuilder& plan, Value value) {
     const Value rows = plan.select_rows(value);

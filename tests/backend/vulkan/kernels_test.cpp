@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "backend/vulkan/fixture.h"
+#include "backend/vulkan/weights/packing.h"
 
 namespace sluice::vulkan {
 namespace {
@@ -120,6 +121,21 @@ TEST_F(Vulkan, AttendsInAGpusShapes) {
   }
 }
 
+TEST_F(Vulkan, AttendsWithPartOfTheQueriesInSharedMemory) {
+  if (!tuning.coopmat) GTEST_SKIP() << "this device has no cooperative matrices";
+  tuning.many_registers = false;
+  const Plan plan = layer({2, 1, 144});
+  Driver driver = drive(plan, distinct_texts({40}), {.prompt_rows = 40, .generated_rows = 1});
+  EXPECT_TRUE(driver.right(driver.prompt(0, 40, Keep::All)));
+}
+
+TEST(VulkanPacking, IsWithinFivePercentOfTheFile) {
+  for (const FormatTraits& format : all_formats()) {
+    const int64_t stored = kTileRows * stored_bytes(format.format, 768);
+    EXPECT_LE(packing_of(format.format).tile_bytes(768), stored + stored / 20) << format.name;
+  }
+}
+
 TEST_F(Vulkan, MixesExpertsInAGpusShapes) {
   tune_as_for_a_gpu();
   const auto weights = [&] {
@@ -137,6 +153,53 @@ TEST_F(Vulkan, MixesExpertsInAGpusShapes) {
   driver.seek(0, 80);
   EXPECT_TRUE(same_bits(driver.prompt(0, 137, Keep::All), whole));
   EXPECT_TRUE(driver.right(driver.run(Role::Generated, {{0, 3}})));
+}
+
+// 70 generated tokens go to their experts in blocks, and one finds its experts in the logits and mixes them itself.
+TEST_F(Vulkan, GroupsABatchsExpertsAndKeepsTheirBits) {
+  tune_as_for_a_gpu();
+  const auto weights = [&](int rows, int columns) {
+    ExpertWeights all;
+    for (int expert = 0; expert < 20; ++expert) all.matrices.push_back(random.matrix(Q4_1, rows, columns));
+    return all;
+  };
+  PlanBuilder builder;
+  const Value x = builder.embed(random.table(70, 64));
+  const Value routes = builder.route(builder.embed(random.table(70, 20)), {.used = 6, .renormalize = true});
+  const Plan plan = show(builder, builder.experts(builder.norm(x, random.norm(64)), routes, weights(224, 64),
+                                                  weights(224, 64), weights(64, 224), {.residual = x}));
+  tuning.coopmat.reset();
+  Driver driver = drive(plan, distinct_texts({70}), {.prompt_rows = 1, .generated_rows = 70});
+  const std::vector<Logits> grouped = driver.run(Role::Generated, {{0, 70}});
+  EXPECT_TRUE(driver.right(grouped));
+  driver.seek(0, 0);
+  for (const int count : {1, 5}) EXPECT_TRUE(same_bits(driver.run(Role::Generated, {{0, count}}), grouped));
+}
+
+// Its inputs keep 16 bits, so it needs none of the tolerance that a prompt's bytes do.
+TEST_F(Vulkan, MultipliesInIntegersAsFinelyAsInHalves) {
+  TunedBackend backend(*gpu, tuning);
+  for (const Format format : {Q4_0, Q2_K, Q6_K, Q8_0, IQ1_M, IQ3_XXS, IQ4_XS}) {
+    PlanBuilder builder;
+    const Value x = builder.select_rows(builder.embed(random.table(3, 512)));
+    const Value y = builder.linear(builder.norm(x, random.norm(512)), {{random.matrix(format, 40, 512)}});
+    const Plan plan = std::move(builder).finish(y);
+    Driver driver(backend, {.half_products = true}, plan, distinct_texts({3}), {3, 3});
+    EXPECT_TRUE(driver.right(driver.run(Role::Generated, {{0, 3}}))) << traits(format).name;
+  }
+}
+
+TEST_F(Vulkan, MergesAFewRowsSegmentsWithTheBitsOfMany) {
+  tuning.frugal = false;
+  const Plan plan = layer({4, 2, 32});
+  Driver driver = drive(plan, distinct_texts({200}));
+  for (const int position : {20, 190}) {
+    driver.prompt(0, position);
+    const std::vector<Logits> many = driver.run(Role::Generated, {{0, 8}});
+    EXPECT_TRUE(driver.right(many));
+    driver.seek(0, position);
+    for (const int count : {1, 4, 1}) EXPECT_TRUE(same_bits(driver.run(Role::Generated, {{0, count}}), many));
+  }
 }
 
 TEST_F(Vulkan, SpreadsWeightsAndCachesOverSmallBuffers) {

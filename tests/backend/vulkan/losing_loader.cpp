@@ -1,5 +1,6 @@
 // Stands in for Vulkan's loader, and loses the device once the file $SLUICE_TEST_LOSS exists. With
-// $SLUICE_TEST_CARDS, it shows the first device as that many discrete cards.
+// $SLUICE_TEST_CARDS, it shows the first device as that many discrete cards; and with $SLUICE_TEST_HEAP_MIB, as an
+// integrated GPU with a heap of that size.
 
 #define VK_NO_PROTOTYPES
 #include <dlfcn.h>
@@ -13,12 +14,27 @@
 namespace {
 
 PFN_vkQueueSubmit real_submit = nullptr;
+PFN_vkGetPhysicalDeviceMemoryProperties2 real_memory = nullptr;
 PFN_vkEnumeratePhysicalDevices real_enumerate = nullptr;
 PFN_vkGetPhysicalDeviceProperties2 real_properties = nullptr;
 
 VkResult submit(VkQueue queue, uint32_t count, const VkSubmitInfo* work, VkFence fence) {
   const char* sign = std::getenv("SLUICE_TEST_LOSS");
   return sign != nullptr && access(sign, F_OK) == 0 ? VK_ERROR_DEVICE_LOST : real_submit(queue, count, work, fence);
+}
+
+void integrated(VkPhysicalDevice device, VkPhysicalDeviceProperties2* answer) {
+  real_properties(device, answer);
+  answer->properties.deviceType = VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU;
+}
+
+void memory(VkPhysicalDevice device, VkPhysicalDeviceMemoryProperties2* answer) {
+  real_memory(device, answer);
+  const VkDeviceSize bytes = std::strtoull(std::getenv("SLUICE_TEST_HEAP_MIB"), nullptr, 10) << 20;
+  answer->memoryProperties.memoryHeaps[0].size = bytes;
+  if (answer->pNext == nullptr) return;
+  auto& budget = *static_cast<VkPhysicalDeviceMemoryBudgetPropertiesEXT*>(answer->pNext);
+  budget.heapBudget[0] = budget.heapUsage[0] + bytes;
 }
 
 VkResult enumerate(VkInstance instance, uint32_t* count, VkPhysicalDevice* devices) {
@@ -54,6 +70,10 @@ extern "C" [[gnu::visibility("default")]] PFN_vkVoidFunction vkGetInstanceProcAd
       reinterpret_cast<PFN_vkGetInstanceProcAddr>(dlsym(dlopen(SLUICE_REAL_LOADER, RTLD_NOW), "vkGetInstanceProcAddr"));
   const PFN_vkVoidFunction found = kFind(instance, name);
   if (std::strcmp(name, "vkQueueSubmit") == 0) return replaced(found, real_submit, submit);
+  if (std::getenv("SLUICE_TEST_HEAP_MIB") != nullptr) {
+    if (std::strcmp(name, "vkGetPhysicalDeviceProperties2") == 0) return replaced(found, real_properties, integrated);
+    if (std::strcmp(name, "vkGetPhysicalDeviceMemoryProperties2") == 0) return replaced(found, real_memory, memory);
+  }
   if (std::getenv("SLUICE_TEST_CARDS") == nullptr) return found;
   if (std::strcmp(name, "vkEnumeratePhysicalDevices") == 0) return replaced(found, real_enumerate, enumerate);
   if (std::strcmp(name, "vkGetPhysicalDeviceProperties2") == 0) return replaced(found, real_properties, properties);

@@ -1,7 +1,12 @@
 # The Vulkan tests, with the validation layers. A GPU also runs the op suite with each feature off, as part of `backend`.
 
-target_sources(backend_tests PRIVATE vulkan/driver_test.cpp vulkan/kernels_test.cpp)
+target_sources(backend_tests PRIVATE vulkan/driver_test.cpp vulkan/kernels_test.cpp vulkan/offload_test.cpp)
 set_tests_properties(backend PROPERTIES ENVIRONMENT GTEST_FILTER=-Vulkan*)
+
+# For scripts/vulkan_spills.
+add_executable(vulkan_spills vulkan/spills.cpp)
+target_link_libraries(vulkan_spills PRIVATE sluice_backend)
+target_compile_options(vulkan_spills PRIVATE -O0)
 
 # For tests/e2e/test_vulkan.py.
 find_library(SLUICE_VULKAN_LOADER vulkan HINTS ENV VULKAN_SDK PATH_SUFFIXES lib)
@@ -30,3 +35,13 @@ vulkan_tests(vulkan_subgroups_of_8 256 Ops.*/vulkan0)
 set_tests_properties(vulkan_subgroups_of_4 vulkan_subgroups_of_8 PROPERTIES COST 1000) # the longest start first
 vulkan_tests(vulkan 256 Vulkan*)
 vulkan_tests(vulkan_options 256 Ops.AttendsToAnEarlierLayersNormalisedValues/vulkan0_*)
+
+# A later lavapipe, which has cooperative matrices. It compiles them slowly, and Debian 12's layers do not know them.
+set(SLUICE_COOPMAT_LAVAPIPE "" CACHE STRING "The manifest of a lavapipe with cooperative matrices")
+if(SLUICE_COOPMAT_LAVAPIPE AND SLUICE_GLSLC_HAS_COOPMAT)
+  add_test(NAME vulkan_coopmat WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
+           COMMAND backend_tests --gtest_filter=Vulkan.KeepsAPromptsBits*:Vulkan.AttendsWithPart*:Vulkan.MixesExperts*)
+  set(cache ${PROJECT_BINARY_DIR}/shader_cache/coopmat)
+  set(environment VK_ICD_FILENAMES=${SLUICE_COOPMAT_LAVAPIPE} XDG_CACHE_HOME=${cache} MESA_SHADER_CACHE_DIR=${cache})
+  set_tests_properties(vulkan_coopmat PROPERTIES ENVIRONMENT "${environment}" FAIL_REGULAR_EXPRESSION Skipped)
+endif()

@@ -3,8 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-
-#include "base/machine.h"
+#include <fstream>
 
 namespace sluice::vulkan {
 namespace {
@@ -69,6 +68,34 @@ std::optional<CoopmatShape> find_coopmat(const Adapter& adapter) {
   return best;
 }
 
+// Drivers also offer them where they only imitate them. A software device takes part all the same, to test the shaders.
+bool has_integer_dots(const Adapter& adapter) {
+  VkPhysicalDeviceShaderIntegerDotProductFeatures features{
+      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_INTEGER_DOT_PRODUCT_FEATURES};
+  VkPhysicalDeviceShaderIntegerDotProductProperties properties{
+      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_INTEGER_DOT_PRODUCT_PROPERTIES};
+  read_features(adapter.handle, &features);
+  read_properties(adapter.handle, &properties);
+  return features.shaderIntegerDotProduct &&
+         (properties.integerDotProduct4x8BitPackedSignedAccelerated || adapter.is_software());
+}
+
+std::string sysfs_folder_of(VkPhysicalDevice device) {
+  VkPhysicalDevicePCIBusInfoPropertiesEXT pci{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PCI_BUS_INFO_PROPERTIES_EXT};
+  read_properties(device, &pci);
+  return fmt::format("/sys/bus/pci/devices/{:04x}:{:02x}:{:02x}.{:x}", pci.pciDomain, pci.pciBus, pci.pciDevice,
+                     pci.pciFunction);
+}
+
+// AMD's Vulkan driver draws the line between an integrated GPU's heaps elsewhere, but its kernel driver tells.
+std::optional<int64_t> free_of_set_aside(const std::string& sysfs_folder) {
+  int64_t total = 0;
+  int64_t used = 0;
+  if (sysfs_folder.empty() || !(std::ifstream(sysfs_folder + "/mem_info_vram_total") >> total)) return {};
+  std::ifstream(sysfs_folder + "/mem_info_vram_used") >> used;
+  return total - used;
+}
+
 Adapter examine(VkPhysicalDevice device) {
   Adapter adapter{.handle = device, .properties = read_properties(device, nullptr)};
   adapter.description = adapter.properties.deviceName;
@@ -94,10 +121,12 @@ Adapter examine(VkPhysicalDevice device) {
       has_extension(extensions, VK_EXT_SUBGROUP_SIZE_CONTROL_EXTENSION_NAME)) {
     adapter.coopmat = find_coopmat(adapter);
   }
-  const Adapter::Heap heap = adapter.heap();
-  adapter.heap_index = heap.index;
-  adapter.description += fmt::format("{}, subgroups of {}, {} MiB", adapter.is_software() ? ", software" : "",
-                                     adapter.subgroup_size, heap.total_bytes >> 20);
+  adapter.has_integer_dots =
+      has_extension(extensions, VK_KHR_SHADER_INTEGER_DOT_PRODUCT_EXTENSION_NAME) && has_integer_dots(adapter);
+  if (has_extension(extensions, VK_EXT_PCI_BUS_INFO_EXTENSION_NAME)) adapter.sysfs_folder = sysfs_folder_of(device);
+  adapter.description += fmt::format("{}, subgroups of {}{}{}, {} MiB", adapter.is_software() ? ", software" : "",
+                                     adapter.subgroup_size, adapter.coopmat ? ", coopmat" : "",
+                                     adapter.has_integer_dots ? ", int-dot" : "", adapter.capacity().total_bytes >> 20);
 
   VkPhysicalDeviceVulkan12Features features{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES};
   read_features(device, &features);
@@ -122,22 +151,42 @@ VkPhysicalDeviceMemoryProperties Adapter::memory() const {
   return memory.memoryProperties;
 }
 
-Adapter::Heap Adapter::heap() const {
+std::vector<Heap> Adapter::heaps() const {
   VkPhysicalDeviceMemoryBudgetPropertiesEXT budget{.sType =
                                                        VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_BUDGET_PROPERTIES_EXT};
   VkPhysicalDeviceMemoryProperties2 memory{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_PROPERTIES_2,
                                            .pNext = has_budget ? &budget : nullptr};
   vk().GetPhysicalDeviceMemoryProperties2(handle, &memory);
-  Heap best;
+  std::vector<Heap> all;
   for (uint32_t index = 0; index < memory.memoryProperties.memoryHeapCount; ++index) {
     const VkMemoryHeap& heap = memory.memoryProperties.memoryHeaps[index];
     const auto size = static_cast<int64_t>(heap.size);
-    if ((heap.flags & VK_MEMORY_HEAP_DEVICE_LOCAL_BIT) == 0 || size <= best.total_bytes) continue;
     const auto left = static_cast<int64_t>(budget.heapBudget[index] - budget.heapUsage[index]);
-    best = {index, size, has_budget ? std::max<int64_t>(left, 0) : size - size / 8};
+    const Heap found{index, (heap.flags & VK_MEMORY_HEAP_DEVICE_LOCAL_BIT) != 0, size,
+                     has_budget ? std::max<int64_t>(left, 0) : size - size / 8};
+    const auto rank = [](const Heap& each) { return std::pair{!each.is_local, -each.total_bytes}; };
+    all.insert(std::ranges::upper_bound(all, rank(found), {}, rank), found);
   }
-  if (!is_discrete()) best.free_bytes = std::min(best.free_bytes, usable_memory().free_bytes);
-  return best;
+  if (is_discrete()) all.resize(1);
+  return all;
+}
+
+HostMemory Adapter::capacity() const {
+  const std::vector<Heap> all = heaps();
+  if (is_discrete()) return {all.front().total_bytes, all.front().free_bytes};
+  HostMemory sum{.free_bytes = free_in_shared_heaps(all, free_of_set_aside(sysfs_folder), usable_memory().free_bytes)};
+  for (const Heap& heap : all) sum.total_bytes += heap.total_bytes;
+  return sum;
+}
+
+int64_t free_in_shared_heaps(const std::vector<Heap>& heaps, std::optional<int64_t> set_aside_free, int64_t host_free) {
+  int64_t all = 0;
+  int64_t local = 0;
+  for (const Heap& heap : heaps) {
+    all += heap.free_bytes;
+    local += heap.is_local ? heap.free_bytes : 0;
+  }
+  return std::min(all, set_aside_free.value_or(heaps.back().is_local ? 0 : local) + host_free);
 }
 
 std::vector<Adapter> list_adapters() {

@@ -28,12 +28,15 @@ std::string variable(const char* name) {
 
 }  // namespace
 
-std::string cache_file_path(const VkPhysicalDeviceProperties& device) {
+std::string cache_file_path(std::string_view name, std::string_view key) {
   std::string folder = variable("XDG_CACHE_HOME");
   if (folder.empty() && !variable("HOME").empty()) folder = variable("HOME") + "/.cache";
-  if (folder.empty()) return "";
+  return folder.empty() ? "" : fmt::format("{}/sluice/vulkan-{}-{}.bin", folder, name, checksum(key));
+}
+
+std::string cache_file_path(const VkPhysicalDeviceProperties& device) {
   const std::string_view driver(reinterpret_cast<const char*>(device.pipelineCacheUUID), VK_UUID_SIZE);
-  return fmt::format("{}/sluice/vulkan-{:x}-{:x}-{}.bin", folder, device.vendorID, device.deviceID, checksum(driver));
+  return cache_file_path(fmt::format("{:x}-{:x}", device.vendorID, device.deviceID), driver);
 }
 
 std::string read_cache_file(const std::string& path) {

@@ -1,6 +1,6 @@
 #pragma once
 
-// The pipeline cache on disk. It only saves time, so nothing here fails.
+// The pipeline cache on disk, and its like. They only save time, so nothing here fails.
 
 #include <string>
 
@@ -8,7 +8,9 @@
 
 namespace sluice::vulkan {
 
-// One for each device and driver. Empty if the user has no cache folder.
+// One for each name and key. Empty if the user has no cache folder.
+std::string cache_file_path(std::string_view name, std::string_view key);
+// The pipelines', for each device and driver.
 std::string cache_file_path(const VkPhysicalDeviceProperties& device);
 
 // Empty unless the file is exactly as it was written, since a driver may crash on anything else.

@@ -18,6 +18,14 @@ Device::Device(Adapter adapter) : adapter_(std::move(adapter)) {
     features.pNext = &control;
     features.shaderFloat16 = features.vulkanMemoryModel = features.vulkanMemoryModelDeviceScope = VK_TRUE;
   }
+  VkPhysicalDeviceShaderIntegerDotProductFeatures dots{
+      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_INTEGER_DOT_PRODUCT_FEATURES,
+      .pNext = features.pNext,
+      .shaderIntegerDotProduct = VK_TRUE};
+  if (adapter_.has_integer_dots) {
+    extensions.push_back(VK_KHR_SHADER_INTEGER_DOT_PRODUCT_EXTENSION_NAME);
+    features.pNext = &dots;
+  }
   if (adapter_.has_budget) extensions.push_back(VK_EXT_MEMORY_BUDGET_EXTENSION_NAME);
   // It must be enabled wherever it is offered. Nothing that such a device may lack is used.
   if (adapter_.is_portability_subset) extensions.push_back("VK_KHR_portability_subset");

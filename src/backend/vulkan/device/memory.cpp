@@ -1,5 +1,7 @@
 #include "backend/vulkan/device/memory.h"
 
+#include <vector>
+
 #include "base/error.h"
 
 namespace sluice::vulkan {
@@ -7,35 +9,55 @@ namespace {
 
 constexpr std::string_view kDoing = "allocating memory";
 
-uint32_t memory_type(const Adapter& adapter, Storage storage, uint32_t allowed) {
-  constexpr VkMemoryPropertyFlags kMappable =
-      VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT;
+// The types to try, in order. Among equals, drivers list the fastest first.
+std::vector<uint32_t> memory_types(const Adapter& adapter, Storage storage, const VkMemoryRequirements& needs) {
   const VkPhysicalDeviceMemoryProperties memory = adapter.memory();
-  // The host reads logits, which is very slow without its cache. Among equals, drivers list the fastest type first.
-  const std::vector<VkMemoryPropertyFlags> wishes =
-      storage == Storage::Host ? std::vector{kMappable | VK_MEMORY_PROPERTY_HOST_CACHED_BIT, kMappable}
-                               : std::vector<VkMemoryPropertyFlags>{VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT};
-  for (const VkMemoryPropertyFlags wish : wishes) {
+  std::vector<uint32_t> types;
+  const auto add_first = [&](const auto& suits) {
     for (uint32_t index = 0; index < memory.memoryTypeCount; ++index) {
-      const VkMemoryType& type = memory.memoryTypes[index];
-      if ((allowed >> index & 1) == 0 || (type.propertyFlags & wish) != wish) continue;
-      if (storage == Storage::Host || type.heapIndex == adapter.heap_index) return index;
+      if ((needs.memoryTypeBits >> index & 1) != 0 && suits(memory.memoryTypes[index])) return types.push_back(index);
+    }
+  };
+  if (storage == Storage::Host) {
+    constexpr VkMemoryPropertyFlags kMappable =
+        VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT;
+    // The host reads logits, which is very slow without its cache.
+    add_first([](VkMemoryType type) {
+      return (~type.propertyFlags & (kMappable | VK_MEMORY_PROPERTY_HOST_CACHED_BIT)) == 0;
+    });
+    if (types.empty()) add_first([](VkMemoryType type) { return (~type.propertyFlags & kMappable) == 0; });
+    return types;
+  }
+  // A driver may grant more than a heap has left, and then swap, so the heaps with room come first.
+  const std::vector<Heap> heaps = adapter.heaps();
+  for (const bool has_room : {true, false}) {
+    for (const Heap& heap : heaps) {
+      if ((heap.free_bytes >= static_cast<int64_t>(needs.size)) == has_room)
+        add_first([&](VkMemoryType type) { return type.heapIndex == heap.index; });
     }
   }
-  fail("the Vulkan device has no memory that suits a {}", storage == Storage::Texture ? "texture" : "buffer");
+  return types;
 }
 
 }  // namespace
 
 VkDeviceMemory allocate(const Device& device, Storage storage, const VkMemoryRequirements& needs) {
+  const std::vector<uint32_t> types = memory_types(device.adapter(), storage, needs);
+  require(!types.empty(), "the Vulkan device has no memory that suits a {}",
+          storage == Storage::Texture ? "texture" : "buffer");
   const VkMemoryAllocateFlagsInfo addressed{.sType = VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_FLAGS_INFO,
                                             .flags = VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT};
-  const VkMemoryAllocateInfo info{.sType = VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO,
-                                  .pNext = storage == Storage::Texture ? nullptr : &addressed,
-                                  .allocationSize = needs.size,
-                                  .memoryTypeIndex = memory_type(device.adapter(), storage, needs.memoryTypeBits)};
   VkDeviceMemory memory = VK_NULL_HANDLE;
-  check(vk().AllocateMemory(device.handle(), &info, nullptr, &memory), kDoing);
+  VkResult result = VK_ERROR_OUT_OF_DEVICE_MEMORY;
+  for (auto type = types.begin(); type != types.end() && result == VK_ERROR_OUT_OF_DEVICE_MEMORY; ++type) {
+    const VkMemoryAllocateInfo info{.sType = VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO,
+                                    .pNext = storage == Storage::Texture ? nullptr : &addressed,
+                                    .allocationSize = needs.size,
+                                    .memoryTypeIndex = *type};
+    result = vk().AllocateMemory(device.handle(), &info, nullptr, &memory);
+  }
+  const bool lacks_host_memory = storage == Storage::Host && result == VK_ERROR_OUT_OF_DEVICE_MEMORY;
+  check(lacks_host_memory ? VK_ERROR_OUT_OF_HOST_MEMORY : result, kDoing);
   return memory;
 }
 

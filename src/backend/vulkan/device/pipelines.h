@@ -30,6 +30,7 @@ class Pipelines {
   // It can be used once `build` has returned, and for as long as this lives.
   const Pipeline* request(const Kernel& kernel);
   void build(int threads);
+  const std::map<Kernel, Pipeline>& all() const { return pipelines_; }
 
  private:
   VkResult create(const Kernel& kernel, Pipeline& pipeline) const;

@@ -1,13 +1,13 @@
 #include "backend/vulkan/device/recorder.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/arithmetic.h"
 
 namespace sluice::vulkan {
 
-Recorder::Recorder(Stream& stream, VkPipelineLayout layout, int64_t most_work,
-                   std::function<void(VkCommandBuffer)> deliver)
+Recorder::Recorder(Stream& stream, VkPipelineLayout layout, int64_t most_work, std::function<void(Piece)> deliver)
     : stream_(stream),
       layout_(layout),
       most_work_(most_work),
@@ -20,14 +20,34 @@ void Recorder::wait_for_all() {
   written_.clear();
 }
 
-void Recorder::finish() {
+void Recorder::finish(Piece piece) {
   Stream::end(commands_);
-  deliver_(commands_);
+  piece.commands = commands_;
+  deliver_(std::move(piece));
+}
+
+void Recorder::cut(Piece piece) {
+  finish(std::move(piece));
+  commands_ = stream_.begin();
+  work_ = 0;
+}
+
+// A command buffer begins by waiting for all earlier work.
+void Recorder::feed_host() {
+  cut({.feeds_host = true});
+  read_.clear();
+  written_.clear();
+}
+
+void Recorder::await_host(std::function<void()> work) {
+  cut({.host_work = std::move(work)});
+  read_.clear();
+  written_.clear();
 }
 
 Recorder::Range Recorder::range_at(Address start) const {
-  const auto found = sizes_.find(start);
-  return {start, start + (found == sizes_.end() ? 1 : found->second)};
+  const bool is_listed = sizes_ != nullptr && sizes_->contains(start);
+  return {start, start + (is_listed ? sizes_->at(start) : 1)};
 }
 
 bool Recorder::overlap(std::initializer_list<Address> some, const std::vector<Range>& others) const {
@@ -55,11 +75,7 @@ void Recorder::dispatch(const Pipeline& pipeline, std::span<const std::byte> arg
   const auto stride = static_cast<int>(std::clamp<int64_t>(most_work_ / each, 1, grid.y));
   for (int first = 0; first < grid.y; first += stride) {
     const int count = std::min(stride, grid.y - first);
-    if (work_ > 0 && work_ + count * each > most_work_) {
-      finish();
-      commands_ = stream_.begin();
-      work_ = 0;
-    }
+    if (work_ > 0 && work_ + count * each > most_work_) cut({});
     work_ += count * each;
     vk().CmdBindPipeline(commands_, VK_PIPELINE_BIND_POINT_COMPUTE, pipeline.get());
     if (access.texture != nullptr) access.texture->bind(commands_, layout_);

@@ -29,14 +29,21 @@ struct Access {
 // The bytes at each address where a buffer may overlap another that starts elsewhere.
 using BufferSizes = std::map<Address, int64_t>;
 
+// A command buffer of a step, and what the host does between it and the next.
+struct Piece {
+  VkCommandBuffer commands = VK_NULL_HANDLE;
+  bool feeds_host = false;
+  std::function<void()> host_work;  // which begins once the latest piece that feeds the host is done
+};
+
 // Records dispatches, with a barrier only where one needs what another did, into command buffers of bounded work.
 class Recorder {
  public:
   // `deliver` takes each command buffer as it is ended.
-  Recorder(Stream& stream, VkPipelineLayout layout, int64_t most_work, std::function<void(VkCommandBuffer)> deliver);
+  Recorder(Stream& stream, VkPipelineLayout layout, int64_t most_work, std::function<void(Piece)> deliver);
 
-  // Of the dispatches that follow.
-  void use_buffers(const BufferSizes& sizes) { sizes_ = sizes; }
+  // Of the dispatches that follow. It must last until they are recorded.
+  void use_buffers(const BufferSizes& sizes) { sizes_ = &sizes; }
 
   // `work` counts multiplications. If it is more than a command buffer may have, the grid is cut along y.
   template <class Arguments>
@@ -48,7 +55,11 @@ class Recorder {
   // The one that is being recorded.
   VkCommandBuffer commands() const { return commands_; }
   void wait_for_all();
-  void finish();
+  // The host's work needs what is recorded before `feed_host`. It runs beside what lies between the two calls, and
+  // before what follows.
+  void feed_host();
+  void await_host(std::function<void()> work);
+  void finish(Piece piece = {});
 
  private:
   void dispatch(const Pipeline& pipeline, std::span<const std::byte> arguments, Grid grid, const Access& access,
@@ -60,13 +71,14 @@ class Recorder {
 
   Range range_at(Address start) const;
   bool overlap(std::initializer_list<Address> some, const std::vector<Range>& others) const;
+  void cut(Piece piece);
   void admit(const Access& access);
 
   Stream& stream_;
   VkPipelineLayout layout_;
   int64_t most_work_;
-  std::function<void(VkCommandBuffer)> deliver_;
-  BufferSizes sizes_;
+  std::function<void(Piece)> deliver_;
+  const BufferSizes* sizes_ = nullptr;
   VkCommandBuffer commands_;
   int64_t work_ = 0;
   std::vector<Range> read_;  // since the last barrier

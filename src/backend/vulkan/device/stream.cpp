@@ -1,5 +1,7 @@
 #include "backend/vulkan/device/stream.h"
 
+#include <chrono>
+
 namespace sluice::vulkan {
 namespace {
 
@@ -82,6 +84,15 @@ VkResult Stream::await(Ticket ticket) const {
 
 void Stream::wait(Ticket ticket) const { check(await(ticket), "waiting for its work"); }
 
+void Stream::wait_briefly(Ticket ticket) const {
+  const auto end = std::chrono::steady_clock::now() + std::chrono::milliseconds(1);
+  for (Ticket done = 0; std::chrono::steady_clock::now() < end;) {
+    check(vk().GetSemaphoreCounterValue(device_.handle(), progress_.get(), &done), "waiting for its work");
+    if (done >= ticket) return;
+  }
+  wait(ticket);
+}
+
 void barrier(VkCommandBuffer commands) {
   order(commands, VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, VK_ACCESS_SHADER_WRITE_BIT,
         VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, VK_ACCESS_SHADER_READ_BIT | VK_ACCESS_SHADER_WRITE_BIT);
@@ -91,6 +102,11 @@ void copy(VkCommandBuffer commands, const Place& from, const Place& to, int64_t 
   const VkBufferCopy range{static_cast<VkDeviceSize>(from.offset), static_cast<VkDeviceSize>(to.offset),
                            static_cast<VkDeviceSize>(bytes)};
   vk().CmdCopyBuffer(commands, from.buffer, to.buffer, 1, &range);
+}
+
+void write_address(VkCommandBuffer commands, const Place& place, Address address) {
+  vk().CmdFillBuffer(commands, place.buffer, place.offset, 4, static_cast<uint32_t>(address));
+  vk().CmdFillBuffer(commands, place.buffer, place.offset + 4, 4, static_cast<uint32_t>(address >> 32));
 }
 
 void clear(VkCommandBuffer commands, const Place& place, int64_t bytes) {

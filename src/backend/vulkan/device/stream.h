@@ -27,7 +27,9 @@ class Stream {
 
   Ticket last() const { return last_; }
   void wait(Ticket ticket) const;
-  // Likewise, but a lost device counts as done.
+  // Likewise, but it polls at first, since waking takes longer than a layer does.
+  void wait_briefly(Ticket ticket) const;
+  // As `wait`, but a lost device counts as done.
   void settle(Ticket ticket) const noexcept { await(ticket); }
 
  private:
@@ -43,6 +45,7 @@ class Stream {
 // Makes the dispatches after it wait for those before.
 void barrier(VkCommandBuffer commands);
 void copy(VkCommandBuffer commands, const Place& from, const Place& to, int64_t bytes);
+void write_address(VkCommandBuffer commands, const Place& place, Address address);
 void clear(VkCommandBuffer commands, const Place& place, int64_t bytes);
 
 }  // namespace sluice::vulkan

@@ -14,7 +14,9 @@ layout(push_constant, std430) uniform Arguments {
   PageTables tables;
   Floats4 queries;
   Address target;
-  Floats segments;  // for each row, head and segment: the values' weighted sum, the largest score, and the weights' sum
+  // For each row, head and segment: the values' weighted sum, the largest score, and the weights' sum.
+  CoherentFloats segments;
+  Words tickets;  // for each row and head, the segments that are done; 0 between dispatches
   Rows rows;
   Address keys;
   Address values;

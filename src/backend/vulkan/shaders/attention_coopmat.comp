@@ -6,15 +6,20 @@
 #include "coopmat.glsl"
 #include "attention.glsl"
 
+// The columns of the queries that stay in registers. The rest stay in shared memory.
+layout(constant_id = 20) const uint kHeld = 16;
+
 const uint kKeys = 32;  // a tile
 const uint kOctets = kSize / 8;
 const uint kPitch = kOctets + 1;  // pitches are odd, to spread the rows over the banks
 const uint kScorePitch = kKeys / 4 + 1;
 const uint kWeightPitch = kKeys / 8 + 1;
+const uint kRestPitch = (kSize - kHeld) / 8 + 1;
 const uint kSharers = kSubgroupSize / kM;  // threads to a line: 1, 2 or 4
 const uint kOwnOctets = (kKeys * kOctets + kThreads - 1) / kThreads;
 
 shared uvec4 tile[kKeys * kPitch];  // of queries at first, and then of keys and of values in turn
+shared uvec4 rest_of_queries[kHeld == kSize ? 1 : kLines * kRestPitch];
 shared vec4 scores[kLines * kScorePitch];
 shared uvec4 weights[kLines * kWeightPitch];
 shared vec4 factors[kLines * kN / 4];  // each line's, repeated to make a matrix
@@ -66,17 +71,22 @@ void main() {
   const uint sharer = gl_SubgroupInvocationID / kM;
   const uint position = row.position + (first_line + min(line, line_count - 1)) / group_size();
 
-  Left queries[kSize / kK];
+  Left queries[kHeld / kK];
   [[dont_unroll]] for (uint first = 0; first < kLines; first += kKeys) {
     barrier();
     for (uint i = THREAD; i < kKeys * kOctets; i += kThreads) {
       const uint head = head_index(args.first_row, kv_head, first_line + min(first + i / kOctets, line_count - 1));
       const uint index = 2 * (head * kOctets + i % kOctets);
-      tile[i / kOctets * kPitch + i % kOctets] = packed_halves(args.queries.at[index], args.queries.at[index + 1]);
+      const uvec4 octet = packed_halves(args.queries.at[index], args.queries.at[index + 1]);
+      if (i % kOctets < kHeld / 8) {
+        tile[i / kOctets * kPitch + i % kOctets] = octet;
+      } else {
+        rest_of_queries[(first + i / kOctets) * kRestPitch + i % kOctets - kHeld / 8] = octet;
+      }
     }
     barrier();
     if (own_lines / kKeys * kKeys == first) {
-      [[unroll]] for (uint k = 0; k < kSize / kK; ++k)
+      [[unroll]] for (uint k = 0; k < kHeld / kK; ++k)
         coopMatLoad(queries[k], tile, own_lines % kKeys * kPitch + k * kK / 8, kPitch, BY_ROWS);
     }
   }
@@ -91,10 +101,16 @@ void main() {
     load_tile(args.values, kValueFormat, start);
     [[unroll]] for (uint j = 0; j < kKeys / kN; ++j) {
       Sums products = Sums(0);
-      [[unroll]] for (uint k = 0; k < kSize / kK; ++k) {
-        Right keys;
+      Right keys;
+      [[unroll]] for (uint k = 0; k < kHeld / kK; ++k) {
         coopMatLoad(keys, tile, j * kN * kPitch + k * kK / 8, kPitch, BY_COLUMNS);
         products = coopMatMulAdd(queries[k], keys, products);
+      }
+      [[dont_unroll]] for (uint k = kHeld / kK; k < kSize / kK; ++k) {
+        Left rest;
+        coopMatLoad(rest, rest_of_queries, own_lines * kRestPitch + (k * kK - kHeld) / 8, kRestPitch, BY_ROWS);
+        coopMatLoad(keys, tile, j * kN * kPitch + k * kK / 8, kPitch, BY_COLUMNS);
+        products = coopMatMulAdd(rest, keys, products);
       }
       coopMatStore(products, scores, own_lines * kScorePitch + j * kN / 4, kScorePitch, BY_ROWS);
     }

@@ -27,22 +27,29 @@ Address head_address(Address slot, uint format, uint width, uint heads, uint pag
   return advanced(page_address(slot, page, heads * bytes), head * bytes);
 }
 
-// Elements [8 * octet, 8 * octet + 8) of a row.
-void read_octet(Address head, uint format, uint width, uint row, uint octet, out vec4 low, out vec4 high) {
+// Elements [8 * octet, 8 * octet + 8) of a row, as they are stored. A scale is in w.
+uvec4 load_octet(Address head, uint format, uint width, uint row, uint octet) {
   const uint index = row * (width / 8) + octet;
+  if (format == kCacheQ8) return uvec4(Words2(head).at[index], 0, Words(head).at[kPageTokens * width / 4 + index / 4]);
+  if (format == kCacheQ4)
+    return uvec4(Words(head).at[index], 0, 0, Words(head).at[kPageTokens * width / 8 + index / 4]);
+  return Words4(head).at[index];
+}
+
+void widen_octet(uvec4 bits, uint format, out vec4 low, out vec4 high) {
+  const float scale = uintBitsToFloat(bits.w);
   if (format == kCacheQ8) {
-    const uvec2 codes = Words2(head).at[index];
-    const float scale = Floats(head).at[kPageTokens * width / 4 + index / 4];
-    low = from_bytes(codes.x, 128) * scale;
-    high = from_bytes(codes.y, 128) * scale;
+    low = from_bytes(bits.x, 128) * scale;
+    high = from_bytes(bits.y, 128) * scale;
   } else if (format == kCacheQ4) {
-    const uint codes = Words(head).at[index];
-    const float scale = Floats(head).at[kPageTokens * width / 8 + index / 4];
-    low = from_bytes(codes & 0x0f0f0f0fu, 8) * scale;
-    high = from_bytes(codes >> 4 & 0x0f0f0f0fu, 8) * scale;
+    low = from_bytes(bits.x & 0x0f0f0f0fu, 8) * scale;
+    high = from_bytes(bits.x >> 4 & 0x0f0f0f0fu, 8) * scale;
   } else {
-    const uvec4 bits = Words4(head).at[index];
     low = format == kCacheF16 ? from_halves(bits.xy) : from_brain_floats(bits.xy);
     high = format == kCacheF16 ? from_halves(bits.zw) : from_brain_floats(bits.zw);
   }
+}
+
+void read_octet(Address head, uint format, uint width, uint row, uint octet, out vec4 low, out vec4 high) {
+  widen_octet(load_octet(head, format, width, row, octet), format, low, high);
 }

@@ -29,38 +29,62 @@ layout(push_constant, std430) uniform Arguments {
 }
 args;
 
+// What an element needs besides its stretch's mean and size.
+struct Element {
+  float x, weight, gate, residual;
+};
+
+Element load(uint source, uint first, uint first_weight, uint i) {
+  const uint target = GROUP.y * args.columns + first + i;
+  Element element = Element(args.source.at[source + i], 1, 0, 0);
+  if (present(args.norm)) element.weight = Floats(args.norm).at[first_weight + i];
+  if (args.gating.kind != kUngated) element.gate = args.gate.at[args.gate_columns == 1 ? GROUP.y : target];
+  if (args.adds != 0) element.residual = args.target.at[target];
+  return element;
+}
+
+float squares_of(uint source, uint count, float mean) {
+  const uint kAtOnce = kThreads < 256 ? 1 : 8;
+  float squares = 0;
+  [[dont_unroll]] for (uint i = THREAD; i < count; i += kAtOnce * kThreads) {
+    float x[kAtOnce];
+    [[unroll]] for (uint j = 0; j < kAtOnce; ++j) {
+      x[j] = mean;
+      if (i + j * kThreads < count) x[j] = args.source.at[source + i + j * kThreads];
+    }
+    [[unroll]] for (uint j = 0; j < kAtOnce; ++j) squares = fma(x[j] - mean, x[j] - mean, squares);
+  }
+  return group_sum(squares);
+}
+
 void main() {
   const uint first = GROUP.x * args.stretch;
   const uint count = min(args.stretch, args.columns - first);
   const uint source = GROUP.y * args.source_pitch + args.first_column + first;
   const uint first_weight = kAnyForm ? GROUP.x % args.norm_groups * args.stretch : 0;
+  // Every workgroup along z measures the whole stretch, and finishes a share of it. An element is asked for early.
+  const uint own = GROUP.z * kThreads + THREAD;
+  const uint stride = gl_NumWorkGroups.z * kThreads;
+  Element next;
+  if (own < count) next = load(source, first, first_weight, own);
   float mean = 0;
   if (kAnyForm && args.subtracts_mean != 0) {
     for (uint i = THREAD; i < count; i += kThreads) mean += args.source.at[source + i];
     mean = group_sum(mean) / float(count);
   }
   float factor = 1;
-  if (present(args.norm)) {
-    float squares = 0;
-    for (uint i = THREAD; i < count; i += kThreads) {
-      const float x = args.source.at[source + i] - mean;
-      squares = fma(x, x, squares);
-    }
-    factor = inversesqrt(group_sum(squares) / float(count) + args.epsilon);
-  }
-  // Every workgroup along z measures the whole stretch, and finishes a share of it.
-  for (uint i = GROUP.z * kThreads + THREAD; i < count; i += gl_NumWorkGroups.z * kThreads) {
-    const uint target = GROUP.y * args.columns + first + i;
-    float x = args.source.at[source + i];
-    if (present(args.norm)) x = (x - mean) * factor * Floats(args.norm).at[first_weight + i];
+  if (present(args.norm)) factor = inversesqrt(squares_of(source, count, mean) / float(count) + args.epsilon);
+  [[dont_unroll]] for (uint i = own; i < count; i += stride) {
+    const Element element = next;
+    if (i + stride < count) next = load(source, first, first_weight, i + stride);
+    float x = element.x;
+    if (present(args.norm)) x = (x - mean) * factor * element.weight;
     if (kAnyForm && args.has_bias != 0) x += Floats(args.norm).at[args.norm_groups * args.stretch + first_weight + i];
     if (kAnyForm) x = activated(args.activation, x);
-    if (args.gating.kind != kUngated) {
-      const float gate = args.gate.at[args.gate_columns == 1 ? GROUP.y : target];
-      x = kAnyForm ? gated_in_any_way(args.gating, gate, x) : gated(args.gating, gate, x);
-    }
-    if (args.adds != 0) x += args.target.at[target];
+    if (args.gating.kind != kUngated)
+      x = kAnyForm ? gated_in_any_way(args.gating, element.gate, x) : gated(args.gating, element.gate, x);
+    if (args.adds != 0) x += element.residual;
     x *= args.scale;
-    args.target.at[target] = args.softcap != 0 ? capped(x, args.softcap) : x;
+    args.target.at[GROUP.y * args.columns + first + i] = args.softcap != 0 ? capped(x, args.softcap) : x;
   }
 }

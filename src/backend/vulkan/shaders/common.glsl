@@ -4,6 +4,7 @@
 #extension GL_EXT_buffer_reference_uvec2 : require
 #extension GL_EXT_control_flow_attributes : require
 #extension GL_EXT_samplerless_texture_functions : require
+#extension GL_EXT_spirv_intrinsics : require
 
 layout(local_size_x_id = 0) in;
 const uint kThreads = gl_WorkGroupSize.x;
@@ -17,6 +18,7 @@ layout(buffer_reference, std430, buffer_reference_align = 16) buffer Floats4 { v
 layout(buffer_reference, std430, buffer_reference_align = 4) buffer Words { uint at[]; };
 layout(buffer_reference, std430, buffer_reference_align = 8) buffer Words2 { uvec2 at[]; };
 layout(buffer_reference, std430, buffer_reference_align = 16) buffer Words4 { uvec4 at[]; };
+layout(buffer_reference, std430, buffer_reference_align = 4) coherent buffer CoherentFloats { float at[]; };
 
 bool present(Address address) { return (address.x | address.y) != 0; }
 

@@ -48,7 +48,7 @@ void main() {
     values = widened(load_quad(tile, token % kTileRows, column / kUnitColumns, four * kQuads / 8), four);
   } else {
     Unit unit;
-    load_unit(unit, tile, units, token % kTileRows, column / kUnitColumns, true);
+    load_unit(unit, tile, units, token % kTileRows, column / kUnitColumns);
     values = weights_of(unit, scales_of(unit, token), token, four);
   }
   for (uint i = 0; i < 4 && column + i < args.columns; ++i) {

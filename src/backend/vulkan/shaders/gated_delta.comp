@@ -3,28 +3,11 @@
 // thread. Since q . (S + k d) = q . S + (q . k) d, a token needs only one exchange between the slices.
 
 #include "common.glsl"
-#include "cache.glsl"
+#include "delta.glsl"
 #include "journal.glsl"
 
 layout(constant_id = 2) const uint kKeySize = 8;
 layout(constant_id = 3) const uint kSlices = 8;
-
-layout(push_constant, std430) uniform Arguments {
-  PageTables tables;
-  Floats source;
-  Floats gates;
-  Floats decay_rates;
-  Floats target;
-  Runs runs;
-  Address states;
-  Floats source_journal;
-  Floats gates_journal;
-  uint key_heads;
-  uint value_heads;
-  uint value_size;
-  uint tiled;
-}
-args;
 
 const uint kColumns = kThreads / kSlices;
 const uint kOwn = (kKeySize + kSlices - 1) / kSlices;
@@ -33,16 +16,11 @@ const uint kOwn = (kKeySize + kSlices - 1) / kSlices;
 shared vec2 with_state[2][kThreads];  // k . S and q . S
 shared vec4 lengths[2][kSlices];      // k . k, q . q and q . k
 
-Floats state(uint sequence, uint index) {
-  const uint bytes = 4 * kKeySize * args.value_size;
-  const Address page = page_address(args.states, page_of(args.tables, sequence, index), args.value_heads * bytes);
-  return Floats(advanced(page, GROUP.y * bytes));
-}
+Floats state(uint sequence, uint index) { return Floats(state_address(sequence, index, kKeySize)); }
 
 void main() {
   const Run run = args.runs.at[GROUP.z];
   const uint head = GROUP.y;
-  const uint key_head = args.tiled != 0 ? head % args.key_heads : head / (args.value_heads / args.key_heads);
   const uint slice = THREAD / kColumns;
   const uint wanted = GROUP.x * kColumns + THREAD % kColumns;
   const uint column = min(wanted, args.value_size - 1);
@@ -56,12 +34,12 @@ void main() {
   }
   const uint certain = run.count - run.drafted;
   const uint across = ceil_div(args.value_size, kColumns);
-  journal(args.source, args.source_journal, 2 * keys_width + values_width, run, across, args.value_heads);
+  journal(Floats(args.source), args.source_journal, 2 * keys_width + values_width, run, across, args.value_heads);
   journal(args.gates, args.gates_journal, 2 * args.value_heads, run, across, args.value_heads);
   for (uint turn = 0; turn < run.accepted + run.count; ++turn) {
     const bool replays = turn < run.accepted;
     const uint row = replays ? run.accepted_from + turn : run.first_row + turn - run.accepted;
-    Floats source = args.source;
+    Floats source = Floats(args.source);
     Floats gates = args.gates;
     if (replays) {
       source = args.source_journal;
@@ -76,7 +54,7 @@ void main() {
     vec3 squares = vec3(0);
     [[unroll]] for (uint i = 0; i < kOwn; ++i) {
       const uint k = slice * kOwn + i;
-      const uint at = first + key_head * kKeySize + k;
+      const uint at = first + key_head() * kKeySize + k;
       vec2 pair = vec2(0);
       if (kKeySize % kSlices == 0 || k < kKeySize) pair = vec2(source.at[at + keys_width], source.at[at]);
       key[i] = pair.x;

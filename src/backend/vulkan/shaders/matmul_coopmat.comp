@@ -19,35 +19,68 @@ const uint kAllSumPieces = kThreads / kSubgroupSize * kSumPieces;
 // The lines and the weights, and in the end a matrix of sums for each subgroup.
 shared uvec4 stage[kStagedPieces > kAllSumPieces ? kStagedPieces : kAllSumPieces];
 
-void stage_round() {
-  if (decodes()) {
-    const vec4 scales = scales_of(loaded_unit, THREAD);
-    const uint first = kWeightsStart + THREAD % kBlockRows * kPitch + THREAD / kBlockRows * 4;
-    [[unroll]] for (uint i = 0; i < 4; ++i) {
-      stage[first + i] = kCodes == kF16 ? loaded_unit.quads[i]
-                                        : packed_halves(weights_of(loaded_unit, scales, THREAD, 2 * i),
-                                                        weights_of(loaded_unit, scales, THREAD, 2 * i + 1));
+// Codes go into the mantissas of 1024, or of 64 if they lie four bits higher. That takes a third of F32's instructions.
+uint scaled_pair(uint placed, float power, f16vec2 scale) {
+  precise f16vec2 levels = unpackFloat2x16(placed) - float16_t(power + float(kZero));
+  precise f16vec2 weights = has_offsets() ? fma(levels, scale.xx, scale.yy) : levels * scale.xx;
+  return packFloat2x16(weights);
+}
+
+// Eight weights as F16. Here and in the operand, the middle two of each four are crossed, since a word's even bytes
+// and its odd ones make the pairs.
+uvec4 crossed_halves(Unit unit, vec4 scales, uint eight) {
+  const f16vec2 scale = f16vec2(eight < 2 ? scales.xz : scales.yw);
+  uvec4 pairs;
+  if (kCodes == kF16) {
+    const uvec4 plain = unit.quads[eight];
+    pairs.xz = plain.xz & 0xffff | plain.yw << 16;
+    pairs.yw = plain.xz >> 16 | plain.yw & 0xffff0000u;
+  } else if (kCodes == kEven && kBits == 4) {
+    [[unroll]] for (uint odd = 0; odd < 2; ++odd) {
+      const uint codes = unit.quads[0][eight] >> 8 * odd;
+      pairs[odd] = scaled_pair(codes & 0x000f000fu | 0x64006400u, 1024, scale);
+      pairs[2 + odd] = scaled_pair(codes & 0x00f000f0u | 0x54005400u, 64, scale);
     }
+  } else if (kCodes == kEven || kCodes == kTrits) {
+    [[unroll]] for (uint i = 0; i < 4; ++i)
+      pairs[i] =
+          scaled_pair(codes_of(unit, THREAD, 2 * eight + i / 2) >> i % 2 * 8 & 0x00ff00ffu | 0x64006400u, 1024, scale);
+  } else {
+    pairs =
+        packed_halves(weights_of(unit, scales, THREAD, 2 * eight).xzyw, weights_of(unit, scales, THREAD, 2 * eight + 1).xzyw);
+  }
+  return pairs;
+}
+
+void stage_round() {
+  [[unroll]] for (uint r = 0; r < kOwnUnits; ++r) {
+    if (!decodes()) continue;
+    const Unit unit = loaded_units[r];
+    const vec4 scales = scales_of(unit, THREAD);
+    const uint index = r * kThreads + THREAD;
+    const uint first = kWeightsStart + index % kBlockRows * kPitch + index / kBlockRows * kUnitPieces;
+    [[unroll]] for (uint i = 0; i < 4; ++i) stage[first + i] = crossed_halves(unit, scales, i);
   }
   [[unroll]] for (uint i = 0; i < kOwnPieces; ++i) {
     const uint piece = i * kThreads + THREAD;
-    if (piece < kPieces) stage[piece / kLinePieces * kPitch + piece % kLinePieces] = loaded_pieces[i];
+    if (kPieces % kThreads == 0 || piece < kPieces)
+      stage[piece / kLinePieces * kPitch + piece % kLinePieces] = loaded_pieces[i];
   }
 }
 
 void main() {
+  load_table(args.table);
   if (!begin_block()) return;
   const uint first_line = gl_SubgroupID / (kBlockRows / kPatchRows) * kPatchLines;
   const uint first_row = gl_SubgroupID % (kBlockRows / kPatchRows) * kPatchRows;
   Sums sums[kDown * kAcross];
   [[unroll]] for (uint i = 0; i < kDown * kAcross; ++i) sums[i] = Sums(0);
 
-  const uint rounds = ceil_div(units(), kDepth);
   load_round(0);
-  [[dont_unroll]] for (uint round = 0; round < rounds; ++round) {
+  [[dont_unroll]] for (uint round = 0; round < rounds(); ++round) {
     stage_round();
     barrier();
-    if (round + 1 < rounds) load_round(round + 1);
+    load_round(round + 1);
     [[unroll]] for (uint piece = 0; piece < kLinePieces; piece += kK / 8) {
       Right weights[kAcross];
       [[unroll]] for (uint j = 0; j < kAcross; ++j)

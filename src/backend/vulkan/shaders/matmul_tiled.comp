@@ -16,10 +16,10 @@ shared vec4 inputs[kBlockLines * kInputPitch];
 
 void stage_round() {
   if (decodes()) {
-    const vec4 scales = scales_of(loaded_unit, THREAD);
+    const vec4 scales = scales_of(loaded_units[0], THREAD);
     const uint place = THREAD % 4 * (kBlockRows / 4) + THREAD / 4;
     [[unroll]] for (uint four = 0; four < 8; ++four)
-      weights[four * kBlockRows + place] = weights_of(loaded_unit, scales, THREAD, four);
+      weights[four * kBlockRows + place] = weights_of(loaded_units[0], scales, THREAD, four);
   }
   [[unroll]] for (uint i = 0; i < kOwnPieces; ++i) {
     const uint piece = i * kThreads + THREAD;
@@ -31,6 +31,7 @@ void stage_round() {
 }
 
 void main() {
+  load_table(args.table);
   if (!begin_block()) return;
   const uint row_lane = THREAD % kRowLanes;
   const uint first_line = THREAD / kRowLanes * kOwnLines;

@@ -1,17 +1,20 @@
 #version 460
-// The Route op, for one row. An expert's rank is the count of those that beat it, so no two can share one.
+// The Route op, for one row.
 
 #include "common.glsl"
 #include "reduce.glsl"
 
 layout(constant_id = 1) const uint kExperts = 1;
+layout(constant_id = 2) const uint kUsed = 1;
+layout(constant_id = 3) const bool kByLogits = false;  // whether they are in the order of the selection scores
+
+#include "choice.glsl"
 
 layout(push_constant, std430) uniform Arguments {
   Floats logits;
   Address selection_bias;
   Address expert_scales;
   Floats target;
-  uint used;
   uint softmax;
   uint groups;
   uint groups_used;
@@ -26,7 +29,6 @@ const float kWorst = -1e37;  // what is not a number counts as this, which still
 shared float scores[kExperts];
 shared float selection[kExperts];
 shared float group_scores[kExperts];
-shared uint chosen[kExperts];
 
 void score() {
   float largest = kLowest;
@@ -74,20 +76,16 @@ void exclude_worse_groups() {
 void main() {
   score();
   if (args.groups_used < args.groups) exclude_worse_groups();
-  for (uint i = THREAD; i < kExperts; i += kThreads) {
-    const float own = selection[i];
-    uint rank = 0;
-    for (uint other = 0; other < kExperts; ++other) rank += beats(selection[other], other, own, i) ? 1 : 0;
-    chosen[rank] = i;
-  }
-  barrier();
-  for (uint rank = THREAD; rank < args.used; rank += kThreads) {
+  for (uint i = THREAD; i < kExperts; i += kThreads)
+    offer(i, key_of(kByLogits ? args.logits.at[GROUP.y * kExperts + i] : selection[i]));
+  choose();
+  for (uint rank = THREAD; rank < kUsed; rank += kThreads) {
     float total = 1e-20;
-    for (uint other = 0; other < args.used; ++other) total += scores[chosen[other]];
+    for (uint other = 0; other < kUsed; ++other) total += scores[chosen[other]];
     const uint expert = chosen[rank];
     float weight = scores[expert] / (args.renormalizes != 0 ? total : 1) * args.scale;
     if (present(args.expert_scales)) weight *= Floats(args.expert_scales).at[expert];
-    args.target.at[2 * GROUP.y * args.used + rank] = float(expert);
-    args.target.at[(2 * GROUP.y + 1) * args.used + rank] = weight;
+    args.target.at[2 * GROUP.y * kUsed + rank] = float(expert);
+    args.target.at[(2 * GROUP.y + 1) * kUsed + rank] = weight;
   }
 }

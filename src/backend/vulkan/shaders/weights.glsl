@@ -6,14 +6,18 @@ layout(constant_id = 3) const uint kZero = 0;
 layout(constant_id = 4) const uint kScales = 0;
 layout(constant_id = 5) const uint kQuads = 1;
 layout(constant_id = 6) const uint kWords = 0;
-layout(constant_id = 7) const uint kShorts = 0;
+layout(constant_id = 7) const uint kFurtherBits = 0;
 layout(constant_id = 8) const uint kGroup = 0;  // or kAnyGroup
 layout(constant_id = 9) const uint kTableWords = 0;
 
 const uint kF32 = 0, kF16 = 1, kBF16 = 2, kEven = 3, kLevels = 4, kBookOf4 = 5, kBookOf8 = 6, kTernaryBook = 7,
-           kF8 = 8;
-const uint kUnscaled = 0, kPerGroup = 1, kHalf = 2, kBrainFloat = 3, kTwoSigned = 4, kScaleAndMin = 5,
-           kTwoScalesAndMins = 6, kTwoFp8 = 7, kOddInShort = 8, kOddInWord = 9;
+           kF8 = 8, kTrits = 9;
+const uint kUnscaled = 0, kPerGroup = 1, kOnePerGroup = 2, kHalf = 3, kPowerOfTwo = 4, kTwoFp8 = 5, kOneSigned = 6,
+           kTwoSigned = 7, kScaleAndMin = 8, kTwoScalesAndMins = 9, kTwoOdd = 10, kOddInWord = 11;
+const uint kShorts = kFurtherBits / 16;
+const uint kSmallBits = kFurtherBits % 16;
+
+bool has_offsets() { return kScales == kPerGroup || kScales == kScaleAndMin || kScales == kTwoScalesAndMins; }
 
 const uint kTileRows = 8, kUnitColumns = 32;
 
@@ -50,57 +54,78 @@ void load_table(Words from) {
 struct Unit {
   uvec4 quads[8];
   uvec3 words;
-  uint shorts;  // this row's and its neighbour's
+  // These words have the neighbouring rows' parts too.
+  uint shorts;
   uint group;
+  uint smalls;
 };
 
 uint words_start(uint units) { return units * kQuads * kTileRows * 4; }
 uint shorts_start(uint units) { return words_start(units) + units * kWords * kTileRows; }
 uint groups_start(uint units) { return shorts_start(units) + units * kShorts * kTileRows / 2; }
-uint tile_bytes(uint units) {
-  return 4 * (groups_start(units) + (kGroup == 0 ? 0 : ceil_div(units, group_units()) * kTileRows));
+uint group_words() { return has_offsets() ? kTileRows : kTileRows / 2; }
+uint smalls_start(uint units) {
+  return groups_start(units) + (kGroup == 0 ? 0 : ceil_div(units, group_units()) * group_words());
 }
+uint tile_bytes(uint units) { return 16 * ceil_div(smalls_start(units) + units * kSmallBits / 4, 4); }
 
 uvec4 load_quad(Address tile, uint row, uint unit, uint index) {
   return tile_quad(tile, (unit * kQuads + index) * kTileRows + row);
 }
 
-// `row` is within the tile, and a row has `units`. Without `new_group`, the group's word stays as it is.
-void load_unit(inout Unit to, Address tile, uint units, uint row, uint unit, bool new_group) {
+// `row` is within the tile, and a row has `units`.
+void load_unit(inout Unit to, Address tile, uint units, uint row, uint unit) {
   [[unroll]] for (uint i = 0; i < kQuads; ++i) to.quads[i] = load_quad(tile, row, unit, i);
   [[unroll]] for (uint i = 0; i < kWords; ++i)
     to.words[i] = tile_word(tile, words_start(units) + (unit * kWords + i) * kTileRows + row);
   if (kShorts != 0) to.shorts = tile_word(tile, shorts_start(units) + (unit * kTileRows + row) / 2);
-  if (kGroup != 0 && new_group)
-    to.group = tile_word(tile, groups_start(units) + unit / group_units() * kTileRows + row);
+  if (kGroup != 0)
+    to.group =
+        tile_word(tile, groups_start(units) + unit / group_units() * group_words() + (has_offsets() ? row : row / 2));
+  if (kSmallBits != 0) to.smalls = tile_word(tile, smalls_start(units) + (unit * kTileRows + row) * kSmallBits / 32);
 }
 
-uint short_of(Unit unit, uint row) { return unit.shorts >> row % 2 * 16 & 0xffff; }
+uint further_bits(Unit unit, uint row) {
+  const uint low = kShorts == 0 ? 0 : unit.shorts >> row % 2 * 16 & 0xffff;
+  return kSmallBits == 0 ? low : low | (unit.smalls >> row * kSmallBits % 32 & (1 << kSmallBits) - 1) << 16 * kShorts;
+}
 
 // The scales of the unit's two halves, and then their offsets.
 vec4 scales_of(Unit unit, uint row) {
-  const uint own = short_of(unit, row);
+  const uint own = further_bits(unit, row);
   const uvec2 bytes = uvec2(own & 255, own >> 8);
-  const vec2 group = unpackHalf2x16(unit.group);
+  const vec2 group = unpackHalf2x16(has_offsets() ? unit.group : unit.group >> row % 2 * 16);
   precise vec4 scales = vec4(0);
   if (kScales == kPerGroup) scales = group.xxyy;
+  if (kScales == kOnePerGroup) scales.xy = group.xx;
   if (kScales == kHalf) scales.xy = unpackHalf2x16(own).xx;
-  if (kScales == kBrainFloat) scales.xy = vec2(uintBitsToFloat(own << 16));
+  if (kScales == kPowerOfTwo) scales.xy = vec2(uintBitsToFloat(own < 2 ? 0x00200000u << own : own - 1 << 23));
+  if (kScales == kTwoFp8) scales.xy = unpackHalf2x16(bytes.x << 7 | bytes.y << 23) * 128;
+  if (kScales == kOneSigned) scales.xy = group.x * from_bytes(own, 128).xx;
   if (kScales == kTwoSigned) scales.xy = group.x * from_bytes(own, 128).xy;
   if (kScales == kScaleAndMin) scales = (vec2(group.x, -group.y) * from_bytes(own, 0).xy).xxyy;
   if (kScales == kTwoScalesAndMins) scales = vec4(group.x * vec2(bytes & 15), -group.y * vec2(bytes >> 4));
-  if (kScales == kTwoFp8) scales.xy = unpackHalf2x16(bytes.x << 7 | bytes.y << 23) * 128;
-  if (kScales == kOddInShort || kScales == kOddInWord) {
-    uvec2 odd = kScales == kOddInShort ? uvec2(own >> 8 & 15, own >> 12) : uvec2(unit.words[kWords - 1] >> 28);
-    if (kCodes == kTernaryBook) odd = kScales == kOddInShort ? odd.yy & 7 : uvec2(unit.words.y >> 24 & 15, odd.y);
+  if (kScales == kTwoOdd || kScales == kOddInWord) {
+    const uint top = own >> max(kFurtherBits, 8) - 8;
+    uvec2 odd = kScales == kTwoOdd ? uvec2(top & 15, top >> 4) : uvec2(unit.words[kWords - 1] >> 28);
+    if (kCodes == kTernaryBook && kFurtherBits == 16) odd = odd.yy & 7;
     // kBits has the codebook's unit as a power of two.
     scales.xy = group.x * vec2(2 * odd + 1) * (1.0 / float(1 << kBits));
   }
   return scales;
 }
 
+// The two-bit codes of half a unit, from three bytes of five trits and from the nibble.
+uint widened_trits(Unit unit, uint row, uint half_index) {
+  const uint own = further_bits(unit, row);
+  const uint bytes = half_index == 0 ? unit.words.x : unit.words.x >> 24 | own << 8;
+  return table[bytes & 255] | table[bytes >> 8 & 255] << 10 | table[bytes >> 16 & 255] << 20 |
+         own >> 16 + 2 * half_index << 30;
+}
+
 // Four codes, a byte each.
-uint codes_of(Unit unit, uint four) {
+uint codes_of(Unit unit, uint row, uint four) {
+  if (kCodes == kTrits) return widened_trits(unit, row, four / 4) >> four % 4 * 2 & 0x03030303u;
   if (kBits == 8) return unit.quads[four / 4][four % 4];
   if (kBits == 1) return (unit.words.x >> four & 0x01010101u) << 1;
   const uint pairs = unit.words[four / 4] >> four % 4 * 2 & 0x03030303u;
@@ -111,29 +136,37 @@ uint codes_of(Unit unit, uint four) {
   return nibbles | (kBits == 5 ? unit.words.x >> four & 0x01010101u : pairs) << 4;
 }
 
-vec4 book_levels(Unit unit, uint row, uint four) {
-  const uint own = kShorts == 0 ? 0 : short_of(unit, row);
+// What a code, or a codebook's byte, has for a level of zero.
+uint level_zero() { return kCodes == kTernaryBook ? 9 : kZero; }
+
+// Four levels plus level_zero, as signed bytes.
+uint book_bytes(Unit unit, uint row, uint four) {
+  const uint own = further_bits(unit, row);
   const uint eight = four / 2;
   uint entry = kCodes == kBookOf4 ? unit.words[four / 4] >> four % 4 * 8 & 255 : unit.words.x >> eight * 8 & 255;
   if (kCodes == kTernaryBook) {
     // Three more bits of the entry, and whether it is lowered. The levels count eighths.
-    const uint rest = kShorts != 0 ? own >> eight * 3 & 7 | own >> 15 << 3 : unit.words.y >> eight * 4 & 15;
+    const uint rest = kFurtherBits == 16 ? own >> eight * 3 & 7 | own >> 15 << 3 : own >> eight * 4 & 15;
     const uint digits = table[entry | (rest & 7) << 8] >> four % 2 * 4 & 0x03030303u;
-    return from_bytes(digits * 8 + (rest >= 8 ? 0 : 0x02020202u), 9);
+    return digits * 8 + (rest >= 8 ? 0 : 0x02020202u);
   }
-  entry |= (kCodes == kBookOf4 ? own >> four & 1 : own >> eight * 2 & 3) << 8;
+  const uint last = unit.words[kWords - 1];
+  uint signs = last >> eight * 8;
+  if (kShorts != 0) {
+    entry |= (kCodes == kBookOf4 ? own >> four & 1 : own >> eight * 2 & 3) << 8;
+  } else {
+    if (kSmallBits != 0) entry |= (last >> 28 + eight & 1) << 8;
+    signs = last >> eight * 7 & 127;
+    signs |= uint(bitCount(signs)) << 7;
+  }
   uint levels = table[entry];
   if (kCodes == kBookOf8) {
     const uint digits = levels >> four % 2 * 4 & 0x03030303u;
     levels = 0x08080808u + 17 * digits + (digits >> 1 & 0x01010101u);  // 8, 25 and 43
   }
-  uint signs = unit.words[kWords - 1] >> eight * 8;
-  if (kScales == kOddInWord) {
-    signs = unit.words[kWords - 1] >> eight * 7 & 127;
-    signs |= uint(bitCount(signs)) << 7;
-  }
-  const uvec4 flips = uvec4(signs >> four % 2 * 4) << uvec4(31, 30, 29, 28) & 0x80000000u;
-  return uintBitsToFloat(floatBitsToUint(from_bytes(levels, 0)) ^ flips);
+  // No level is zero, so negating one carries nothing into the next.
+  const uint negated = (signs >> four % 2 * 4 & 15) * 0x00204081u & 0x01010101u;
+  return (levels ^ negated * 255) + negated;
 }
 
 vec4 widened(uvec4 quad, uint four) {
@@ -155,13 +188,13 @@ vec4 widened(uvec4 quad, uint four) {
 vec4 weights_of(Unit unit, vec4 scales, uint row, uint four) {
   if (kScales == kUnscaled) return widened(unit.quads[four * kQuads / 8], four);
   vec4 levels;
-  if (kCodes == kEven) {
-    levels = from_bytes(codes_of(unit, four), float(kZero));
+  if (kCodes == kEven || kCodes == kTrits) {
+    levels = from_bytes(codes_of(unit, row, four), float(kZero));
   } else if (kCodes == kLevels) {
-    const uvec4 codes = uvec4(codes_of(unit, four)) >> uvec4(0, 8, 16, 24) & 15;
+    const uvec4 codes = uvec4(codes_of(unit, row, four)) >> uvec4(0, 8, 16, 24) & 15;
     levels = uintBitsToFloat(uvec4(table[codes.x], table[codes.y], table[codes.z], table[codes.w]));
   } else {
-    levels = book_levels(unit, row, four);
+    levels = from_bytes(book_bytes(unit, row, four) ^ 0x80808080u, float(128 + level_zero()));
   }
   const vec2 scale = four < 4 ? scales.xz : scales.yw;
   precise vec4 weights = fma(levels, scale.xxxx, scale.yyyy);

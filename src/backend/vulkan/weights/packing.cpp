@@ -15,7 +15,7 @@ using Scales = Packing::Scales;
 
 struct Unit {
   std::array<uint32_t, 8> words{};  // those of the quads first
-  uint32_t own_short = 0;
+  uint32_t further = 0;
   uint32_t group = 0;
 };
 
@@ -38,40 +38,56 @@ constexpr Packing book_packing() {
                   .words = 8 / Block::kWidth + 1,
                   .group = Block::kWeights,
                   .table_words = static_cast<int>(Block::Codebook::kEntries.size())};
-  packing.shorts = Block::kIndexBits > 8 ? 1 : 0;
+  packing.further_bits = Block::kSigns == blocks::Signs::Free ? 16 : Block::kIndexBits > 8 ? 8 : 0;
   if (Block::kSigns == blocks::Signs::None) {
     packing.codes = Codes::TernaryBook;
     packing.bits = 3;
-    packing.shorts = Block::kGroup == kUnitColumns ? 1 : 0;
-    packing.words = 2 - packing.shorts;
+    packing.words = 1;
+    packing.further_bits = Block::kGroup == kUnitColumns ? 16 : 24;
   }
-  packing.scales = packing.shorts == 1 ? Scales::OddInShort : Scales::OddInWord;
+  packing.scales = packing.further_bits != 0 ? Scales::TwoOdd : Scales::OddInWord;
   return packing;
 }
 
 template <class Block>
 constexpr Scales scales_of() {
-  if (std::is_same_v<Block, blocks::MXFP4>) return Scales::BrainFloat;
+  if (std::is_same_v<Block, blocks::MXFP4>) return Scales::PowerOfTwo;
   if (std::is_same_v<Block, blocks::NVFP4>) return Scales::TwoFp8;
-  if (HasOffset<Block> || std::is_base_of_v<blocks::WholeScale, Block>) return Scales::PerGroup;
+  if (std::is_base_of_v<blocks::WholeScale, Block>) return Scales::OnePerGroup;
+  if (HasOffset<Block>) return Scales::PerGroup;
   if (HasMins<Block>) return Block::kGroup == kUnitColumns ? Scales::ScaleAndMin : Scales::TwoScalesAndMins;
-  return Block::kWeights == kUnitColumns ? Scales::Half : Scales::TwoSigned;
+  if (Block::kWeights == kUnitColumns) return Scales::Half;
+  return Block::kGroup == kUnitColumns ? Scales::OneSigned : Scales::TwoSigned;
+}
+
+constexpr int bits_of(Scales scales) {
+  if (scales == Scales::PerGroup || scales == Scales::OnePerGroup) return 0;
+  return scales == Scales::PowerOfTwo || scales == Scales::OneSigned ? 8 : 16;
 }
 
 template <class Block>
 constexpr Packing block_packing() {
   if constexpr (blocks::HasCodebook<Block>) {
     return book_packing<Block>();
+  } else if constexpr (std::is_same_v<Block, blocks::TQ1_0>) {
+    return {.codes = Codes::Trits,
+            .bits = Block::kBits,
+            .zero = Block::kZero,
+            .scales = Scales::OnePerGroup,
+            .words = 1,
+            .further_bits = 20,
+            .group = Block::kWeights,
+            .table_words = 243};
   } else {
     constexpr Scales kScales = scales_of<Block>();
-    constexpr bool kAlone = kScales == Scales::Half || kScales == Scales::BrainFloat || kScales == Scales::TwoFp8;
+    constexpr bool kAlone = kScales == Scales::Half || kScales == Scales::PowerOfTwo || kScales == Scales::TwoFp8;
     return {.codes = blocks::HasLevels<Block> ? Codes::Levels : Codes::Even,
             .bits = kStoredBits<Block>,
             .zero = Block::kZero,
             .scales = kScales,
             .quads = Block::kBits / 4,
             .words = kStoredBits<Block> % 4,
-            .shorts = kScales == Scales::PerGroup ? 0 : 1,
+            .further_bits = bits_of(kScales),
             .group = kAlone ? 0 : Block::kWeights,
             .table_words = blocks::HasLevels<Block> ? 16 : 0};
   }
@@ -84,6 +100,20 @@ uint32_t* put_bits(const std::array<uint32_t, 8>& fours, int shift, uint32_t* wo
   for (int four = 0; four < 8; ++four)
     words[four / kEach] |= (fours[four] >> shift & 0x01010101U * ((1U << kWidth) - 1)) << four % kEach * kWidth;
   return words + kWidth;
+}
+
+// Two words of two-bit codes that are all below 3 become a word and 20 bits: in each a byte for every five codes, and
+// the last code of each in the nibble.
+void shrink_to_trits(Unit& unit) {
+  uint64_t bytes = 0;
+  for (int byte = 0; byte < 6; ++byte) {
+    uint64_t number = 0;
+    for (int place = 4; place >= 0; --place)
+      number = 3 * number + (unit.words[byte / 3] >> (byte % 3 * 10 + 2 * place) & 3);
+    bytes |= number << 8 * byte;
+  }
+  unit.further = static_cast<uint32_t>(bytes >> 32) | unit.words[0] >> 30 << 16 | unit.words[1] >> 30 << 18;
+  unit.words[0] = static_cast<uint32_t>(bytes);
 }
 
 template <class Block>
@@ -99,31 +129,33 @@ void put_codes(const Block& block, int first, Unit& unit) {
   if constexpr ((kStoredBits<Block> & 2) != 0) words = put_bits<2>(fours, Block::kBits & 4, words);
   if constexpr ((Block::kBits & 1) != 0) put_bits<1>(fours, Block::kBits & 6, words);
   if constexpr (kStoredBits<Block> == 1) put_bits<1>(fours, 1, words);
+  if constexpr (block_packing<Block>().codes == Codes::Trits) shrink_to_trits(unit);
 }
 
 template <class Block>
 void put_scales(const Block& block, int low, int high, Unit& unit) {
   constexpr Scales kScales = scales_of<Block>();
-  if constexpr (kScales == Scales::BrainFloat) {
-    unit.own_short = std::bit_cast<uint32_t>(Block::widen(block.scale_byte(low))) >> 16;
+  if constexpr (kScales == Scales::PowerOfTwo) {
+    unit.further = block.scale_byte(low);
   } else if constexpr (kScales == Scales::TwoFp8) {
-    unit.own_short = block.scale_byte(low) | block.scale_byte(high) << 8;
-  } else if constexpr (kScales == Scales::TwoSigned) {
-    unit.own_short = (block.group_scale(low) + 128) | (block.group_scale(high) + 128) << 8;
+    unit.further = block.scale_byte(low) | block.scale_byte(high) << 8;
+  } else if constexpr (kScales == Scales::OneSigned || kScales == Scales::TwoSigned) {
+    unit.further = (block.group_scale(low) + 128) | (block.group_scale(high) + 128) << 8;
     unit.group = block.d;
   } else if constexpr (HasMins<Block>) {
     const auto nibbles = [&](int group) { return block.group_scale(group) | block.group_min(group) << 4; };
-    unit.own_short = kScales == Scales::ScaleAndMin ? block.group_scale(low) | block.group_min(low) << 8
-                                                    : nibbles(low) | nibbles(high) << 8;
+    unit.further = kScales == Scales::ScaleAndMin ? block.group_scale(low) | block.group_min(low) << 8
+                                                  : nibbles(low) | nibbles(high) << 8;
     unit.group = block.d | uint32_t{block.dmin} << 16;
   } else {
-    unit.own_short = block.d;
+    if constexpr (kScales == Scales::Half) unit.further = block.d;
     unit.group = block.d;
     if constexpr (HasOffset<Block>) unit.group |= uint32_t{block.m} << 16;
   }
 }
 
-// The entries' low bytes come first, and then a word of signs. What does not fit there is in the short.
+// The entries' low bytes come first, and then a word of signs. What does not fit there is in the further bits, whose
+// top has the scales.
 template <class Block>
 void put_entries(const Block& block, int first, int low, int high, Unit& unit) {
   constexpr Packing kPacking = book_packing<Block>();
@@ -135,17 +167,23 @@ void put_entries(const Block& block, int first, int low, int high, Unit& unit) {
     const int index = first / Block::kWidth + i;
     const auto entry = static_cast<uint32_t>(block.entry(index));
     unit.words[i / 4] |= (entry & 255) << i % 4 * 8;
-    if constexpr (Block::kSigns != blocks::Signs::None) {
-      unit.own_short |= entry >> 8 << i * (8 / kEntries) | scales << 8;
-      if (i >= 4) continue;
-      const uint32_t signs = block.signs(first / 8 + i);
-      last |= kPacking.shorts == 1 ? signs << 8 * i : (signs & 127) << 7 * i | scales << 28;
-    } else if constexpr (kPacking.shorts == 1) {
-      unit.own_short |= entry >> 8 << 3 * i | (scales & 7) << 12 | (block.lowered(index) ? 1 << 15 : 0);
+    if constexpr (Block::kSigns == blocks::Signs::Free) {
+      unit.further |= entry >> 8 << i * (8 / kEntries) | scales << 8;
+      if (i < 4) last |= block.signs(first / 8 + i) << 8 * i;
+    } else if constexpr (Block::kSigns == blocks::Signs::Even) {
+      unit.further = scales;
+      if (i < 4) last |= (block.signs(first / 8 + i) & 127) << 7 * i;
+      last |= (kPacking.further_bits == 0 ? scales : entry >> 8 << i) << 28;
+    } else if constexpr (kPacking.further_bits == 16) {
+      unit.further |= entry >> 8 << 3 * i | (scales & 7) << 12 | (block.lowered(index) ? 1 << 15 : 0);
     } else {
-      last |= (entry >> 8 | (block.lowered(index) ? 8 : 0)) << 4 * i | scales << 24;
+      unit.further |= (entry >> 8 | (block.lowered(index) ? 8 : 0)) << 4 * i | scales << 16;
     }
   }
+}
+
+int64_t groups_in(const Packing& packing, int64_t columns) {
+  return packing.group == 0 ? 0 : ceil_div(columns, packing.group);
 }
 
 template <class Block>
@@ -154,7 +192,8 @@ void pack_row(const Packing& packing, const std::byte* row, int64_t units, int l
   constexpr int kBlockUnits = Block::kWeights / kUnitColumns;
   std::byte* words = tile + units * kTileRows * 16 * kOwn.quads;
   std::byte* shorts = words + units * kTileRows * 4 * kOwn.words;
-  std::byte* groups = shorts + units * kTileRows * 2 * packing.shorts;
+  std::byte* groups = shorts + units * kTileRows * 2 * packing.shorts();
+  std::byte* smalls = groups + groups_in(packing, units * kUnitColumns) * kTileRows * kOwn.group_bytes();
   const int group_shift = std::countr_zero(static_cast<unsigned>(packing.group / kUnitColumns));
   const auto put = [lane](std::byte* plane, int64_t index, const uint32_t& from, size_t bytes) {
     std::memcpy(plane + (index * kTileRows + lane) * bytes, &from, bytes);
@@ -175,8 +214,14 @@ void pack_row(const Packing& packing, const std::byte* row, int64_t units, int l
       }
       for (int i = 0; i < kOwn.quads; ++i) put(tile, index * kOwn.quads + i, unit.words[4 * i], 16);
       for (int i = 0; i < kOwn.words; ++i) put(words, index * kOwn.words + i, unit.words[4 * kOwn.quads + i], 4);
-      if (packing.shorts != 0) put(shorts, index, unit.own_short, 2);
-      if (packing.group != 0) put(groups, index >> group_shift, unit.group, 4);
+      if (packing.shorts() != 0) put(shorts, index, unit.further, 2);
+      if (packing.group != 0) put(groups, index >> group_shift, unit.group, kOwn.group_bytes());
+      const uint32_t small = unit.further >> 16 * kOwn.shorts();
+      if constexpr (kOwn.small_bits() == 8) put(smalls, index, small, 1);
+      if constexpr (kOwn.small_bits() == 4) {
+        std::byte& pair = smalls[(index * kTileRows + lane) / 2];
+        pair = lane % 2 == 0 ? static_cast<std::byte>(small) : pair | static_cast<std::byte>(small << 4);
+      }
     }
   }
 }
@@ -187,6 +232,8 @@ std::vector<uint32_t> block_table() {
   for (int entry = 0; entry < std::ssize(table); ++entry) {
     if constexpr (blocks::HasLevels<Block>) {
       table[entry] = std::bit_cast<uint32_t>(static_cast<float>(Block::kLevels[entry]));
+    } else if constexpr (block_packing<Block>().codes == Codes::Trits) {
+      for (int place = 0; place < 5; ++place) table[entry] |= entry / blocks::power_of_three(place) % 3 << 2 * place;
     } else if constexpr (blocks::HasCodebook<Block>) {
       // Four levels fit a word. Of eight, it has the digits: the first four in the low halves of its bytes.
       for (int i = 0; i < Block::kWidth; ++i) {
@@ -246,8 +293,9 @@ Packer packer_of(Format format) {
 }  // namespace
 
 int64_t Packing::tile_bytes(int64_t columns) const {
-  const int64_t groups = group == 0 ? 0 : ceil_div(columns, group);
-  return kTileRows * (ceil_div(columns, kUnitColumns) * (16 * quads + 4 * words + 2 * shorts) + 4 * groups);
+  const int64_t unit_bytes = kTileRows * (16 * quads + 4 * words) + further_bits;
+  const int64_t groups_bytes = groups_in(*this, columns) * kTileRows * group_bytes();
+  return round_up(ceil_div(columns, kUnitColumns) * unit_bytes + groups_bytes, 16);
 }
 
 Packing packing_of(Format format) { return packer_of(format).packing; }
@@ -263,8 +311,8 @@ bool has_groups_of_128(const Weight& weight) {
 
 Packing packing_for_groups_of_128() {
   Packing packing = packing_of(Format::Q4_0);
-  packing.scales = Scales::PerGroup;
-  packing.shorts = 0;
+  packing.scales = Scales::OnePerGroup;
+  packing.further_bits = 0;
   packing.group = 128;
   return packing;
 }

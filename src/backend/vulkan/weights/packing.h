@@ -3,9 +3,10 @@
 // How matrices lie on the device, for shaders/weights.glsl to read. Codes and scales are kept exactly.
 //
 // A row is cut into units of 32 weights, the last padded with zeros. A unit is some quads of 16 bytes, some words, and
-// perhaps a short of 16 bits; a group of units may share one more word. Eight rows make a tile, which has all its
-// quads, then its words, its shorts and its groups' words. Each of those goes unit by unit, with the eight rows
-// innermost, so neighbouring threads load neighbouring bytes.
+// up to 24 further bits: perhaps a short, and perhaps a byte or a nibble. A group of units may share an F16 scale, or
+// two. Eight rows make a tile, which has all its quads, then its words, its shorts, its groups' scales, and its bytes
+// or nibbles. Each of those goes unit by unit, with the eight rows innermost, so neighbouring threads load
+// neighbouring bytes.
 
 #include <array>
 #include <vector>
@@ -18,18 +19,20 @@ constexpr int kTileRows = 8;
 constexpr int kUnitColumns = 32;
 
 struct Packing {
-  enum class Codes { F32, F16, BF16, Even, Levels, BookOf4, BookOf8, TernaryBook, F8 };
+  enum class Codes { F32, F16, BF16, Even, Levels, BookOf4, BookOf8, TernaryBook, F8, Trits };
   enum class Scales {
     None,
-    PerGroup,    // the group's word is an F16 scale and an F16 offset
-    Half,        // the short is the scale
-    BrainFloat,  // likewise
-    // In the rest the short, or a word's top, has small factors of the group's scale and minimum.
+    PerGroup,     // the group has a scale and an offset
+    OnePerGroup,  // or a scale alone
+    Half,         // the further bits are the scale
+    PowerOfTwo,   // or its exponent
+    TwoFp8,       // or those of the unit's halves
+    // In the rest the further bits, or a word's top, have small factors of the group's scale and minimum.
+    OneSigned,
     TwoSigned,
     ScaleAndMin,
     TwoScalesAndMins,
-    TwoFp8,
-    OddInShort,
+    TwoOdd,
     OddInWord,
   };
 
@@ -39,10 +42,15 @@ struct Packing {
   Scales scales = Scales::None;
   int quads = 0;
   int words = 0;
-  int shorts = 0;
-  int group = 0;        // weights that share a word; 0: there is none
+  int further_bits = 0;
+  int group = 0;        // weights that share a scale; 0: there is none
   int table_words = 0;  // of levels or of a codebook
 
+  constexpr int shorts() const { return further_bits / 16; }
+  constexpr int small_bits() const { return further_bits % 16; }
+  constexpr int group_bytes() const {
+    return scales == Scales::PerGroup || scales == Scales::ScaleAndMin || scales == Scales::TwoScalesAndMins ? 4 : 2;
+  }
   int64_t tile_bytes(int64_t columns) const;
 };
 

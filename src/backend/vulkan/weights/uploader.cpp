@@ -40,6 +40,12 @@ void Uploader::send() {
 
 void Uploader::write(const Place& to, int64_t count, int64_t piece_bytes,
                      const std::function<void(int64_t, std::byte*)>& write) {
+  const auto write_some = [&](std::byte* bytes, int64_t first, int64_t some) {
+    pool_.for_ranges(some, ceil_div(kTaskBytes, piece_bytes), [&](int64_t begin, int64_t end, int /*thread*/) {
+      for (int64_t index = begin; index < end; ++index) write(first + index, bytes + index * piece_bytes);
+    });
+  };
+  if (to.mapped != nullptr) return write_some(to.host(), 0, count);
   for (int64_t first = 0, some = 0; first < count; first += some) {
     if (piece_bytes > half_bytes_) {
       std::vector<std::byte> piece(piece_bytes);
@@ -50,9 +56,7 @@ void Uploader::write(const Place& to, int64_t count, int64_t piece_bytes,
     }
     some = count - first;
     const Place from = stage(some, piece_bytes);
-    pool_.for_ranges(some, ceil_div(kTaskBytes, piece_bytes), [&](int64_t begin, int64_t end, int /*thread*/) {
-      for (int64_t index = begin; index < end; ++index) write(first + index, from.host() + index * piece_bytes);
-    });
+    write_some(from.host(), first, some);
     deliver(from, to + first * piece_bytes, some * piece_bytes);
   }
 }
