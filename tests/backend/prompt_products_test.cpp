@@ -5,16 +5,13 @@
 #include <cmath>
 
 #include "backend/harness.h"
+#include "backend/mixtures.h"
+#include "backend/small_plans.h"
 
 namespace sluice::test {
 namespace {
 
 using enum Format;
-
-Plan show(PlanBuilder& plan, Value value) {
-  const Value logits = plan.select_rows(value);
-  return std::move(plan).finish(logits);
-}
 
 // The reference is slow for large matrices.
 std::vector<Logits> a_few(const std::vector<Logits>& rows) {
@@ -91,6 +88,85 @@ TEST_P(Ops, AddsUpTheLargestHalves) {
     const double expected = 128.0 * 65504 * input;
     EXPECT_NEAR(drive(plan, distinct_texts({1})).prompt(0, 1, Keep::All).at(0).values.back(), expected,
                 2e-3 * expected);
+  }
+}
+
+// A feed-forward block with the outliers of trained models (arXiv 2402.17762, 2411.07191).
+struct Outliers {
+  const char* like;
+  float massive;       // two channels of every other token, where the rest are about 1
+  float norm;          // the usual weight of the norm, which all but silences those two channels
+  float largest_norm;  // of a few other channels
+  float largest_row;   // one row each of gate and up, in units of the others
+};
+constexpr Outliers kOutliers[] = {
+    {"Qwen", 8000, 1, 30, 60}, {"Gemma", 5000, 100, 1000, 30}, {"Gemma", 60000, 400, 2000, 100}};
+
+class OutlyingBlock {
+ public:
+  static constexpr int kWidth = 1024, kHidden = 64, kTokens = 40;
+
+  OutlyingBlock(reference::RandomWeights& random, const Outliers& outliers) : random_(random), outliers_(outliers) {}
+
+  Input input(PlanBuilder& builder) {
+    std::vector<float> rows = random_.values(int64_t{kTokens} * kWidth);
+    Norm norm{random_.values(kWidth, 0.3F * outliers_.norm, outliers_.norm), 1e-6F};
+    for (const int channel : {17, 700}) {
+      for (int token = 0; token < kTokens; token += 2) rows[token * kWidth + channel] = outliers_.massive;
+      norm.weight[channel] = 0.01F;
+    }
+    for (const int channel : {3, 300, 900}) norm.weight[channel] = outliers_.largest_norm;
+    return builder.norm(builder.embed(random_.from_values(F32, kWidth, rows)), norm);
+  }
+
+  Weight gate_or_up() {
+    std::vector<float> weights = random_.values(int64_t{kHidden} * kWidth, 1 / std::sqrt(float{kWidth}));
+    for (int column = 0; column < kWidth; ++column) weights[5 * kWidth + column] *= outliers_.largest_row;
+    return random_.from_values(BF16, kWidth, weights);
+  }
+
+  // It shows every value on its own, so that the largest cannot hide the loss of the others.
+  Weight down() { return random_.identity(F16, kHidden); }
+
+ private:
+  reference::RandomWeights& random_;
+  Outliers outliers_;
+};
+
+void check_outliers(Driver&& driver) {
+  EXPECT_TRUE(driver.right(driver.run(Role::Generated, {{0, 1}})));
+  EXPECT_TRUE(driver.right(driver.run(Role::Generated, {{0, 19}})));
+  EXPECT_TRUE(driver.right(driver.run(Role::Prompt, {{0, 20}})));
+}
+
+TEST_P(Ops, OutliersCostOrdinaryValuesNoPrecision) {
+  for (const Outliers& outliers : kOutliers) {
+    SCOPED_TRACE(fmt::format("as in {}, with channels of {}", outliers.like, outliers.massive));
+    OutlyingBlock block(random, outliers);
+    PlanBuilder builder;
+    const Value hidden = builder.gated_linear(block.input(builder), block.gate_or_up(), block.gate_or_up());
+    const Plan plan = show(builder, builder.linear({hidden}, {{block.down()}}));
+    check_outliers(drive(plan, distinct_texts({OutlyingBlock::kTokens})));
+  }
+}
+
+TEST_P(Ops, OutliersCostExpertsNoPrecision) {
+  constexpr int kExperts = 3;
+  for (const Outliers& outliers : kOutliers) {
+    SCOPED_TRACE(fmt::format("as in {}, with channels of {}", outliers.like, outliers.massive));
+    OutlyingBlock block(random, outliers);
+    ExpertWeights gate, up, down;
+    for (int expert = 0; expert < kExperts; ++expert) {
+      gate.matrices.push_back(block.gate_or_up());
+      up.matrices.push_back(block.gate_or_up());
+      down.matrices.push_back(block.down());
+    }
+    PlanBuilder builder;
+    const Input in = block.input(builder);
+    const Weight logits = random.from_values(F32, kExperts, spaced_logits(random, OutlyingBlock::kTokens, kExperts));
+    const Value routes = builder.route(builder.embed(logits), {.used = 2});
+    const Plan plan = show(builder, builder.experts(in, routes, gate, up, down));
+    check_outliers(drive(plan, distinct_texts({OutlyingBlock::kTokens})));
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "backend/cuda/gate_range.h"
 #include "backend/cuda/int8_experts.h"
 #include "backend/cuda/ops/experts.h"
 #include "backend/cuda/product.h"
@@ -55,7 +56,7 @@ class ExpertLayer {
   const float* gated_bias_ = nullptr;
   const float* down_bias_ = nullptr;
   const GateArgs::ExpertScales* matrix_scales_ = nullptr;
-  float hidden_scale_ = 1;
+  GateRange range_;
 
   uint32_t* counts_ = nullptr;
   std::optional<Int8Experts> int8_;  // takes the place of launch_decode
@@ -63,6 +64,7 @@ class ExpertLayer {
   // A row a line.
   std::byte* inputs_ = nullptr;
   float* line_scales_ = nullptr;
+  float* gate_scales_ = nullptr;  // two a line
   float* gate_and_up_ = nullptr;
   std::byte* hidden_ = nullptr;
   float* outputs_ = nullptr;

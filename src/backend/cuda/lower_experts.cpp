@@ -74,8 +74,6 @@ ExpertLayer::ExpertLayer(Lowering& lowering, const Experts& op)
                 can_fuse_gate(lowering, op.in, op.gate.matrices.front(), op.up.matrices.front(), op.gating);
   if (fuses_gate_) {
     gated_ = lowering.weights.interleaved(op.gate.matrices, op.up.matrices);
-    hidden_scale_ =
-        scale_for_f16(lowering.weights.gated_bound(gated_, experts_, bounding_weights(lowering.plan, op.in)));
   } else if (has_gate_) {
     gated_ = lowering.weights.of_experts({op.gate.matrices, op.up.matrices});
   } else {
@@ -85,7 +83,9 @@ ExpertLayer::ExpertLayer(Lowering& lowering, const Experts& op)
   down_ = lowering.weights.of_experts({op.down.matrices});
   gated_bias_ = lowering.weights.floats(biases);
   down_bias_ = lowering.weights.floats(op.down.bias);
-  reserve(lowering.activations, most_lines(lowering, op));
+  const int64_t lines = most_lines(lowering, op);
+  reserve(lowering.activations, lines);
+  if (fuses_gate_) range_ = {lowering, in_, op.in, gated_, experts_, gate_scales_, lines};
 
   // Profiles and placement cover the model's own experts, and a drafting head's stay on the device.
   if (lowering.plan.text().ops.contains(lowering.op)) counts_ = lowering.traffic.add_layer(experts_);
@@ -140,6 +140,7 @@ void ExpertLayer::launch_decode(const Batch& batch) const {
 // Few tokens seldom share an expert, so they are not grouped: each route is a block, which normalises its own row.
 bool ExpertLayer::is_direct(const Batch& batch) const {
   const int tokens = out_.rows(batch);
+  if (range_.token_scales() != nullptr) return false;
   if (tokens == 1) return in_.normalizes_in_product(batch);
   return fuses_gate_ && !out_.is_prefill(batch) && gemv_can_normalize(1, in_.operand().width) &&
          tokens <= kGemvBlockRows && 2 * tokens * used_ <= batch.queue.gpu.multiprocessors;
@@ -152,6 +153,7 @@ ProductArgs ExpertLayer::group(const Batch& batch, const Assignments& assignment
   group_by_expert(batch.queue,
                   {assignments, experts_, block_rows, blocks, block_experts_, block_tokens_, filled_blocks_});
   in_.prepare(batch);
+  range_.prepare(batch.queue, assignments.tokens, lines_, used_);
   scatter_to_lines(batch.queue,
                    {assignments, in_.operand().operand(batch), lines, in_.operand().token_scales, line_scales_});
   return {.matrix = matrix,
@@ -162,9 +164,11 @@ ProductArgs ExpertLayer::group(const Batch& batch, const Assignments& assignment
 
 ProductArgs ExpertLayer::gate_and_up(ProductArgs product) const {
   const Operand hidden = in_lines(hidden_, hidden_width_, product.in.block_rows());
-  product.epilogue =
-      fuses_gate_ ? Epilogue{.gated = hidden, .gated_scale = hidden_scale_, .gate_activation = gating_.activation}
-                  : Epilogue{.out = gate_and_up_, .width = gate_and_up_width(), .bias = gated_bias_};
+  product.epilogue = fuses_gate_ ? Epilogue{.gated = hidden,
+                                            .gated_scale = range_.scale(),
+                                            .gated_scales = range_.token_scales(),
+                                            .gate_activation = gating_.activation}
+                                 : Epilogue{.out = gate_and_up_, .width = gate_and_up_width(), .bias = gated_bias_};
   product.epilogue.scale = 1 / in_.operand().scale;
   product.epilogue.token_scales = in_.operand().token_scales != nullptr ? line_scales_ : nullptr;
   return product;
@@ -179,8 +183,8 @@ ProductArgs ExpertLayer::down(const Batch& batch, ProductArgs first, const Matri
   return {.matrix = matrix,
           .in = hidden,
           .tokens = first.tokens,
-          .epilogue = {.scale = 1 / hidden_scale_,
-                       .token_scales = fuses_gate_ ? nullptr : line_scales_,
+          .epilogue = {.scale = 1 / range_.scale(),
+                       .token_scales = fuses_gate_ ? range_.inverses() : line_scales_,
                        .out = outputs_,
                        .width = out_.width,
                        .bias = down_bias_},
@@ -207,6 +211,7 @@ void ExpertLayer::reserve(Activations& activations, int64_t lines) {
     block_tokens_ = arena.take<int32_t>(assignments);
     filled_blocks_ = arena.take<int32_t>(1);
     line_scales_ = arena.take<float>(lines);
+    gate_scales_ = arena.take<float>(2 * lines);
   });
 }
 

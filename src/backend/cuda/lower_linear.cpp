@@ -1,4 +1,5 @@
 #include "backend/cuda/fusion.h"
+#include "backend/cuda/gate_range.h"
 #include "base/error.h"
 
 namespace sluice::cuda {
@@ -89,13 +90,21 @@ Stage lower(Lowering& lowering, const GatedLinear& op) {
   DeviceValue& out = result.operand();
   if (can_fuse_gate(lowering, op.in, op.gate, op.up, op.gating)) {
     const Matrix matrix = lowering.weights.interleaved({&op.gate, 1}, {&op.up, 1});
-    out.scale = scale_for_f16(lowering.weights.gated_bound(matrix, 1, bounding_weights(lowering.plan, op.in)));
+    const int64_t rows = lowering.activations.capacity(out.extent);
+    const GateRange range(lowering, in, op.in, matrix, 1, lowering.workspace.take<float>(2 * rows), rows);
+    out.scale = range.scale();
+    out.token_scales = range.inverses();
+    const Epilogue gate{
+        .gated_scale = out.scale, .gated_scales = range.token_scales(), .gate_activation = gating.activation};
     const auto launch = [=](const Batch& batch) {
-      in.multiply(batch, kernel, matrix,
-                  {.gated = out.operand(batch), .gated_scale = out.scale, .gate_activation = gating.activation});
+      Epilogue epilogue = gate;
+      epilogue.gated = out.operand(batch);
+      range.prepare(batch.queue, out.rows(batch));
+      in.multiply(batch, kernel, matrix, epilogue);
     };
-    const Epilogue gate{.gated_scale = out.scale, .gate_activation = gating.activation};
-    return result.deliver({kernel.names(" + gate"), launch, DenseProduct{in, kernel, matrix, gate}});
+    // A fused product would leave out the kernel that finds the tokens' scales.
+    return result.deliver({kernel.names(" + gate"), launch,
+                           gate.gated_scales != nullptr ? std::any() : DenseProduct{in, kernel, matrix, gate}});
   }
   const Matrix matrix = lowering.weights.stacked(weights);
   const int64_t rows = lowering.activations.capacity(out.extent);

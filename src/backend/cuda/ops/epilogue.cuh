@@ -95,6 +95,10 @@ class GatedWriter {
     const int token = to.tokens.begin + lane_index() / 4;
     out_ = to.args.epilogue.gated.at(token, to.tile * 8 + lane_index() % 4 * 2);
     tokens_left_ = to.tile < to.part().tile_count ? to.tokens.end - token : 0;
+    if (to.args.epilogue.gated_scales == nullptr) return;
+    const int first = to.tokens.begin + lane_index() % 4 * 2;
+    own_scales_ = to.args.epilogue.gated_scales + first;
+    scales_left_ = to.tokens.end - first;
   }
 
   template <int kGroups>
@@ -102,7 +106,8 @@ class GatedWriter {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       const auto gated = [&](int i) {
-        return gate_(sums[group][i] * scale_, sums[group][i + 2] * scale_) * gated_scale_;
+        const float gated_scale = 8 * group + i < scales_left_ ? own_scales_[8 * group + i] : gated_scale_;
+        return gate_(sums[group][i] * scale_, sums[group][i + 2] * scale_) * gated_scale;
       };
       const uint32_t by_token = transpose(pack<half>(gated(0), gated(1)));
       if (8 * group < tokens_left_) store(out_ + 8 * group * kSlabRowBytes, by_token);
@@ -113,6 +118,8 @@ class GatedWriter {
   std::byte* out_;
   float scale_;
   float gated_scale_;
+  const float* own_scales_ = nullptr;  // from that of the lane's first sum on
+  int scales_left_ = 0;
   SmoothGate gate_;
   int tokens_left_;
 };

@@ -54,6 +54,7 @@ struct Epilogue {
   // gated = gated(gate, up) * gated_scale, for SiLU or GELU
   Operand gated;
   float gated_scale = 1;
+  const float* gated_scales = nullptr;  // if set, each token has its own instead
   Activation gate_activation = Activation::Silu;
 };
 
