@@ -1,5 +1,5 @@
 // Decoding for heads of up to 128. Blocks take jobs in turn. Each warp reads 16 keys at a time straight into mma
-// fragments, with the queries as the 8-wide operand.
+// fragments, with the queries as the 8-wide operand. The block that finishes a team's last segment adds all of them.
 
 #include <algorithm>
 
@@ -12,8 +12,6 @@ constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * 32;
 constexpr int kBlocksPerMultiprocessor = 3;
 constexpr int kWidestHead = 128;
-// A ticket saves a kernel, but holds up its block, which in a larger batch has more jobs to do.
-constexpr int kMostSequencesByTicket = 4;
 
 struct JobShape {
   static constexpr int kTeamHeads = 8;
@@ -97,24 +95,11 @@ SLUICE_DEVICE void finish(const DecodeArgs& args, const Job& job, const float* w
     if (column == 0) store(partial + size, float2{merged.maximum.largest, merged.total});
   });
   __syncthreads();
-  if (job.segments == 1 || !args.merges_by_ticket) return;
+  if (job.segments == 1) return;
 
   auto* ticket = reinterpret_cast<unsigned*>(args.workspace.tickets) + job.sequence * args.teams + job.team;
   if (!__syncthreads_or(threadIdx.x == 0 && draw_ticket(ticket, job.segments))) return;
   for_each_query([&](int, const Query& query) { merge_segments(args, query.row, query.head, column, job.segments); });
-}
-
-// A warp takes one head of one token.
-__global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__ DecodeArgs args) {
-  let_next_kernel_start();
-  const AttentionArgs& attention = args.attention;
-  const int row = args.first_sequence + blockIdx.y;
-  const int head = blockIdx.x * kWarps + threadIdx.x / 32;
-  const NewTokens span = attention.sequences[row];
-  const int segments = span.count > 0 ? Segments<JobShape>(args, span.total()).count() : 0;
-  wait_for_previous_kernel();
-  if (segments > 1 && head < attention.heads.queries && 4 * lane_index() < attention.value_size)
-    merge_segments(args, row, head, 4 * lane_index(), segments);
 }
 
 // The start of a job's keys and values, for a warp to ask for. Lane 0 has the keys, and lane 1 the values.
@@ -219,9 +204,6 @@ void launch_jobs(const Queue& queue, const DecodeArgs& args) {
           .threads = kThreads,
           .shared_bytes = kWarps * team_heads * partial_floats(heads.size) * 4},
          args);
-  if (args.merges_by_ticket) return;
-  launch(queue, merge_kernel, {.blocks = dim3(ceil_div(heads.queries, kWarps), args.sequences), .threads = kThreads},
-         args);
 }
 
 }  // namespace
@@ -247,8 +229,7 @@ void decode_attention(const Queue& queue, const AttentionArgs& attention, const 
                           .teams = stages ? team_count(heads, kStagedTeamHeads) : team_count(heads),
                           .max_segments = max_segments(heads),
                           .group = {heads.queries / heads.kv},
-                          .gates = gates,
-                          .merges_by_ticket = attention.sequences.count <= kMostSequencesByTicket};
+                          .gates = gates};
     if (stages) {
       staged_decode_attention(queue, args);
     } else {

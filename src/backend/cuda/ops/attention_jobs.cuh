@@ -30,9 +30,8 @@ struct DecodeArgs {
   int sequences;
   int teams;  // of one token, over all KV heads
   int max_segments;
-  Divisor group;          // query heads for each KV head
-  const float* gates;     // null, or a row for each token, whose sigmoids multiply the result
-  bool merges_by_ticket;  // or else a second kernel adds the segments
+  Divisor group;       // query heads for each KV head
+  const float* gates;  // null, or a row for each token, whose sigmoids multiply the result
 };
 
 // For heads that are too wide for one warp's registers.
