@@ -30,8 +30,13 @@ function(vulkan_tests name vector_bits filter)
   set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}" FAIL_REGULAR_EXPRESSION "Validation Error")
 endfunction()
 
-vulkan_tests(vulkan_subgroups_of_4 128 Ops.*/vulkan0)
-vulkan_tests(vulkan_subgroups_of_8 256 Ops.*/vulkan0)
+# Compiling makes the op suite too slow to run twice, so each width takes every other test. The two that compile the
+# experts' products for every format and width take minutes, and are left to a GPU.
+set(op_suite Ops.*/vulkan0:-*MixesExpertsOfEveryFormat*:*MixesFewAndManyExpertsAtEveryWidth*)
+vulkan_tests(vulkan_subgroups_of_4 128 ${op_suite})
+vulkan_tests(vulkan_subgroups_of_8 256 ${op_suite})
+set_property(TEST vulkan_subgroups_of_4 APPEND PROPERTY ENVIRONMENT GTEST_TOTAL_SHARDS=2 GTEST_SHARD_INDEX=0)
+set_property(TEST vulkan_subgroups_of_8 APPEND PROPERTY ENVIRONMENT GTEST_TOTAL_SHARDS=2 GTEST_SHARD_INDEX=1)
 set_tests_properties(vulkan_subgroups_of_4 vulkan_subgroups_of_8 PROPERTIES COST 1000) # the longest start first
 vulkan_tests(vulkan 256 Vulkan*)
 vulkan_tests(vulkan_options 256 Ops.AttendsToAnEarlierLayersNormalisedValues/vulkan0_*)
