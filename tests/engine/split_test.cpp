@@ -39,7 +39,8 @@ Plan attention_layers(int layers, int first_sharing = 1000) {
     x = product({plan.attention(queries)}, kWidth, {.residual = x});
     plan.end_layer();
   }
-  return std::move(plan).finish(product({plan.select_rows(x)}, kVocabulary));
+  const Value logits = product({plan.select_rows(x)}, kVocabulary);
+  return std::move(plan).finish(logits);
 }
 
 TEST(Split, NoCutPartsTheUsersOfACache) {
