@@ -93,6 +93,7 @@ OPTIONS = {
     "adapt_experts": (True, "--adapt-experts"),
     "draft": ("model", "--draft"),
     "draft_path": ("absent.gguf", "-md"),
+    "mmproj": ("absent.gguf", "--mmproj"),
     "draft_min": (-7, "--draft-min"),
     "draft_max": (-7, "--draft-max"),
     "texture_weights": (True, "--texture-weights"),
@@ -102,14 +103,17 @@ OPTIONS = {
 
 
 def test_every_model_option_is_typed_and_tested(package):
-    """`pooling` is for embedding models, and is tested with them."""
-    assert package.ModelOptions.__annotations__.keys() - {"settings", "pooling"} == OPTIONS.keys()
+    """`pooling` does something only to an embedding model, and `no_mmproj` only to one that sees."""
+    assert package.ModelOptions.__annotations__.keys() - {"settings", "pooling", "no_mmproj"} == OPTIONS.keys()
 
 
 @pytest.mark.parametrize("name", OPTIONS)
 def test_model_option_does_what_its_flag_does(package, sluice, mixture, caplog, tmp_path, monkeypatch, name):
     def remarks(lines):  # without timings, and memory that differs from run to run
-        steady = [re.sub(r" \+ workspace .*", "", line.removeprefix("error: ")) for line in lines]
+        steady = [
+            re.sub(r" \+ workspace .*|(?<=conversations: up to )[\d.]+", "", line.removeprefix("error: "))
+            for line in lines
+        ]
         return [line for line in steady if not line.startswith(("loaded ", "prompt "))]
 
     def of_command(*flags):

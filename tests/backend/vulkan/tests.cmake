@@ -30,9 +30,12 @@ function(vulkan_tests name vector_bits filter)
   set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}" FAIL_REGULAR_EXPRESSION "Validation Error")
 endfunction()
 
-# Compiling makes the op suite too slow to run twice, so each width takes every other test. The two that compile the
-# experts' products for every format and width take minutes, and are left to a GPU.
-set(op_suite Ops.*/vulkan0:-*MixesExpertsOfEveryFormat*:*MixesFewAndManyExpertsAtEveryWidth*)
+# Compiling makes the op suite too slow to run twice, so each width takes every other test. The tests of experts in
+# every format and width, and those of large prompts, take minutes there, and are left to a GPU.
+set(too_slow *MixesExpertsOfEveryFormat* *MixesFewAndManyExperts* *TheTilesOfAPrompt* *InALongPrompt* *LargestHalves*
+             *OutliersCost*)
+list(JOIN too_slow : too_slow)
+set(op_suite Ops.*/vulkan0:-${too_slow})
 vulkan_tests(vulkan_subgroups_of_4 128 ${op_suite})
 vulkan_tests(vulkan_subgroups_of_8 256 ${op_suite})
 set_property(TEST vulkan_subgroups_of_4 APPEND PROPERTY ENVIRONMENT GTEST_TOTAL_SHARDS=2 GTEST_SHARD_INDEX=0)
