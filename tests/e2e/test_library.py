@@ -286,7 +286,8 @@ def test_any_flag_is_a_keyword(package, model, tiny):
 
 def test_the_struct_of_options_is_read_as_the_settings_are(package, tiny, tmp_path):
     fields = re.search(r"struct sluice_model_options \{(.*?)\}", HEADER, re.DOTALL)[1]
-    assert set(re.findall(r"(\w+);  *\/\*", fields)) == {"path", "repository", *OPTIONS}
+    by_name_only = {"mmproj"}
+    assert set(re.findall(r"(\w+);  *\/\*", fields)) == {"path", "repository", *OPTIONS} - by_name_only
     (tmp_path / "main.c").write_text(
         """#include <sluice/sluice.h>
         #include <stdio.h>
