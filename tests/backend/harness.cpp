@@ -145,11 +145,48 @@ void Driver::set_second_segment(int sequence, int position) {
   if (prompt_reference_) prompt_reference_->set_second_segment(sequence, position);
 }
 
+void Driver::set_spans(int sequence, std::span<const Span> spans) {
+  spans_[sequence] = spans;
+  reference_.set_spans(sequence, spans);
+  if (prompt_reference_) prompt_reference_->set_spans(sequence, spans);
+}
+
+void Driver::bring_spans(Run& run) {
+  std::vector<Span>& shown = shown_spans_[run.sequence] = {};
+  for (Span span : spans_[run.sequence]) {
+    const int first = std::max(span.first, run.position);
+    const int end = std::min<int>(span.first + span.count, run.position + std::ssize(run.tokens));
+    if (span.first + span.count <= run.position) run.rope_shift = span.rope_shift;
+    if (first >= end) continue;
+    const size_t width = span.rows.size() / span.count;
+    span.rows = span.rows.subspan((first - span.first) * width, (end - first) * width);
+    if (!span.cells.empty()) span.cells = span.cells.subspan(first - span.first, end - first);
+    span.first = first;
+    span.count = end - first;
+    shown.push_back(span);
+  }
+  run.spans = shown;
+  run.bidirectional = plan_.image.bidirectional && !shown.empty();
+}
+
+std::vector<Logits> Driver::encode(int sequence) {
+  Run run{.tokens = texts_[sequence], .spans = spans_.at(sequence)};
+  run.page_tables.resize(plan_.pools.size());
+  if (plan_.kept_pools().size() < plan_.pools.size()) run.page_tables.back() = pages_[sequence].back();
+  program_->submit({.role = Role::Prompt, .runs = {run}, .pass = Pass::Kind::Image});
+  const std::span<const float> delivered = program_->collect().front().vector;
+  std::vector<Logits> rows;
+  for (auto first = delivered.begin(); first < delivered.end(); first += plan_.image.row_width)
+    rows.push_back({sequence, static_cast<int>(rows.size()), {first, first + plan_.image.row_width}, true, true});
+  return rows;
+}
+
 Run Driver::next_run(int sequence, std::span<const Token> tokens) {
   Run run{.sequence = sequence, .position = positions_[sequence], .tokens = tokens};
   if (second_segments_.contains(sequence)) run.second_segment = second_segments_[sequence];
+  bring_spans(run);
   positions_[sequence] += static_cast<int>(tokens.size());
-  for (size_t pool = 0; pool < plan_.pools.size(); ++pool) {
+  for (size_t pool = 0; pool < plan_.kept_pools().size(); ++pool) {
     std::vector<PageId>& table = shown_pages_[sequence][pool] = pages_[sequence][pool];
     if (plan_.pools[pool].rule == Retention::Rule::State) {
       if (run.position == 0) table[0] = kNoPage;
@@ -216,9 +253,10 @@ testing::AssertionResult Driver::right(const std::vector<Logits>& rows) {
   std::string first;
   int wrong = 0;
   for (size_t row = 0; row < rows.size(); ++row) {
-    const auto& [sequence, position, got, after_prompt] = rows[row];
+    const auto& [sequence, position, got, after_prompt, of_image] = rows[row];
     reference::Interpreter& expecting = after_prompt && prompt_reference_ ? *prompt_reference_ : reference_;
-    const reference::Row& expected = expecting.logits(sequence, position);
+    const reference::Row expected =
+        of_image ? expecting.image_row(sequence, position) : expecting.logits(sequence, position);
     if (got.size() != expected.size()) {
       return testing::AssertionFailure() << fmt::format("row {} has {} columns, not {}", row, got.size(),
                                                         expected.size());

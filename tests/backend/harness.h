@@ -35,6 +35,7 @@ struct Logits {
   int position = 0;
   std::vector<float> values;
   bool after_prompt = false;  // it or an earlier row of the sequence was computed as part of a prompt
+  bool of_image = false;      // the Image pass delivered it
 };
 
 // The next tokens of a sequence's text.
@@ -64,6 +65,10 @@ class Driver {
   void seek(int sequence, int position) { positions_[sequence] = position; }
   // Makes the text a pair. Before it is fed.
   void set_second_segment(int sequence, int position);
+  // Puts tiles in the text, or makes it an image's patches. Before it is fed.
+  void set_spans(int sequence, std::span<const Span> spans);
+  // Runs the Image pass on a sequence of patches. A row's position is its place in the result.
+  std::vector<Logits> encode(int sequence);
   // Overwrites every page with the keys and values of `token`.
   void fill_pages(Token token);
 
@@ -78,6 +83,8 @@ class Driver {
  private:
   using PageTables = std::vector<std::vector<PageId>>;  // by pool
 
+  void bring_spans(Run& run);
+
   const Plan& plan_;
   Texts texts_;
   Room room_;
@@ -85,7 +92,9 @@ class Driver {
   std::optional<reference::Interpreter> prompt_reference_;  // if prompts are rounded more
   std::map<int, bool> had_prompt_;                          // by sequence
   std::vector<int> positions_;
-  std::map<int, int> second_segments_;  // by sequence
+  std::map<int, int> second_segments_;            // by sequence
+  std::map<int, std::span<const Span>> spans_;    // by sequence
+  std::map<int, std::vector<Span>> shown_spans_;  // their parts within the latest run
   std::vector<PageTables> pages_;
   std::vector<PageTables> shown_pages_;  // without those that have left the window
   std::unique_ptr<Program> program_;

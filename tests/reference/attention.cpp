@@ -90,10 +90,11 @@ bool is_chosen(int key, int position, int block, const Row& numbers) {
 
 }  // namespace
 
-void Interpreter::rotate(const Rope& rope, int position, std::span<Estimate> head) const {
+void Interpreter::rotate(const Rope& rope, Place place, std::span<Estimate> head) const {
   const size_t pairs = rope.frequencies.size();
   const bool adjacent = rope.pairing == Rope::Pairing::Adjacent;
   for (size_t pair = 0; pair < pairs; ++pair) {
+    const int position = rope_position(place, rope.axes.empty() ? Rope::Axis::Position : rope.axes[pair]);
     const double angle = position * static_cast<double>(rope.frequencies[pair]);
     const double spread = rounding_.float_angles ? square(kF32 * (angle / 2 + 4)) : square(kF32);
     const Estimate cosine{rope.magnitude * std::cos(angle), spread};
@@ -111,7 +112,7 @@ Row Interpreter::rotated_heads(const RopeAndStore& op, const std::optional<Norm>
   for (int index = 0; index < count; ++index) {
     const std::span head(out.begin() + index * size, size);
     if (norm) normalise(head, *norm);
-    rotate(op.rope, place.position, head);
+    rotate(op.rope, place, head);
   }
   return out;
 }
@@ -141,7 +142,7 @@ Row Interpreter::evaluate(const RopeAndStore& op, Place place) {
 Row Interpreter::evaluate(const RopeAndStoreLatent& op, Place place) {
   Row queries = value(op.queries, place);
   for (size_t first = op.norm.weight.size(); first < queries.size(); first += op.keys.width)
-    rotate(op.rope, place.position, std::span(queries).subspan(first));
+    rotate(op.rope, place, std::span(queries).subspan(first));
   return finished_queries(queries, op.rope, op.keys, place.position);
 }
 
@@ -152,7 +153,7 @@ const Interpreter::Stored& Interpreter::stored(int key_slot, Place place) {
     const ptrdiff_t rank = std::ssize(latent->norm.weight);
     entry.keys = value(latent->latent, place);
     normalise(std::span(entry.keys).first(rank), latent->norm);
-    rotate(latent->rope, place.position, std::span(entry.keys).subspan(rank));
+    rotate(latent->rope, place, std::span(entry.keys).subspan(rank));
     transform_hadamard(entry.keys, latent->keys.hadamard);
     round_for_cache(entry.keys, plan_.slots[key_slot].format);
     entry.values = columns(entry.keys, 0, rank);
@@ -173,7 +174,7 @@ const Interpreter::Stored& Interpreter::stored(int key_slot, Place place) {
 
 Row Interpreter::evaluate(const Attention& op, Place place) {
   const double value_precision = attention_precision(op.values);
-  const int last = op.visibility == Visibility::Run ? length(place.sequence) - 1 : place.position;
+  const int last = last_seen(op.visibility, place);
   std::vector<const Stored*> seen;
   for (int key = op.window > 0 ? std::max(0, place.position - op.window + 1) : 0; key <= last; ++key) {
     if (op.blocks && !is_chosen(key, place.position, op.blocks->block, value(op.blocks->numbers, place))) continue;

@@ -43,7 +43,7 @@ Row expert_scores(Row logits, Routing::Scoring scoring) {
 
 Interpreter::Interpreter(const Plan& plan, Rounding rounding, std::vector<std::vector<Token>> sequences)
     : plan_(plan), rounding_(rounding), sequences_(std::move(sequences)) {
-  for (const Op& op : plan[plan.text().ops]) {
+  for (const Op& op : plan.ops) {
     if (const std::optional<Value> written = properties(op).result.value) writers_[written->id] = &op;
     if (const auto* store = std::get_if<RopeAndStore>(&op); store != nullptr && store->stores)
       storers_[store->keys.slot] = &op;
@@ -60,18 +60,6 @@ Row Interpreter::evaluate(const Feed& /*op*/, Place /*place*/) {
   fail("the reference follows the text pass, which no port feeds");
 }
 
-Row Interpreter::evaluate(const Copy& op, Place place) {
-  Row row = op.rest ? value(*op.rest, place) : Row(plan_[op.out].width);
-  size_t column = op.first_column;
-  for (int patch = 0; patch < op.group; ++patch) {
-    for (Estimate x : value(op.in, {place.sequence, place.position * op.group + patch})) {
-      x.value = std::clamp<double>(x.value, op.bounds.lowest, op.bounds.highest);
-      row.at(column++) = x;
-    }
-  }
-  return row;
-}
-
 const Row& Interpreter::value(Value value, Place place) {
   Row& row = values_[{value.id, place}];
   if (row.empty()) row = std::visit([&](const auto& op) { return evaluate(op, place); }, *writers_.at(value.id));
@@ -86,6 +74,8 @@ Row Interpreter::plus(Row row, std::optional<Value> residual, Place place) {
 int Interpreter::index_of(Embed::Index index, Place place) const {
   if (index == Embed::Index::Token) return sequences_.at(place.sequence).at(place.position);
   if (index == Embed::Index::Position) return place.position;
+  if (index == Embed::Index::Row) return cell_at(place).row;
+  if (index == Embed::Index::Column) return cell_at(place).column;
   return second_segments_.contains(place.sequence) && place.position >= second_segments_.at(place.sequence) ? 1 : 0;
 }
 

@@ -8,6 +8,7 @@
 #include <span>
 #include <vector>
 
+#include "backend/step.h"
 #include "base/token.h"
 #include "plan/plan.h"
 #include "reference/estimate.h"
@@ -29,11 +30,15 @@ class Interpreter {
  public:
   Interpreter(const Plan& plan, Rounding rounding, std::vector<std::vector<Token>> sequences);
 
-  // Before any logits are asked for.
+  // These two come before any result is asked for.
   void set_second_segment(int sequence, int position) { second_segments_[sequence] = position; }
+  // Whole tiles, in order. The sequence of an Image pass is one span of patches.
+  void set_spans(int sequence, std::span<const Span> spans) { spans_[sequence] = spans; }
 
   // What the text pass ends in. Computes only what this needs, and remembers it.
   const Row& logits(int sequence, int position);
+  // One of the rows that the Image pass delivers.
+  Row image_row(int sequence, int row);
 
  private:
   struct Place {
@@ -73,13 +78,16 @@ class Interpreter {
   Row evaluate(const SelectRows& op, Place place) { return value(op.in, place); }
   Row evaluate(const Feed& op, Place place);
   Row evaluate(const Emit& op, Place place) { return value(op.in, place); }
-  // A text without images; tests/e2e/test_vision.py has those.
-  Row evaluate(const Splice& op, Place place) { return value(op.residual.value(), place); }
+  Row evaluate(const Splice& op, Place place);
   Row evaluate(const Copy& op, Place place);
   Row evaluate(const Deliver& op, Place place) { return value(op.in, place); }
   Row evaluate(const Sample& op, Place place) { return value(op.logits, place); }
 
   int length(int sequence) const { return static_cast<int>(sequences_.at(sequence).size()); }
+  const Span* span_at(Place place) const;
+  Cell cell_at(Place place) const;
+  int rope_position(Place place, Rope::Axis axis) const;
+  int last_seen(Visibility visibility, Place place) const;
   int index_of(Embed::Index index, Place place) const;
   Row plus(Row row, std::optional<Value> residual, Place place);
   Row finished_queries(Row queries, const Rope& rope, const CacheView& keys, int position) const;
@@ -87,16 +95,17 @@ class Interpreter {
   Row product(const Weight& weight, Row in);
   Row input(const Input& input, Place place);
   Row rotated_heads(const RopeAndStore& op, const std::optional<Norm>& norm, int first, int count, Place place);
-  void rotate(const Rope& rope, int position, std::span<Estimate> head) const;
+  void rotate(const Rope& rope, Place place, std::span<Estimate> head) const;
   const Stored& stored(int key_slot, Place place);
   const Row& block_key(const Indexer& indexer, int sequence, int block);
 
   const Plan& plan_;
   Rounding rounding_;
   std::vector<std::vector<Token>> sequences_;
-  std::map<int, int> second_segments_;  // by sequence
-  std::map<int, const Op*> writers_;    // by value
-  std::map<int, const Op*> storers_;    // by the slot of the keys
+  std::map<int, int> second_segments_;          // by sequence
+  std::map<int, std::span<const Span>> spans_;  // by sequence
+  std::map<int, const Op*> writers_;            // by value
+  std::map<int, const Op*> storers_;            // by the slot of the keys
   std::map<std::pair<int, Place>, Row> values_;
   std::map<std::pair<int, Place>, Stored> stored_;
   std::map<std::pair<int, int>, Row> states_;  // by slot and sequence, as of the last position evaluated

@@ -18,7 +18,7 @@ Row Interpreter::evaluate(const StoreBlockKeys& op, Place place) {
   for (size_t first = 0; first < queries.size(); first += op.indexer.size) {
     const std::span head = std::span(queries).subspan(first, op.indexer.size);
     normalise(head, op.query_norm);
-    rotate(op.rope, place.position, head);
+    rotate(op.rope, place, head);
   }
   return queries;
 }
@@ -34,7 +34,7 @@ const Row& Interpreter::block_key(const Indexer& indexer, int sequence, int bloc
     for (size_t i = 0; i < key.size(); ++i) key[i] = key[i] + as_f16(own[i]) * Estimate{1.0 / indexer.block};
   }
   normalise(key, op.key_norm);
-  rotate(op.rope, first, key);
+  rotate(op.rope, {sequence, first}, key);
   for (Estimate& x : key) x = as_f16(x);
   return key;
 }
