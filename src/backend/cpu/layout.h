@@ -137,33 +137,32 @@ struct Float8Scales {
 
 constexpr uint32_t kEachByte = 0x01010101;
 
-// The codes of a span, as eight quads of a byte a column. 8-bit codes are signed, with a word for each quad. Of
-// narrower ones, the first words have the low four or two bits of each quad, and the words after those have the rest.
+// The codes of a span, as eight quads of a byte a column. The bytes at one place in all the words are a string of bits,
+// which has that column of each quad in turn. 8-bit codes are signed.
 template <int kBits>
 struct SpanCodes {
-  static constexpr int kQuads = kSpan / kQuad;
-  static constexpr int kLowBits = kBits < 4 ? 2 : 4;
-  static constexpr int kHighBits = kBits - kLowBits;
-  static constexpr uint32_t kLowMask = ((1U << kLowBits) - 1) * kEachByte;
-  static constexpr uint32_t kHighMask = ((1U << kHighBits) - 1) * kEachByte;
   std::array<Lanes<uint32_t>, kBits> words;
 
-  static constexpr int low_word(int quad) { return quad * kLowBits / 8; }
-  static constexpr int low_shift(int quad) { return quad * kLowBits % 8; }
-  static constexpr int high_word(int quad) { return kLowBits + quad * kHighBits / 8; }
-  static constexpr int high_shift(int quad) { return quad * kHighBits % 8; }
+  // A quad's lowest `bits` lie in one word, from `shift` on in each byte. Any others begin the next word's bytes.
+  struct Place {
+    int word;
+    int shift;
+    int bits;
+  };
+  static constexpr Place place(int quad) {
+    return {quad * kBits / 8, quad * kBits % 8, std::min(kBits, 8 - quad * kBits % 8)};
+  }
+  static constexpr uint32_t low_bits(int bits) { return ((1U << bits) - 1) * kEachByte; }
 
   void set(int row, const uint8_t* codes) {
     std::array<uint32_t, kBits> packed{};
-    for (int quad = 0; quad < kQuads; ++quad, codes += kQuad) {
+    for (int quad = 0; quad < kSpan / kQuad; ++quad, codes += kQuad) {
       uint32_t bytes = 0;
       std::memcpy(&bytes, codes, sizeof bytes);
-      if constexpr (kBits == 8) {
-        packed[quad] = bytes ^ 0x80 * kEachByte;
-      } else {
-        packed[low_word(quad)] |= (bytes & kLowMask) << low_shift(quad);
-        if constexpr (kHighBits > 0) packed[high_word(quad)] |= (bytes >> kLowBits & kHighMask) << high_shift(quad);
-      }
+      if (kBits == 8) bytes ^= 0x80 * kEachByte;
+      const auto [word, shift, bits] = place(quad);
+      packed[word] |= (bytes & low_bits(bits)) << shift;
+      if (bits < kBits) packed[word + 1] |= bytes >> bits & low_bits(kBits - bits);
     }
     for (int word = 0; word < kBits; ++word) words[word][row] = packed[word];
   }
@@ -238,8 +237,8 @@ struct SignTile {
   }
 };
 
-// A byte of each entry's index, four to a word; a plane for each further bit; and the signs. Those are a word for each
-// span, in which byte i has column i of every quad. The IQ1 formats have instead a plane of the lowered entries.
+// The low byte of each entry's index; a plane for each further bit; and the signs. Those are a word for each span, in
+// which byte i has column i of every quad. The IQ1 formats have instead a plane of the lowered entries.
 template <class StoredBlock>
 struct CodebookTile {
   using Block = StoredBlock;
@@ -250,19 +249,20 @@ struct CodebookTile {
   static constexpr float kStep = !kSigned ? blocks::kIq1Shift : std::is_same_v<Block, blocks::IQ3_XXS> ? 2 : 1;
   static constexpr int kBits = std::bit_width(static_cast<unsigned>(Block::Codebook::kLevels.back() / kStep)) + 1;
   static constexpr int kZero = 1 << (kBits - 1);
-  static constexpr int kSignsAt = kEntries / 4 + kHighBits * kPlaneWords;
+  static constexpr int kSignsAt = kHighBits * kPlaneWords;
   static constexpr int kWords = kSignsAt + (kSigned ? kColumns / kSpan : kPlaneWords);
   OddGroupScales<Block> scales;
   std::array<Lanes<uint32_t>, kWords> words;
+  std::array<Lanes<uint8_t>, kEntries> low;
 
-  static constexpr int high_word(int bit, unsigned entry) { return kEntries / 4 + bit * kPlaneWords + entry / 32; }
+  static constexpr int high_word(int bit, unsigned entry) { return bit * kPlaneWords + entry / 32; }
 
   void set(int row, const Block& block) {
     std::array<uint32_t, kWords> packed{};
 #pragma GCC unroll 64
     for (int e = 0; e < kEntries; ++e) {
       const uint32_t entry = block.entry(e);
-      packed[e / 4] |= (entry & 255) << e % 4 * 8;
+      low[e][row] = static_cast<uint8_t>(entry);
       for (int bit = 0; bit < kHighBits; ++bit) packed[high_word(bit, e)] |= (entry >> (8 + bit) & 1) << e % 32;
       if constexpr (!kSigned) packed[kSignsAt] |= uint32_t{block.lowered(e)} << e;
     }

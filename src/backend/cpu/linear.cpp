@@ -13,7 +13,7 @@ namespace {
 template <class Body>
 void share_product(ThreadPool& pool, const Operand& in, int64_t panels, const Body& body) {
   const int blocks = ceil_div(in.tokens, kBlockTokens);
-  if (blocks <= 1) return share_panels(pool, panels, [&](PanelRange range) { body(range, 0, in); });
+  if (blocks <= 1) return share_panels(pool, panels, 1, [&](PanelRange range) { body(range, 0, in); });
   // kStreams neighbouring panels meet every block before the next ones do, so they are read from memory once.
   pool.for_ranges(round_up(panels, kStreams) * blocks, 1, [&](int64_t begin, int64_t end, int /*thread*/) {
     while (begin < end) {

@@ -183,13 +183,15 @@ class Mixture {
     int group;
   };
   std::span<const Group> group_by_expert(const Context& context, const Experts& op) const;
+  void fill_lines(const Context& context, const Experts& op, const Operand& inputs) const;
 
   int* group_of_;  // by expert
   Group* groups_;
   Visit* visits_;  // by token, then by rank
   float* outer_;   // each line's input, and later its result
   float* hidden_;
-  QuantizedSpan* quantized_;
+  QuantizedSpan* quantized_inputs_;
+  QuantizedSpan* quantized_hidden_;
 };
 
 class Rotations {

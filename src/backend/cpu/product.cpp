@@ -89,10 +89,17 @@ void deliver(const Patch& patch, const float* sums, float* out) {
 
 }  // namespace
 
-void Operand::quantize(const Kernels& kernels, int token) const {
+Strided<QuantizedSpan> Operand::spans(int token) const {
   const int first = round_down(token, kBlockTokens);
   const Operand block = slice(first, std::min(kBlockTokens, tokens - first));
-  kernels.quantize(floats[token], width / kSpan, block.quantized + (token - first), block.tokens);
+  return {block.quantized + (token - first), block.tokens};
+}
+
+void Operand::quantize(const Kernels& kernels, int token, int64_t begin, int64_t end) const {
+  const auto first = static_cast<int>(std::max<int64_t>(begin, 0));
+  const auto columns = static_cast<int>(std::min<int64_t>(end, width)) - first;
+  const Strided<QuantizedSpan> out = spans(token);
+  kernels.quantize(floats[token] + first, columns / kSpan, out[first / kSpan], static_cast<int>(out.stride));
 }
 
 void multiply(const Kernels& kernels, const Operand& in, const Factor& factor, PanelRange range, Rows out,

@@ -23,8 +23,10 @@ struct Operand {
   Operand slice(int first, int count) const {
     return {{floats[first], floats.stride}, quantized + int64_t{first} * (width / kSpan), width, count};
   }
-  // A slice's 8-bit copy is laid out for that slice alone.
-  void quantize(const Kernels& kernels, int token) const;
+  // A token's spans. A slice's 8-bit copy is laid out for that slice alone.
+  Strided<QuantizedSpan> spans(int token) const;
+  // Those of its columns that lie in [begin, end), which are multiples of kSpan.
+  void quantize(const Kernels& kernels, int token, int64_t begin = 0, int64_t end = INT64_MAX) const;
 };
 
 struct Factor {
@@ -40,18 +42,20 @@ struct PanelRange {
 };
 
 // Shares panels among the threads, calling body(range). Few tokens wait for memory, which a thread reads at full speed
-// only from kStreams panels at once, so a small matrix is cut into fewer ranges than a large one.
+// only from kStreams panels at once, so a small matrix is cut into fewer ranges than a large one. Ranges start at
+// multiples of `grain`, which divides kStreams.
 template <class Body>
-void share_panels(ThreadPool& pool, int64_t panels, const Body& body) {
+void share_panels(ThreadPool& pool, int64_t panels, int grain, const Body& body) {
   constexpr int64_t kEqualRange = int64_t{2} * kStreams;
   constexpr int64_t kMostEqualRounds = 8;
   const int64_t rounds = std::max<int64_t>(1, panels / (kEqualRange * pool.size()));
   if (rounds > kMostEqualRounds || pool.size() == 1) {
     return pool.for_ranges(panels, kStreams, [&](int64_t begin, int64_t end, int /*thread*/) { body({begin, end}); });
   }
-  const int64_t ranges = std::min(panels, rounds * pool.size());
+  const int64_t units = ceil_div(panels, grain);
+  const int64_t ranges = std::min(units, rounds * pool.size());
   pool.for_each(ranges, [&](int64_t range, int /*thread*/) {
-    body({panels * range / ranges, panels * (range + 1) / ranges});
+    body({units * range / ranges * grain, units * (range + 1) / ranges * grain});
   });
 }
 

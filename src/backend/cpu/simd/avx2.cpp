@@ -6,51 +6,25 @@
 
 SLUICE_TARGET_BEGIN("avx2,fma,f16c")
 
+#include "backend/cpu/simd/avx2.h"
 #include "backend/cpu/simd/table.h"
 
 namespace sluice::cpu::simd {
 namespace {
 
-struct Avx2 {
-  using Floats = float __attribute__((vector_size(32)));
-  using Ints = int32_t __attribute__((vector_size(32)));
-  using Words = uint32_t __attribute__((vector_size(32)));
-  using Bytes = int8_t __attribute__((vector_size(32)));
+struct Avx2 : Avx2Vectors<Avx2> {
   static constexpr std::string_view kName = "AVX2";
-  static constexpr int kLanes = 8, kProductRows = 6, kSums = 12, kTileTokens = 2;
-  static constexpr bool kSignedBytes = true, kGathersAtOnce = false;
-
-  static Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-  static Ints widen(const int8_t* from) { return reinterpret_cast<Ints>(_mm256_cvtepi8_epi32(_mm_loadu_si64(from))); }
-  static Words widen(const uint16_t* from) {
-    return reinterpret_cast<Words>(_mm256_cvtepu16_epi32(load<__m128i>(from)));
-  }
-  static Floats load_f16(const uint16_t* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
-  static void store_f16(Floats values, uint16_t* to) { store(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT), to); }
-  static void store_low_bytes(Ints values, int8_t* to) {
-    const __m256i bytes = _mm256_shuffle_epi8(reinterpret_cast<__m256i>(values), _mm256_set1_epi32(0x0c080400));
-    _mm_storeu_si64(to, _mm_unpacklo_epi32(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1)));
-  }
-
-  static Words pick_bytes(const int8_t* table, Words at) {
-    const __m256i both_halves = _mm256_broadcastsi128_si256(load<__m128i>(table));
-    return reinterpret_cast<Words>(_mm256_shuffle_epi8(both_halves, reinterpret_cast<__m256i>(at)));
-  }
-  // Not with the gather instruction, which is microcoded on AMD's processors and on many of Intel's.
-  static Words gather(const uint32_t* table, Words at) {
-    using Pairs = uint64_t __attribute__((vector_size(32)));
-    const auto pairs = reinterpret_cast<Pairs>(at);
-    return load_lanes<Avx2>([&](int lane) { return table + static_cast<uint32_t>(pairs[lane / 2] >> lane % 2 * 32); });
-  }
+  static constexpr int kTileTokens = 4;
+  static constexpr bool kSignedBytes = true;
 
   // Partial sums are 16 bits wide, and one quad of 8-bit codes fills them.
   static constexpr int partial_quads(int bits) { return bits == 8 ? 1 : 128 >> bits; }
 
-  template <int kBits>
+  template <bool kSigned>
   static Ints add_products(Ints partial, Words codes, Words values) {
     auto unsigned_factors = reinterpret_cast<__m256i>(codes);
     auto signed_factors = reinterpret_cast<__m256i>(values);
-    if constexpr (kBits == 8) {
+    if constexpr (kSigned) {
       signed_factors = _mm256_sign_epi8(signed_factors, unsigned_factors);
       unsigned_factors = _mm256_abs_epi8(unsigned_factors);
     }

@@ -24,7 +24,7 @@ struct Avx512 {
   using Bytes = int8_t __attribute__((vector_size(64)));
   static constexpr std::string_view kName = "AVX-512 VNNI";
   static constexpr int kLanes = 16, kProductRows = 6, kSums = 24, kTileTokens = 8;
-  static constexpr bool kSignedBytes = false, kGathersAtOnce = true;
+  static constexpr bool kSignedBytes = false;
 
   static Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
   static Ints widen(const int8_t* from) { return reinterpret_cast<Ints>(_mm512_cvtepi8_epi32(load<__m128i>(from))); }
@@ -47,7 +47,7 @@ struct Avx512 {
 
   static constexpr int partial_quads(int /*bits*/) { return 8; }
 
-  template <int kBits>
+  template <bool kSigned>
   static Ints add_products(Ints partial, Words codes, Words values) {
     return reinterpret_cast<Ints>(_mm512_dpbusd_epi32(
         reinterpret_cast<__m512i>(partial), reinterpret_cast<__m512i>(codes), reinterpret_cast<__m512i>(values)));

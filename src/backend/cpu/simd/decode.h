@@ -2,7 +2,7 @@
 
 // Reads a quantized tile, a vector of rows at a time. Every format comes out as scale * code + offset.
 
-#include "backend/cpu/simd/decode_codes.h"
+#include "backend/cpu/simd/decode_codebook.h"
 
 namespace sluice::cpu::simd {
 
@@ -61,76 +61,88 @@ template <class S, class Block>
   }
 }
 
-// The weights of a panel that share their scales: part `part` of span `span` of a tile.
-template <class S, class Tile>
-class Group {
- public:
-  static constexpr int kBits = Tile::kBits;
-  static constexpr int kColumns = Tile::Block::kGroup;
-  static constexpr int kQuads = kColumns / kQuad;
-  static constexpr int kPerSpan = kSpan / kColumns;
-  static constexpr bool kSigned = kBits == 8 && S::kSignedBytes;
-  static constexpr bool kHasOffset = !kSigned;
+// All that a product needs to know of a format.
+struct CodeShape {
+  int groups;  // in a span; a group's weights share their scales
+  int partial_quads;
+  bool is_signed;  // if not, each group has an offset
 
-  Group(const Tile& tile, int span, int part) : tile_(tile), span_(span), part_(part) {}
+  constexpr int group_quads() const { return kSpan / kQuad / groups; }
+};
+
+// The weights of one span of a panel, which are decoded as they are asked for.
+template <class S, class Tile>
+class PackedSpan {
+ public:
+  static constexpr int kGroups = kSpan / Tile::Block::kGroup;
+  static constexpr CodeShape kShape{kGroups, std::min(S::partial_quads(Tile::kBits), kSpan / kQuad / kGroups),
+                                    Tile::kBits == 8 && S::kSignedBytes};
+
+  [[gnu::always_inline]] PackedSpan(const Tile& tile, int span) : tile_(tile), span_(span), reader_(tile, span) {}
 
   [[gnu::always_inline]] typename S::Words codes(int quad, int vector) const {
-    return decode_quad<S>(tile_, span_, part_ * kQuads + quad, vector * S::kLanes);
+    return reader_(quad, vector * S::kLanes);
   }
 
-  [[gnu::always_inline]] Affine<S> affine(int vector) const {
-    Affine<S> affine = decode_scales<S>(tile_.scales, span_ * kPerSpan + part_, vector * S::kLanes);
-    if constexpr (kHasOffset && Tile::kZero != 0) affine.offset = affine.scale * float{-Tile::kZero};
+  [[gnu::always_inline]] Affine<S> affine(int group, int vector) const {
+    Affine<S> affine = decode_scales<S>(tile_.scales, span_ * kGroups + group, vector * S::kLanes);
+    if constexpr (!kShape.is_signed && Tile::kZero != 0) affine.offset = affine.scale * float{-Tile::kZero};
     return affine;
   }
 
  private:
   const Tile& tile_;
   int span_;
-  int part_;
+  CodeReader<S, Tile> reader_;
 };
 
-// A group that is decoded once, for many tokens.
-template <class S, class Tile>
-class DecodedGroup {
+// A span that is decoded once, for many tokens.
+template <class S, CodeShape kCodeShape>
+class DecodedSpan {
  public:
-  [[gnu::always_inline]] explicit DecodedGroup(const Group<S, Tile>& group) {
+  static constexpr CodeShape kShape = kCodeShape;
+
+  template <class Tile>
+  [[gnu::always_inline]] explicit DecodedSpan(const PackedSpan<S, Tile>& span) {
 #pragma GCC unroll 4
     for (int vector = 0; vector < kVectors; ++vector) {
-      const Affine<S> affine = group.affine(vector);
-      scales_[vector] = affine.scale;
-      offsets_[vector] = affine.offset;
+#pragma GCC unroll 2
+      for (int group = 0; group < kShape.groups; ++group) {
+        const Affine<S> affine = span.affine(group, vector);
+        scales_[group][vector] = affine.scale;
+        offsets_[group][vector] = affine.offset;
+      }
 #pragma GCC unroll 8
-      for (int quad = 0; quad < kQuads; ++quad) codes_[quad][vector] = group.codes(quad, vector);
+      for (int quad = 0; quad < kSpan / kQuad; ++quad) codes_[quad][vector] = span.codes(quad, vector);
     }
   }
 
   [[gnu::always_inline]] typename S::Words codes(int quad, int vector) const { return codes_[quad][vector]; }
-  [[gnu::always_inline]] Affine<S> affine(int vector) const { return {scales_[vector], offsets_[vector]}; }
+  [[gnu::always_inline]] Affine<S> affine(int group, int vector) const {
+    return {scales_[group][vector], offsets_[group][vector]};
+  }
 
  private:
   static constexpr int kVectors = kPanelRows / S::kLanes;
-  static constexpr int kQuads = Group<S, Tile>::kQuads;
 
-  std::array<std::array<typename S::Words, kVectors>, kQuads> codes_;
+  std::array<std::array<typename S::Words, kVectors>, kSpan / kQuad> codes_;
   // Apart, because GCC copies a struct of vectors in halves, and a load of the whole then stalls.
-  std::array<typename S::Floats, kVectors> scales_;
-  std::array<typename S::Floats, kVectors> offsets_;
+  std::array<std::array<typename S::Floats, kVectors>, kShape.groups> scales_;
+  std::array<std::array<typename S::Floats, kVectors>, kShape.groups> offsets_;
 };
 
 template <class S, class Tile>
 void decode_quantized_row(const std::byte* panel, int row, int columns, float* out) {
-  using Weights = Group<S, Tile>;
+  using Weights = PackedSpan<S, Tile>;
   const int vector = row / S::kLanes;
   const int lane = row % S::kLanes;
   for (int column = 0; column < columns; column += kQuad) {
-    const Weights group(reinterpret_cast<const Tile*>(panel)[column / Tile::kColumns], column % Tile::kColumns / kSpan,
-                        column % kSpan / Weights::kColumns);
-    const Affine<S> affine = group.affine(vector);
-    const uint32_t bytes = group.codes(column % Weights::kColumns / kQuad, vector)[lane];
+    const Weights span(reinterpret_cast<const Tile*>(panel)[column / Tile::kColumns], column % Tile::kColumns / kSpan);
+    const Affine<S> affine = span.affine(column % kSpan / Tile::Block::kGroup, vector);
+    const uint32_t bytes = span.codes(column % kSpan / kQuad, vector)[lane];
     for (int i = 0; i < kQuad; ++i) {
       const auto byte = static_cast<uint8_t>(bytes >> 8 * i);
-      const auto code = static_cast<float>(Weights::kSigned ? static_cast<int8_t>(byte) : byte);
+      const auto code = static_cast<float>(Weights::kShape.is_signed ? static_cast<int8_t>(byte) : byte);
       out[column + i] = affine.scale[lane] * code + affine.offset[lane];
     }
   }

@@ -12,17 +12,11 @@ template <class S, class Block, class Scales>
   using Words = typename S::Words;
   using Codes = SpanCodes<Block::kBits>;
   const Codes& codes = tile.spans[span];
-  if constexpr (Block::kBits == 8) {
-    return load<Words>(&codes.words[quad][lane]) ^ (S::kSignedBytes ? 0 : 0x80 * kEachByte);
-  } else {
-    Words bytes = load<Words>(&codes.words[Codes::low_word(quad)][lane]) >> Codes::low_shift(quad) & Codes::kLowMask;
-    if constexpr (Codes::kHighBits > 0) {
-      const auto high = load<Words>(&codes.words[Codes::high_word(quad)][lane]);
-      const int shift = Codes::high_shift(quad) - Codes::kLowBits;
-      bytes |= (shift < 0 ? high << -shift : high >> shift) & Codes::kHighMask << Codes::kLowBits;
-    }
-    return bytes;
-  }
+  const auto [word, shift, bits] = Codes::place(quad);
+  Words bytes = load<Words>(&codes.words[word][lane]) >> shift & Codes::low_bits(bits);
+  if (bits < Block::kBits)
+    bytes |= (load<Words>(&codes.words[word + 1][lane]) & Codes::low_bits(Block::kBits - bits)) << bits;
+  return Block::kBits == 8 && !S::kSignedBytes ? bytes ^ 0x80 * kEachByte : bytes;
 }
 
 template <class Block, int kZero>
@@ -57,61 +51,19 @@ template <class S>
   return (load<typename S::Words>(&tile.spans[span][lane]) >> quad & kEachByte) << 1;
 }
 
-// The codebook as quads of codes, before signs and shifts.
-template <class Block>
-alignas(64) inline constexpr auto kCodebookQuads = [] {
-  using Tile = CodebookTile<Block>;
-  std::array<uint32_t, (Block::kWidth / kQuad) << Block::kIndexBits> quads{};
-  for (int at = 0; at < std::ssize(quads) * kQuad; ++at) {
-    const auto level = static_cast<int>(Block::level(at / Block::kWidth, at % Block::kWidth) / Tile::kStep);
-    quads[at / kQuad] |= static_cast<uint32_t>(Tile::kZero + level) << at % kQuad * 8;
-  }
-  return quads;
-}();
+// The codes of one span of a tile.
+template <class S, class Tile>
+class CodeReader {
+ public:
+  CodeReader(const Tile& tile, unsigned span) : tile_(tile), span_(span) {}
 
-// Quad `part` of entry `within` of those from `first` on.
-template <class S, class Block>
-[[gnu::always_inline]] inline typename S::Words look_up(const CodebookTile<Block>& tile, unsigned first, int within,
-                                                        int part, int lane) {
-  using Words = typename S::Words;
-  using Tile = CodebookTile<Block>;
-  constexpr unsigned kEntryQuads = Block::kWidth / kQuad;
-  const uint32_t* table = kCodebookQuads<Block>.data() + part;
-  const uint32_t* low = &tile.words[first / 4 + within / 4][lane];
-  if constexpr (Tile::kHighBits == 0 && !S::kGathersAtOnce) {
-    const uint8_t* bytes = reinterpret_cast<const uint8_t*>(low) + within % 4;
-    return load_lanes<S>([&](size_t row) { return table + size_t{bytes[row * sizeof *low]} * kEntryQuads; });
-  } else {
-    Words entry = load<Words>(low) >> within % 4 * 8 & 255;
-#pragma GCC unroll 3
-    for (int bit = 0; bit < Tile::kHighBits; ++bit) {
-      const Words plane = load<Words>(&tile.words[Tile::high_word(bit, first)][lane]) >> first % 32;
-      entry |= plane << (8 + bit - within) & 256U << bit;
-    }
-    return S::gather(table, entry * kEntryQuads);
+  [[gnu::always_inline]] typename S::Words operator()(int quad, int lane) const {
+    return decode_quad<S>(tile_, span_, quad, lane);
   }
-}
 
-template <class S, class Block>
-[[gnu::always_inline]] inline typename S::Words decode_quad(const CodebookTile<Block>& tile, unsigned span, int quad,
-                                                            int lane) {
-  using Words = typename S::Words;
-  using Bytes = typename S::Bytes;
-  using Tile = CodebookTile<Block>;
-  constexpr int kEntryQuads = Block::kWidth / kQuad;
-  const unsigned first = span * (kSpan / Block::kWidth);
-  const int within = quad / kEntryQuads;
-  const Words codes = look_up<S>(tile, first, within, quad % kEntryQuads, lane);
-
-  if constexpr (Tile::kSigned) {
-    const auto bit = static_cast<int8_t>(1 << quad);
-    const Bytes negative = (load<Bytes>(&tile.words[Tile::kSignsAt + span][lane]) & bit) == bit;
-    return reinterpret_cast<Words>(negative ? reinterpret_cast<Bytes>(2 * Tile::kZero * kEachByte - codes)
-                                            : reinterpret_cast<Bytes>(codes));
-  } else {
-    const Words plane = load<Words>(&tile.words[Tile::kSignsAt][lane]) >> first;
-    return (plane & 1U << within) != 0 ? codes - kEachByte : codes + kEachByte;
-  }
-}
+ private:
+  const Tile& tile_;
+  unsigned span_;
+};
 
 }  // namespace sluice::cpu::simd

@@ -1,74 +1,82 @@
 #pragma once
 
-// The product of quantized weights and 8-bit activations. For several tokens a group of weights is decoded once and
+// The product of quantized weights and 8-bit activations. For several tokens a span of weights is decoded once and
 // then meets them all, so in a prompt the format's cost all but vanishes.
 
 #include "backend/cpu/simd/decode.h"
 
 namespace sluice::cpu::simd {
 
-// Adds a group's products with kTokens tokens to their sums. `weights` is a Group or a DecodedGroup.
-template <class S, class Tile, int kTokens, class Weights>
-[[gnu::always_inline]] inline void multiply_group(const Weights& weights, int part, const QuantizedSpan* in,
-                                                  Rows sums) {
-  using Floats = typename S::Floats;
-  using Shape = Group<S, Tile>;
+// The integer sums of kTokens tokens with a group of a panel, for each of its vectors.
+// `weights` is a PackedSpan or a DecodedSpan, here and below.
+template <class S, int kTokens, class Weights>
+[[gnu::always_inline]] inline auto multiply_codes(const Weights& weights, int group, const QuantizedSpan* in) {
+  constexpr CodeShape kShape = Weights::kShape;
+  constexpr int kQuads = kShape.group_quads();
   constexpr int kVectors = kPanelRows / S::kLanes;
-  constexpr int kPartialQuads = S::partial_quads(Shape::kBits);
-
   std::array<std::array<typename S::Ints, kVectors>, kTokens> totals{};
   std::array<std::array<typename S::Ints, kVectors>, kTokens> partials{};
 #pragma GCC unroll 8
-  for (int quad = 0; quad < Shape::kQuads; ++quad) {
+  for (int done = 1; done <= kQuads; ++done) {
+    const int quad = group * kQuads + done - 1;
 #pragma GCC unroll 8
     for (int t = 0; t < kTokens; ++t) {
-      const auto values = splat_quad<S>(in[t].values.data(), part * Shape::kQuads + quad);
+      const auto values = splat_quad<S>(in[t].values.data(), quad);
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) {
-        partials[t][v] = S::template add_products<Shape::kBits>(partials[t][v], weights.codes(quad, v), values);
-        if ((quad + 1) % kPartialQuads != 0 && quad + 1 != Shape::kQuads) continue;
+        partials[t][v] = S::template add_products<kShape.is_signed>(partials[t][v], weights.codes(quad, v), values);
+        if (done % kShape.partial_quads != 0) continue;
         totals[t][v] = S::add_partial(totals[t][v], partials[t][v]);
         partials[t][v] = typename S::Ints{};
       }
     }
   }
+  return totals;
+}
+
+// Adds a span's products with kTokens tokens to their sums.
+template <class S, int kTokens, class Weights>
+[[gnu::always_inline]] inline void multiply_span(const Weights& weights, const QuantizedSpan* in, Rows sums) {
+  using Floats = typename S::Floats;
+  constexpr CodeShape kShape = Weights::kShape;
+  constexpr int kVectors = kPanelRows / S::kLanes;
+#pragma GCC unroll 2
+  for (int group = 0; group < kShape.groups; ++group) {
+    const auto totals = multiply_codes<S, kTokens>(weights, group, in);
 #pragma GCC unroll 8
-  for (int t = 0; t < kTokens; ++t) {
-    const Floats scale = splat<S>(in[t].scale);
-    const Floats total = splat<S>(Shape::kPerSpan == 1 ? in[t].sum : in[t].half_sums[part]);
+    for (int t = 0; t < kTokens; ++t) {
+      const Floats scale = splat<S>(in[t].scale);
+      const Floats in_sum = splat<S>(kShape.groups == 1 ? in[t].sum : in[t].half_sums[group]);
 #pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) {
-      const Affine<S> affine = weights.affine(v);
-      auto sum = load<Floats>(sums[t] + v * S::kLanes);
-      if constexpr (Shape::kHasOffset) sum = S::fma(affine.offset, total, sum);
-      store(S::fma(to_floats<S>(totals[t][v]), affine.scale * scale, sum), sums[t] + v * S::kLanes);
+      for (int v = 0; v < kVectors; ++v) {
+        const Affine<S> affine = weights.affine(group, v);
+        auto sum = load<Floats>(sums[t] + v * S::kLanes);
+        if constexpr (!kShape.is_signed) sum = S::fma(affine.offset, in_sum, sum);
+        store(S::fma(to_floats<S>(totals[t][v]), affine.scale * scale, sum), sums[t] + v * S::kLanes);
+      }
     }
   }
 }
 
-template <class S, class Tile, bool kOneToken>
-[[gnu::always_inline]] inline void multiply_span(const Tile& tile, int span, const QuantizedSpan* in, int tokens,
-                                                 Rows sums) {
-  using Weights = Group<S, Tile>;
-  constexpr int kTokens = S::kTileTokens;
-#pragma GCC unroll 2
-  for (int part = 0; part < Weights::kPerSpan; ++part) {
-    const Weights group(tile, span, part);
-    if constexpr (kOneToken) {
-      multiply_group<S, Tile, 1>(group, part, in, sums);
-    } else {
-      const DecodedGroup<S, Tile> decoded(group);
-      int token = 0;
-      for (; kTokens > 1 && token + kTokens <= tokens; token += kTokens) {
-        multiply_group<S, Tile, kTokens>(decoded, part, in + token, {sums[token], sums.stride});
-      }
-      for (; token < tokens; ++token) multiply_group<S, Tile, 1>(decoded, part, in + token, {sums[token], 0});
-    }
-  }
+// In tiles of kTokens, and then of fewer.
+template <class S, int kTokens, class Weights>
+[[gnu::always_inline]] inline void multiply_tiles(const Weights& weights, const QuantizedSpan* in, int tokens,
+                                                  Rows sums) {
+  for (; tokens >= kTokens; tokens -= kTokens, in += kTokens, sums.data = sums[kTokens])
+    multiply_span<S, kTokens>(weights, in, sums);
+  if constexpr (kTokens > 1) multiply_tiles<S, (kTokens + 1) / 2>(weights, in, tokens, sums);
+}
+
+// Formats of one shape share this code.
+template <class S, CodeShape kShape>
+[[gnu::noinline]] void multiply_tokens(const DecodedSpan<S, kShape>& weights, const QuantizedSpan* in, int tokens,
+                                       Rows sums) {
+  multiply_tiles<S, S::kTileTokens>(weights, in, tokens, sums);
 }
 
 template <class S, class Tile, bool kOneToken>
 void multiply_panels(const IntProduct& product) {
+  using Packed = PackedSpan<S, Tile>;
   constexpr int kSpans = Tile::kColumns / kSpan;
   constexpr int kSpanBytes = sizeof(Tile) / kSpans;
   const auto [in, tokens, panels, depth, out] = product;
@@ -78,8 +86,14 @@ void multiply_panels(const IntProduct& product) {
     const int within = span % kSpans;
     for (int panel = 0; panel < panels.count; ++panel, tile += panels.stride) {
       prefetch<S>(tile, panels.prefetch + within * kSpanBytes, kSpanBytes);
-      multiply_span<S, Tile, kOneToken>(*reinterpret_cast<const Tile*>(tile), within, in + span * tokens, tokens,
-                                        {out.data + panel * kPanelRows, out.stride});
+      const Packed weights(*reinterpret_cast<const Tile*>(tile), within);
+      const Rows sums{out.data + panel * kPanelRows, out.stride};
+      if constexpr (kOneToken) {
+        multiply_span<S, 1>(weights, in + span, sums);
+      } else {
+        const DecodedSpan<S, Packed::kShape> decoded(weights);
+        multiply_tokens(decoded, in + span * tokens, tokens, sums);
+      }
     }
   }
 }

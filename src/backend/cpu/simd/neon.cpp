@@ -22,7 +22,7 @@ struct Neon {
   using Bytes = int8x16_t;
   static constexpr std::string_view kName = "NEON";
   static constexpr int kLanes = 4, kProductRows = 6, kSums = 24, kTileTokens = 2;
-  static constexpr bool kSignedBytes = true, kGathersAtOnce = false;
+  static constexpr bool kSignedBytes = true;
 
   static Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
   static Ints widen(const int8_t* from) {
@@ -39,13 +39,11 @@ struct Neon {
   static Words pick_bytes(const int8_t* table, Words at) {
     return vreinterpretq_u32_s8(vqtbl1q_s8(vld1q_s8(table), vreinterpretq_u8_u32(at)));
   }
-  static Words gather(const uint32_t* table, Words at) {
-    return Words{table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
-  }
+  static Words load_lanes(const auto& address) { return Words{*address(0), *address(1), *address(2), *address(3)}; }
 
   static constexpr int partial_quads(int /*bits*/) { return 8; }
 
-  template <int kBits>
+  template <bool kSigned>
   static Ints add_products(Ints partial, Words codes, Words values) {
     return vdotq_s32(partial, vreinterpretq_s8_u32(codes), vreinterpretq_s8_u32(values));
   }

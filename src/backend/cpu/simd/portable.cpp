@@ -13,7 +13,7 @@ struct Portable {
   using UnsignedShorts = uint16_t __attribute__((vector_size(16)));
   static constexpr std::string_view kName = "portable";
   static constexpr int kLanes = 4, kProductRows = 2, kSums = 8, kTileTokens = 1;
-  static constexpr bool kSignedBytes = true, kGathersAtOnce = false;
+  static constexpr bool kSignedBytes = true;
 
   static Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
   static Ints widen(const int8_t* from) { return Ints{from[0], from[1], from[2], from[3]}; }
@@ -48,14 +48,12 @@ struct Portable {
     for (uint8_t& byte : bytes) byte = table[byte];
     return std::bit_cast<Words>(bytes);
   }
-  static Words gather(const uint32_t* table, Words at) {
-    return Words{table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
-  }
+  static Words load_lanes(const auto& address) { return Words{*address(0), *address(1), *address(2), *address(3)}; }
 
   // Partial sums are 16 bits wide, and one quad of 8-bit codes fills them.
   static constexpr int partial_quads(int bits) { return bits == 8 ? 1 : 128 >> bits; }
 
-  template <int kBits>
+  template <bool kSigned>
   static Ints add_products(Ints partial, Words codes, Words values) {
     const Shorts products = even_bytes(codes) * even_bytes(values) + odd_bytes(codes) * odd_bytes(values);
     return reinterpret_cast<Ints>(reinterpret_cast<Shorts>(partial) + products);

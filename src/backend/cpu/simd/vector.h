@@ -24,17 +24,27 @@ template <class S>
   return value - typename S::Floats{};
 }
 
-template <class S, class Address, int... kLane>
-[[gnu::always_inline]] inline typename S::Words load_lanes(const Address& address,
-                                                           std::integer_sequence<int, kLane...> /*lanes*/) {
-  // As floats, because x86 inserts those more cheaply.
-  return reinterpret_cast<typename S::Words>(typename S::Floats{load<float>(address(kLane))...});
+// Lanes 0 and 1 of every four are loaded into one vector and the others into a second, so that sorting the words
+// moves none of them between a vector's 16-byte parts.
+template <class S, class Address, int... kPair, int... kLane>
+[[gnu::always_inline]] inline std::array<typename S::Words, 2> load_lane_pairs(
+    const Address& address, std::integer_sequence<int, kPair...> /*pairs*/,
+    std::integer_sequence<int, kLane...> /*lanes*/) {
+  using Floats = typename S::Floats;
+  using Words = typename S::Words;
+  using Pairs [[gnu::vector_size(sizeof(Words))]] = uint64_t;
+  const auto a = reinterpret_cast<Floats>(Pairs{load<uint64_t>(address(kPair / 2 * 4 + kPair % 2))...});
+  const auto b = reinterpret_cast<Floats>(Pairs{load<uint64_t>(address(kPair / 2 * 4 + kPair % 2 + 2))...});
+  constexpr auto kFirst = [](int lane) { return lane / 4 * 4 + lane % 2 * 2 + lane / 2 % 2 * S::kLanes; };
+  return {reinterpret_cast<Words>(__builtin_shufflevector(a, b, kFirst(kLane)...)),
+          reinterpret_cast<Words>(__builtin_shufflevector(a, b, (kFirst(kLane) + 1)...))};
 }
 
-// Each lane is the word at address(lane).
+// Of the two words at address(lane), a vector of the first ones and a vector of the second.
 template <class S, class Address>
-[[gnu::always_inline]] inline typename S::Words load_lanes(const Address& address) {
-  return load_lanes<S>(address, std::make_integer_sequence<int, S::kLanes>{});
+[[gnu::always_inline]] inline std::array<typename S::Words, 2> load_lane_pairs(const Address& address) {
+  return load_lane_pairs<S>(address, std::make_integer_sequence<int, S::kLanes / 2>{},
+                            std::make_integer_sequence<int, S::kLanes>{});
 }
 
 // The address need not be valid.
