@@ -44,12 +44,17 @@ ExpertWeights read_expert_matrices(const Layer& layer, std::string_view name) {
   return weights;
 }
 
-ExpertLayer read_experts(const Layer& layer) {
+ExpertLayer read_experts(PlanBuilder& plan, const Layer& layer) {
   Reader& model = layer.model();
   ExpertLayer experts{.down = read_expert_matrices(layer, "ffn_down")};
   if (layer.has("ffn_gate_up_exps")) {
+    // Qwen3-VL's published folders have each expert's outputs as columns. As in transformers, the shapes tell.
+    const auto upright = [&](const Weight& matrix, int64_t side_of_the_stream) {
+      return model.is_folder() && side_of_the_stream != model.width() ? transposed(plan, matrix) : matrix;
+    };
+    for (Weight& down : experts.down.matrices) down = upright(down, down.rows);
     for (const Weight& both : split_experts(layer, "ffn_gate_up_exps")) {
-      const std::vector<Weight> halves = split_rows(both, 2);
+      const std::vector<Weight> halves = split_rows(upright(both, both.columns), 2);
       experts.gate.matrices.push_back(halves[0]);
       experts.up.matrices.push_back(halves[1]);
     }
@@ -113,7 +118,7 @@ Value mixed_feed_forward(PlanBuilder& plan, const Layer& layer, const Input& in,
   // The shared expert reads the stream before the others add to it.
   const auto shared =
       layer.has("ffn_gate_shexp") ? std::optional(shared_hidden_layer(plan, layer, in, share)) : std::nullopt;
-  auto [gate, up, down] = read_experts(layer);
+  auto [gate, up, down] = read_experts(plan, layer);
   const Value x = plan.experts(in, routes, std::move(gate), std::move(up), std::move(down), {.residual = residual});
   return shared ? plan.linear({*shared}, {{layer.matrix("ffn_down_shexp")}}, {.residual = x}) : x;
 }

@@ -24,7 +24,7 @@ bool has_experts(const Layer& layer);
 ExpertWeights read_expert_matrices(const Layer& layer, std::string_view name);
 
 // All three. One tensor may also have each expert's gate and then its up.
-ExpertLayer read_experts(const Layer& layer);
+ExpertLayer read_experts(PlanBuilder& plan, const Layer& layer);
 
 // The experts that a token uses. `renormalize` stands in if the model does not say.
 Routing read_routing(Reader& model, bool renormalize);

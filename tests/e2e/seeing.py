@@ -102,6 +102,8 @@ DELTA = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_
 DELTA |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32} | sections(6, 5, 5, partial_rotary_factor=0.5)
 SPARSE = {"hc_count": 2, "hc_lowrank": 24, "indexer_n_heads": 3, "indexer_kv_heads": 1, "indexer_head_dim": 32}
 SPARSE |= {"indexer_budget": 64, "indexer_compress_ratio": 4}
+# Each token takes every expert, so that no near tie decides a comparison.
+EXPERTS = {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
 GEMMA4_TOWER = SIGLIP | {"num_key_value_heads": 2, "head_dim": 24, "patch_size": 4, "position_embedding_size": 256}
 SMALL_GEMMA4 = {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 24, "num_kv_shared_layers": 2}
 UNIFIED_TOWER = {"patch_size": 4, "mm_embed_dim": 80, "output_proj_dims": 80, "mm_posemb_size": 70}
@@ -109,6 +111,7 @@ MODELS = {
     "qwen3vl": lambda: qwen(
         "qwen3_vl", sections(14, 10, 8) | {"num_hidden_layers": 3}, deepstack_visual_indexes=[0, 2]
     ),
+    "qwen3vlmoe": lambda: qwen("qwen3_vl_moe", sections(14, 10, 8) | EXPERTS, deepstack_visual_indexes=[1]),
     "qwen35": lambda: qwen("qwen3_5", DELTA),
     "qwen4": lambda: qwen("qwen4", DELTA | SPARSE),
     "gemma3": gemma3,
@@ -171,7 +174,7 @@ class Seer:
 
     def converted(self):
         """The text model and the mmproj, to change and write."""
-        architecture = {"qwen3vl": "qwen3vl", "smolvlm": "llama", "gemma4-unified": "gemma4"}.get(self.name)
+        architecture = {"qwen3vl": "qwen3vl", "qwen3vlmoe": "qwen3vlmoe", "smolvlm": "llama", "gemma4-unified": "gemma4"}.get(self.name)
         text = to_gguf(self.model, architecture)
         text.settings |= TOKENIZER | {"tokenizer.chat_template": self.processor.chat_template}
         text.tensors = {name: values.copy() for name, values in text.tensors.items()}

@@ -279,6 +279,21 @@ def test_multimodal_models_run_their_text_model(sluice, device, tmp_path, model_
     assert relative_error(sluice.logits(tmp_path, TOKENS), expected) < limit_on(device)
 
 
+def test_qwen3_vl_experts_may_be_stored_either_way_round(sluice, device, tmp_path):
+    settings, encoders = MULTIMODAL["qwen3_vl_text"]
+    experts = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    save_random_model(tmp_path, "qwen3_vl_moe_text", settings | experts, encoders=encoders, fused=True)
+    tokens, expected = clearly_routed_text(load_reference(tmp_path))
+    upright = sluice.logits(tmp_path, tokens)
+    assert relative_error(upright, expected) < limit_on(device)
+
+    tensors = safetensors.load_file(tmp_path / "model.safetensors")
+    published = {name: values.mT.contiguous() for name, values in tensors.items() if ".experts." in name}
+    assert {values.shape for values in published.values()} == {(6, 192, 128), (6, 64, 192)}
+    safetensors.save_file(tensors | published, tmp_path / "model.safetensors", {"format": "pt"})
+    assert (sluice.logits(tmp_path, tokens) == upright).all()
+
+
 def test_packed_experts_match_transformers(sluice, tmp_path):
     unpack = pytest.importorskip("transformers.integrations.mxfp4").convert_moe_packed_tensors
     save_random_model(tmp_path, "gpt_oss", {"num_local_experts": 3, "num_experts_per_tok": 3})

@@ -70,7 +70,7 @@ Value with_experts(PlanBuilder& plan, const Layer& layer, Value x, Value dense) 
   Routing routing = read_routing(model, true);
   routing.expert_scales = layer.scales("ffn_down_exps");
   const Value routes = choose_experts(plan, layer, plan.norm(x, std::move(router_norm)), std::move(routing));
-  auto [gate, up, down] = read_experts(layer);
+  auto [gate, up, down] = read_experts(plan, layer);
   if (layer.has("ffn_down_exps")) {
     for (Weight& matrix : down.matrices) matrix.scale = 1;  // the routes' weights have it already
   }

@@ -74,7 +74,7 @@ Value forward(PlanBuilder& plan, Reader& model) {
 
     const Input in = plan.norm(x, layer.norm("post_attention_norm"));
     const Value routes = choose_experts(plan, layer, in, routing);  // [tokens, 2 * used]
-    auto [gate, up, down] = model.is_folder() ? read_folder_experts(plan, layer) : read_experts(layer);
+    auto [gate, up, down] = model.is_folder() ? read_folder_experts(plan, layer) : read_experts(plan, layer);
     x = plan.experts(in, routes, std::move(gate), std::move(up), std::move(down), {.residual = x, .gating = gating});
   }
   return output_head(plan, model, x);  // [outputs, vocabulary]

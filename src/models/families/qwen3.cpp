@@ -47,8 +47,9 @@ Value forward(PlanBuilder& plan, Reader& model) {
   const Rope rope = read_rope(model, heads, Rope::Pairing::HalfSplit);
   const bool is_mixture = model.architecture().ends_with("moe");
   const std::vector<Retention> windows = read_windows(model, is_mixture);
-  // transformers renormalizes only if told to. llama.cpp always does, so its files do not say.
-  const Routing routing = is_mixture ? read_routing(model, !model.is_folder()) : Routing{};
+  // transformers renormalizes Qwen3's only if told to. llama.cpp always does, so its files do not say.
+  const bool renormalizes = !model.is_folder() || model.architecture() == "qwen3vlmoe";
+  const Routing routing = is_mixture ? read_routing(model, renormalizes) : Routing{};
 
   const int deepstack = model.tower() != nullptr ? model.tower()->traits().deepstack : 0;
   if (model.tower() != nullptr) model.expect("n_deepstack_layers", deepstack, "the image encoder");
@@ -70,7 +71,7 @@ Family qwen3() {
       .architectures = {{"qwen3", {"qwen3"}},
                         {"qwen3moe", {"qwen3_moe"}},
                         {"qwen3vl", {"qwen3_vl", "qwen3_vl_text"}},
-                        {"qwen3vlmoe", {}}},
+                        {"qwen3vlmoe", {"qwen3_vl_moe", "qwen3_vl_moe_text"}}},
       .forward = forward,
       .may_have_experts = true,
       .may_embed = true,

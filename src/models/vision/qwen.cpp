@@ -215,7 +215,9 @@ class Qwen final : public Tower {
 }  // namespace
 
 Kind qwen_kind() {
-  return {"qwen3vl_merger", {"qwen3_vl", "qwen3_5", "qwen3_5_moe", "qwen4_exp", "qwen4", "qwen4_moe"}, open_as<Qwen>};
+  return {"qwen3vl_merger",
+          {"qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "qwen4_exp", "qwen4", "qwen4_moe"},
+          open_as<Qwen>};
 }
 
 }  // namespace sluice::models::vision
