@@ -13,7 +13,6 @@
 namespace sluice {
 namespace {
 
-constexpr int kMaxContext = 1 << 24;
 constexpr int kMaxParallel = 1024;
 constexpr int kMaxSpareRows = 64;  // of a Generated step, and of the outputs, beyond one for each sequence
 constexpr int kReplayRows = 16;

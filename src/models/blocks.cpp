@@ -29,7 +29,7 @@ std::vector<Retention> windows_where(Reader& model, int default_window,
   const auto pattern = has_period(model) ? std::nullopt : model.layer_flags(kPattern);
   for (int layer = 0; layer < std::ssize(retentions); ++layer) {
     const bool slides = pattern ? (*pattern)[layer] == 1 : slides_by_default(layer);
-    if (slides && window > 0) retentions[layer] = {Retention::Rule::Window, window};
+    if (slides && window > 0) retentions[layer] = {Retention::Rule::Window, std::min(window, kMaxContext)};
   }
   return retentions;
 }

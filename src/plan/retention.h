@@ -6,6 +6,7 @@ namespace sluice {
 
 // A page holds this many consecutive positions of one sequence, from a multiple of it.
 constexpr int kPageTokens = 64;
+constexpr int kMaxContext = 1 << 24;
 
 using PageId = int32_t;
 constexpr PageId kNoPage = -1;

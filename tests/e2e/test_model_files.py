@@ -122,6 +122,11 @@ def test_impossible_setting(refusal, make_gguf, settings, cause):
     assert cause in refusal(make_gguf(settings=settings))
 
 
+def test_a_window_longer_than_any_context_hides_nothing(sluice, make_gguf):
+    logits = sluice.logits(make_gguf(window=2**31 - 1), TOKENS, "--decode-from", 60)
+    assert np.array_equal(logits, sluice.logits(make_gguf(), TOKENS, "--decode-from", 60))
+
+
 def overwritten(data, after, skip, replacement):
     at = data.index(after) + len(after) + skip
     return data[:at] + replacement + data[at + len(replacement) :]
