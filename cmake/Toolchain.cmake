@@ -24,6 +24,8 @@ endif()
 
 # Without contraction a sum's bits follow the source, not the loop the compiler happened to put it in.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off>")
+# Conversations on disk are keyed by it.
+add_link_options($<HOST_LINK:LINKER:--build-id=sha1>)
 if(SLUICE_WERROR)
   add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Werror>)
 endif()

@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import random
+import re
 import resource
 import stat
 import subprocess
@@ -92,6 +93,24 @@ def test_an_entry_is_keyed_by_weights_settings_and_key(ask_once, model_of, tmp_p
     model.write_bytes(weights)
     os.utime(model, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert ask_once(*keys, model=model)[1] == 0, "one bit changed, in a file of the same size and date"
+
+
+def test_an_entry_is_keyed_by_the_build(ask_once, start, binary, device, model_of, tmp_path):
+    def cached_by(program):
+        copy = tmp_path / "sluice"
+        copy.write_bytes(program)
+        copy.chmod(0o700)
+        flags = ("--device", device, "-t", 1, "--port", 0, "--cache-dir", tmp_path)
+        server = start(copy, "serve", "-m", model_of("plain"), *flags)
+        cached = ask(server, A)[1]
+        server.stop()
+        return cached
+
+    notes = subprocess.check_output(["readelf", "--notes", binary], text=True)
+    build_id = bytes.fromhex(re.search(r"Build ID: (\w+)", notes)[1])
+    assert ask_once()[1] == 0
+    assert cached_by(binary.read_bytes()) == WHOLE_PAGES
+    assert cached_by(binary.read_bytes().replace(build_id, build_id[::-1])) == 0
 
 
 def test_damaged_entries_are_misses_and_are_written_again(ask_once, model_of, tmp_path):

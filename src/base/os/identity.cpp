@@ -6,13 +6,28 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <functional>
+#include <cstdint>
 #include <system_error>
 
+#include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/os/file.h"
 
 namespace sluice::os {
+namespace {
+
+// A note is a header, a name and a value, and the last two are padded.
+std::span<const std::byte> find_build_id(std::span<const std::byte> notes, size_t alignment) {
+  for (size_t at = 0; at + sizeof(ElfW(Nhdr)) <= notes.size();) {
+    const auto& note = *reinterpret_cast<const ElfW(Nhdr)*>(&notes[at]);
+    const size_t value = round_up(at + sizeof note + note.n_namesz, alignment);
+    if (note.n_type == NT_GNU_BUILD_ID) return notes.subspan(value, note.n_descsz);
+    at = round_up(value + note.n_descsz, alignment);
+  }
+  return {};
+}
+
+}  // namespace
 
 std::string user_number() { return std::to_string(geteuid()); }
 
@@ -30,24 +45,24 @@ void claim_private_folder(const std::filesystem::path& folder) {
   if ((status.st_mode & 0777) != 0700 && chmod(folder.c_str(), 0700) != 0) refuse();
 }
 
-std::vector<std::span<const std::byte>> own_code() {
-  using Segments = std::vector<std::span<const std::byte>>;
+std::span<const std::byte> build_id() {
   const auto visit = [](dl_phdr_info* object, size_t /*size*/, void* result) {
-    Segments& segments = *static_cast<Segments*>(result);
-    segments.clear();
-    for (const ElfW(Phdr) & header : std::span(object->dlpi_phdr, object->dlpi_phnum)) {
-      if (header.p_type != PT_LOAD || (header.p_flags & (PF_R | PF_W)) != PF_R) continue;
-      segments.emplace_back(reinterpret_cast<const std::byte*>(object->dlpi_addr + header.p_vaddr), header.p_filesz);
-    }
-    const auto* here = reinterpret_cast<const std::byte*>(&own_code);
-    const auto holds_this_function = [&](std::span<const std::byte> segment) {
-      return !std::less{}(here, segment.data()) && std::less{}(here, segment.data() + segment.size());
+    const std::span headers(object->dlpi_phdr, object->dlpi_phnum);
+    const auto holds_this_function = [&](const ElfW(Phdr) & header) {
+      return reinterpret_cast<uintptr_t>(&build_id) - (object->dlpi_addr + header.p_vaddr) < header.p_memsz;
     };
-    return std::ranges::any_of(segments, holds_this_function) ? 1 : 0;  // 1 ends the search
+    if (std::ranges::none_of(headers, holds_this_function)) return 0;
+    auto& id = *static_cast<std::span<const std::byte>*>(result);
+    for (const ElfW(Phdr) & header : headers) {
+      const auto* notes = reinterpret_cast<const std::byte*>(object->dlpi_addr + header.p_vaddr);
+      if (header.p_type == PT_NOTE && id.empty()) id = find_build_id({notes, header.p_filesz}, header.p_align);
+    }
+    return 1;  // which ends the search
   };
-  Segments segments;
-  require(dl_iterate_phdr(visit, &segments) == 1, "the program cannot find its own code");
-  return segments;
+  std::span<const std::byte> id;
+  dl_iterate_phdr(visit, &id);
+  require(!id.empty(), "this program was linked without --build-id, so it cannot tell its cache from another build's");
+  return id;
 }
 
 }  // namespace sluice::os

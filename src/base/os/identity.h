@@ -6,7 +6,6 @@
 #include <filesystem>
 #include <span>
 #include <string>
-#include <vector>
 
 namespace sluice::os {
 
@@ -16,7 +15,7 @@ std::string user_number();
 // Makes the folder if it is absent, and closes it to other users. Fails, saying why, if it is not this user's own.
 void claim_private_folder(const std::filesystem::path& folder);
 
-// The code and constants of the program or shared library that holds sluice. They are the same at every start.
-std::vector<std::span<const std::byte>> own_code();
+// The linker's hash of the program or shared library that holds sluice.
+std::span<const std::byte> build_id();
 
 }  // namespace sluice::os

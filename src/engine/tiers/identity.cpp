@@ -62,7 +62,7 @@ void add_plan(Fingerprint& fingerprint, const Plan& plan) {
 Digest cache_identity(const Checkpoint& checkpoint, const Workload& model, const Backend& backend,
                       const BackendOptions& options) {
   Fingerprint fingerprint;
-  fingerprint.add(checksum(os::own_code()));
+  fingerprint.add_bytes(os::build_id());
   fingerprint.add_text(backend.device().identity);
   for (const std::string& feature : options.disabled) fingerprint.add_text(feature);
   for (const KernelChoice& kernel : backend.assess(*model.plan, model.limits).kernels)
