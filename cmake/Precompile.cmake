@@ -46,11 +46,11 @@ function(sluice_precompile target headers)
   endif()
 endfunction()
 
-# Most of the rest goes into the same templates, file after file. So a target's sources are compiled eight at a time,
+# Most of the rest goes into the same templates, file after file. So a target's sources are compiled sixteen at a time,
 # which needs their private names to differ.
 function(sluice_join_sources target)
   if(SLUICE_PRECOMPILE)
-    set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8)
+    set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 16)
     # GCC takes an included source for a header.
     target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
   endif()

@@ -1,1 +1,1 @@
-sluice_library(checkup STARTUP USES sluice_plan)
+sluice_library(checkup STARTUP JOINED USES sluice_plan)

@@ -1,4 +1,4 @@
-sluice_library(cpu RECURSE USES sluice_backend_common)
+sluice_library(cpu RECURSE JOINED USES sluice_backend_common)
 
 # These rely on the compiler to unroll and vectorise plain loops.
 file(GLOB vector_sources simd/*.cpp)

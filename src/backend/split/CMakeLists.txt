@@ -1,1 +1,1 @@
-sluice_library(split STARTUP USES sluice_plan)
+sluice_library(split STARTUP JOINED USES sluice_plan)
