@@ -174,8 +174,8 @@ class Seer:
 
     def converted(self):
         """The text model and the mmproj, to change and write."""
-        architecture = {"qwen3vl": "qwen3vl", "qwen3vlmoe": "qwen3vlmoe", "smolvlm": "llama", "gemma4-unified": "gemma4"}.get(self.name)
-        text = to_gguf(self.model, architecture)
+        others = {"smolvlm": "llama", "gemma4-unified": "gemma4"}
+        text = to_gguf(self.model, self.name if self.name.startswith("qwen3vl") else others.get(self.name))
         text.settings |= TOKENIZER | {"tokenizer.chat_template": self.processor.chat_template}
         text.tensors = {name: values.copy() for name, values in text.tensors.items()}
         return text, to_mmproj(self.model.config, self.processor.image_processor, self.folder)

@@ -1,21 +1,8 @@
 #include "backend/cpu/kernels.h"
 
-#ifdef __x86_64__
-#include <cpuid.h>
-#endif
-
 #include "base/os/process.h"
 
 namespace sluice::cpu {
-
-#ifdef __x86_64__
-// Clang 14's __builtin_cpu_supports does not know this one.
-static bool has_avx_vnni() {
-  unsigned eax = 0;
-  unsigned unused = 0;
-  return __get_cpuid_count(7, 1, &eax, &unused, &unused, &unused) != 0 && (eax & bit_AVXVNNI) != 0;
-}
-#endif
 
 const Kernels& best_kernels() {
 #if defined(__x86_64__)
@@ -25,7 +12,7 @@ const Kernels& best_kernels() {
   }
   // Every processor with these two has F16C.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-    return has_avx_vnni() ? avx_vnni_kernels() : avx2_kernels();
+    return os::has_avx_vnni() ? avx_vnni_kernels() : avx2_kernels();
 #elif defined(__aarch64__)
   if (os::has_arm_dot_product()) return neon_kernels();
 #endif

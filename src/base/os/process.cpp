@@ -6,6 +6,10 @@
 #include <sys/auxv.h>
 #include <unistd.h>
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 #include <algorithm>
 #include <cerrno>
 #include <climits>
@@ -53,6 +57,16 @@ void* find_symbol(void* library, const char* name) { return dlsym(library, name)
 bool has_arm_dot_product() {
 #if defined(__aarch64__)
   return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#else
+  return false;
+#endif
+}
+
+bool has_avx_vnni() {
+#ifdef __x86_64__
+  unsigned eax = 0;
+  unsigned unused = 0;
+  return __get_cpuid_count(7, 1, &eax, &unused, &unused, &unused) != 0 && (eax & bit_AVXVNNI) != 0;
 #else
   return false;
 #endif

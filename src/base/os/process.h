@@ -32,5 +32,7 @@ void* find_symbol(void* library, const char* name);
 
 // Whether this is an ARM processor with the int8 dot product instructions.
 bool has_arm_dot_product();
+// The same for x86 without AVX-512. Clang 14's __builtin_cpu_supports does not know it.
+bool has_avx_vnni();
 
 }  // namespace sluice::os
