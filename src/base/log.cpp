@@ -50,6 +50,13 @@ void write_or_drop(std::string text) {
   dropped_lines = written ? 0 : dropped_lines + 1;
 }
 
+void write_locked(Level level, std::string_view line) {
+  if (current_sink) return current_sink(level, line);
+  std::string text = decorate(level, line);
+  if (copy_file.is_open()) copy_file << text << std::flush;
+  write_or_drop(std::move(text));
+}
+
 }  // namespace
 
 void set_style(const Style& style) {
@@ -62,6 +69,12 @@ void set_style(const Style& style) {
 
 void start_timestamps() {
   const std::lock_guard lock(mutex);
+  has_timestamps = allows_timestamps;
+}
+
+void announce(std::string_view line) {
+  const std::lock_guard lock(mutex);
+  if (is_enabled(Level::Info)) write_locked(Level::Info, line);
   has_timestamps = allows_timestamps;
 }
 
@@ -80,10 +93,7 @@ bool is_enabled(Level level) { return level >= least_level; }
 void write(Level level, std::string_view line) {
   if (!is_enabled(level)) return;
   const std::lock_guard lock(mutex);
-  if (current_sink) return current_sink(level, line);
-  std::string text = decorate(level, line);
-  if (copy_file.is_open()) copy_file << text << std::flush;
-  write_or_drop(std::move(text));
+  write_locked(level, line);
 }
 
 }  // namespace sluice::log

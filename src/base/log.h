@@ -22,6 +22,8 @@ struct Style {
 void set_style(const Style& style);
 // Later lines begin with the local time.
 void start_timestamps();
+// Writes `line` and starts timestamps as one act: whoever has read it finds the time on every line after it.
+void announce(std::string_view line);
 // What each line begins with after the time, to tell apart the processes that share a log.
 void set_prefix(std::string prefix);
 

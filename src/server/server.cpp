@@ -76,8 +76,7 @@ Server::Server(const os::ProcessChannel& connections, const HttpLimits& limits)
 }
 
 void Server::announce(std::string_view served) const {
-  log::info("serving {} on {}", served, listener_->url());
-  log::start_timestamps();
+  log::announce(fmt::format("serving {} on {}", served, listener_->url()));
 }
 
 void Server::run(const Service& service) {
