@@ -4,7 +4,6 @@ import hashlib
 import json
 import re
 import threading
-import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
@@ -43,10 +42,9 @@ class Handler(BaseHTTPRequestHandler):
         hub.tokens_seen["hub" if at_hub else "store"].add(self.headers["Authorization"])
         if not at_hub:
             self.send_file(path[1:])
-        elif hub.rate_limits:
-            self.reply(429, headers=hub.rate_limits.pop(0))
-        elif time.monotonic() < hub.busy_until:
-            self.reply(503)
+        elif hub.refusals:
+            status, headers = hub.refusals.pop(0)
+            self.reply(status, headers=headers)
         elif self.headers["Authorization"] == "Bearer expired":
             self.reply(401)
         elif hub.status or hub.repository not in path:
@@ -96,8 +94,7 @@ class MockHub:
         self.commit = "a" * 40
         # Faults.
         self.status = None  # of every answer
-        self.rate_limits = []  # the headers of the next answers, each a 429
-        self.busy_until = 0  # on the monotonic clock; 503 until then
+        self.refusals = []  # the status and headers of the next answers
         self.listed_hash = None
         self.listed_size = None
         self.ranges = True

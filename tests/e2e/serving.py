@@ -3,6 +3,7 @@
 import http.client
 import json
 import re
+import signal
 import socket
 import subprocess
 import tempfile
@@ -189,6 +190,10 @@ class Server(Client):
 
     def log(self):
         return self._log.read_text(errors="replace")
+
+    def hurry(self):
+        """Ends a scripted server's delays."""
+        self.process.send_signal(signal.SIGUSR1)
 
     def memory_mib(self, kind="VmRSS"):
         return int(re.search(rf"{kind}:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1]) / 1024

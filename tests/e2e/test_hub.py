@@ -257,9 +257,9 @@ def test_failed_update_leaves_the_cached_model_in_use(sluice, pull, hub, cache):
 
 @pytest.mark.parametrize("header", [{"RateLimit": '"api";r=0;t=1'}, {"Retry-After": 1}])
 def test_waits_out_a_rate_limit(sluice, hub, header):
-    hub.rate_limits = [header]
+    hub.refusals = [(429, header)]
     assert "waiting 1 s" in sluice("pull", REPO).stderr
-    hub.rate_limits = [{"Retry-After": 3600}]
+    hub.refusals = [(429, {"Retry-After": 3600})]
     assert "HTTP 429" in sluice.fails("pull", f"{REPO}:Q8_0")
 
 
@@ -411,7 +411,7 @@ def test_an_unknown_family_is_refused_from_its_first_bytes(sluice, pull, hub, ca
 
 
 def test_waits_for_a_busy_hub(sluice, hub):
-    hub.busy_until = time.monotonic() + 2.5
+    hub.refusals = [(503, {})] * 2
     assert "waiting 2 s for the hub" in sluice("pull", REPO).stderr
 
 

@@ -37,6 +37,13 @@ def model(package, tiny, device):
         yield loaded
 
 
+@pytest.fixture(scope="module")
+def tireless(package, tiny, device):
+    """Its replies do not reach the end of the context before a test can cancel them."""
+    with package.Model(tiny, device=device, threads=1, parallel=2, context=200_000) as loaded:
+        yield loaded
+
+
 @pytest.mark.skipif(not shutil.which("nm"), reason="there is no nm")
 def test_exports_are_the_header(package):
     listing = subprocess.check_output(["nm", "-D", "--defined-only", os.environ["SLUICE_LIBRARY"]], text=True)
@@ -228,14 +235,14 @@ def test_a_call_that_breaks_off_is_no_call(package, speaker, device):
         assert "tool_calls" not in reply.message
 
 
-def test_cancelling_from_another_thread(model):
-    running = [model.generate(text, ignore_eos=True) for text in "ab"]
-    waiting = model.generate("c", ignore_eos=True)
+def test_cancelling_from_another_thread(tireless):
+    running = [tireless.generate(text, ignore_eos=True) for text in "ab"]
+    waiting = tireless.generate("c", ignore_eos=True)
     threading.Thread(target=waiting.cancel).start()
     assert waiting.finish == "cancelled"
     for reply in running:
         reply.cancel()
-    assert model.generate("d", max_tokens=2, ignore_eos=True).finish == "length"
+    assert tireless.generate("d", max_tokens=2, ignore_eos=True).finish == "length"
 
 
 def test_reply_outlives_its_model(package, tiny, device):
@@ -323,7 +330,7 @@ def test_logprobs_are_the_log_softmax_of_the_logits(package, model):
         _ = model.generate("Hi", max_tokens=1).logprobs
 
 
-def test_replies_can_be_awaited(model):
+def test_replies_can_be_awaited(model, tireless):
     options = {"max_tokens": 20, "ignore_eos": True, "seed": 3}
 
     async def streamed():
@@ -332,7 +339,7 @@ def test_replies_can_be_awaited(model):
     async def main():
         texts = await asyncio.gather(streamed(), streamed())
         assert texts == [(await model.generate("Hi", **options)).text] * 2
-        endless = model.generate("Hi", ignore_eos=True)
+        endless = tireless.generate("Hi", ignore_eos=True)
         task = asyncio.ensure_future(endless)
         await asyncio.sleep(0)
         task.cancel()

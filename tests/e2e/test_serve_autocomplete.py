@@ -65,8 +65,9 @@ def test_completion_has_llama_cpps_shape(say):
 
 
 def test_a_time_limit_ends_a_completion_at_a_line_break(say):
-    server = say("abc\nd\ne", token_us=20_000)
-    assert server.json("/completion", {"prompt": "x", "t_max_predict_ms": 1})["content"] in ("abc\n", "abc\nd\n")
+    server = say("abc\n" * 500, token_us=20_000)
+    reply = server.json("/completion", {"prompt": "x", "t_max_predict_ms": 1})
+    assert (set(reply["content"].splitlines(keepends=True)), reply["stop_type"]) == ({"abc\n"}, "limit")
 
 
 def test_offsets_are_into_the_text_even_after_bos(serve, make_gguf):

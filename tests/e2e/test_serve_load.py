@@ -80,26 +80,29 @@ def test_a_long_prompt_stalls_a_stream_by_one_chunk_at_most(say):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_disconnect_ends_a_prompt_and_the_retry_reuses_it(say, stream):
-    server = say(context=32768, parallel=1, chunk=128, prompt_us=20_000)
+    server = say(context=32768, parallel=1, chunk=128, prompt_us=200_000)
     body = {"prompt": ids(16000, 0), "max_tokens": 1}
     connection = server.send(COMPLETIONS, body | {"stream": stream})
     wait_until(lambda: server.metrics()["sluice_steps_total/prompt"] >= 3)
     connection.close()
     metrics = server.wait_idle()
     assert (metrics["sluice_requests_total/cancelled"], metrics["sluice_generated_tokens_total"]) == (1, 0)
+    server.hurry()
     usage = server.json(COMPLETIONS, body)["usage"]
     assert 128 * metrics["sluice_steps_total/prompt"] <= usage["prompt_tokens_details"]["cached_tokens"] < 15000
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_request_whose_client_leaves_the_queue_never_runs(say, stream):
-    server = say(parallel=1, token_us=500)
+    server = say(parallel=1, token_us=20_000)
     body = ENDLESS | {"max_tokens": 2000, "seed": 1}
     first = server.stream(COMPLETIONS, body)
     text = text_in(COMPLETIONS, next(first))
     second = server.send(CHAT, request_for(CHAT, stream=stream))
     server.wait_for(requests_waiting=1)
     second.close()
+    server.wait_for(requests_waiting=0)
+    server.hurry()
     text += "".join(text_in(COMPLETIONS, event) for event in first)
     metrics = server.wait_idle()
     assert (metrics["sluice_requests_total/cancelled"], metrics["sluice_steps_total/prompt"]) == (1, 1)
@@ -144,16 +147,18 @@ def test_typed_events_keep_a_stream_alive_in_the_queue_and_in_the_prompt(say, pa
 
 @pytest.mark.parametrize("path", [CHAT, MESSAGES, RESPONSES])
 def test_typed_events_keep_a_stream_alive_while_a_call_is_held_back(say, path):
-    name = "f" * 60
+    name = "f" * 3000
     server = say("ok", *call(name), ping_ms=20, token_us=5000)
     tool = {"name": name, "input_schema": strings()} if path == MESSAGES else function(name, strings())
-    events = list(server.stream(path, request_for(path, tools=[tool])))
-    said = next(index for index, event in enumerate(events) if text_in(path, event))
-    assert is_keep_alive(events[said + 1])
+    stream = server.stream(path, request_for(path, tools=[tool]))
+    next(event for event in stream if text_in(path, event))
+    assert is_keep_alive(next(stream))
+    server.hurry()
+    assert name in json.dumps(list(stream))
 
 
 def test_health_is_503_until_the_model_is_loaded(say):
-    server = say(port=free_port(), load_ms=1500)
+    server = say(port=free_port(), load_ms=600_000)
 
     def status():
         try:
@@ -163,11 +168,12 @@ def test_health_is_503_until_the_model_is_loaded(say):
 
     assert wait_until(status) == 503
     assert "loading" in server.json(CHAT, request_for(CHAT), status=503)["error"]["message"]
+    server.hurry()
     wait_until(lambda: status() == 200)
 
 
 def test_sigterm_finishes_what_was_accepted_and_refuses_the_rest(say):
-    server = say(parallel=1, token_us=2000)
+    server = say(parallel=1, token_us=200_000)
     body = ENDLESS | {"max_tokens": 400}
     accepted = [server.send(COMPLETIONS, body) for _ in range(2)]
     server.wait_for(requests_running=1, requests_waiting=1)
@@ -175,6 +181,7 @@ def test_sigterm_finishes_what_was_accepted_and_refuses_the_rest(say):
         server.process.terminate()
         wait_until(lambda: server.fetch("/health").status == 503)
         assert "shutting down" in server.json(COMPLETIONS, body, status=503)["error"]["message"]
+        server.hurry()
         assert [json.load(each.getresponse())["usage"]["completion_tokens"] for each in accepted] == [400, 400]
         assert server.process.wait(60) == 0
 

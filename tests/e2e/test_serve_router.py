@@ -20,7 +20,7 @@ from mock_hub import MockHub
 from serving import APIS, CHAT, COMPLETIONS, MESSAGES, free_port, prompt_counts, request_for, text_of, wait_until
 from tiny import tiny_model
 
-ENDLESS = {"prompt": "a", "ignore_eos": True}
+ENDLESS = {"prompt": "a", "ignore_eos": True, "n": 128}  # a tiny model fills one context within a second
 
 
 @pytest.fixture(scope="module")

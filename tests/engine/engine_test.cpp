@@ -2,6 +2,7 @@
 #include <cmath>
 #include <future>
 #include <semaphore>
+#include <thread>
 
 #include "engine/logprobs.h"
 #include "engine/rig.h"
@@ -202,7 +203,7 @@ TEST(Engine, BoundsItsQueueAndDrains) {
 TEST(Engine, CancelsWhatOutlivesIt) {
   std::optional<Generation> generation;
   {
-    Rig rig({.device = {.generated_step_time = 20ms}});
+    Rig rig({.device = {.on_collect = [](Role) { std::this_thread::sleep_for(20ms); }}});
     generation = rig.engine.submit(Request{.prompt = {1}});
   }
   EXPECT_EQ(generation->take().finish, FinishReason::Cancelled);

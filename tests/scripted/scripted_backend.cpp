@@ -5,7 +5,6 @@
 #include <deque>
 #include <map>
 #include <numeric>
-#include <thread>
 #include <utility>
 
 #include "base/error.h"
@@ -111,9 +110,7 @@ class ScriptedBackend::ScriptedProgram final : public Program {
     require(!in_flight_.empty(), "there is no step to collect");
     collected_ = std::move(in_flight_.front());
     in_flight_.pop_front();
-    const Options& options = backend_.options_;
-    std::this_thread::sleep_for(collected_.role == Role::Prompt ? options.prompt_step_time
-                                                                : options.generated_step_time);
+    if (backend_.options_.on_collect) backend_.options_.on_collect(collected_.role);
     return collected_.outputs;
   }
 

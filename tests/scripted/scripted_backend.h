@@ -9,7 +9,6 @@
 // It runs any plan, so a Model can take it too. It holds the engine to the contract of backend.h, and reads each
 // sequence's past back from its pages: a wrong page table changes the reply, or fails the step.
 
-#include <chrono>
 #include <functional>
 #include <mutex>
 #include <vector>
@@ -52,10 +51,9 @@ struct StepRecord {
 struct Options {
   bool roles_agree = false;
   int64_t free_bytes = int64_t{1} << 30;
-  int64_t host_bytes = int64_t{1} << 40;         // that it gives for pages
-  std::chrono::microseconds prompt_step_time{};  // slept in collect
-  std::chrono::microseconds generated_step_time{};
+  int64_t host_bytes = int64_t{1} << 40;     // that it gives for pages
   std::function<void(const Step&)> on_step;  // at submit, on the engine's thread
+  std::function<void(Role)> on_collect;      // where a device would take its time
 };
 
 // The memory that it assesses.
