@@ -32,7 +32,7 @@ struct Shared {
 
 // In these settings 0 stands for none.
 float factor(Reader& drafter, std::string_view key) {
-  const auto value = drafter.get<float>(key, 0);
+  const float value = drafter.positive_or_none(key);
   return value != 0 ? value : 1;
 }
 
@@ -52,7 +52,7 @@ Shared read_shared(Reader& drafter) {
   return {.heads = heads,
           .rope = read_rope(drafter, heads, Rope::Pairing::HalfSplit, {.may_be_partial = true}),
           .gating = read_gating(drafter),
-          .attention = {.scale = drafter.get<float>("attention.scale", 0),
+          .attention = {.scale = drafter.positive_or_none("attention.scale"),
                         .visibility = is_causal ? Visibility::Causal : Visibility::Run},
           .value_scale = factor(drafter, "attention.value_scale")};
 }
@@ -193,7 +193,7 @@ BlockDrafting describe_blocks(Reader& drafter, const Weight& output, int vocabul
                        .mask = drafter.settings().get<int>("tokenizer.ggml.mask_token_id"),
                        .candidates = static_cast<int>(std::min<int64_t>(kUsualCandidates, output.rows)),
                        .logit_scale = factor(drafter, "logit_scale"),
-                       .softcap = drafter.get<float>("final_logit_softcapping", 0),
+                       .softcap = drafter.positive_or_none("final_logit_softcapping"),
                        .tokens = read_tokens(drafter, output, vocabulary)};
   require(blocks.mask >= 0 && blocks.mask < vocabulary, "the drafter's mask token {} is outside the model's {}",
           blocks.mask, vocabulary);

@@ -43,7 +43,7 @@ Value feed_forward(PlanBuilder& plan, const Layer& layer, Value x) {
 
 Value head(PlanBuilder& plan, Reader& model, Value x) {
   const Value logits = output_head(plan, model, x);  // [outputs, vocabulary]
-  const auto softcap = model.get<float>("final_logit_softcapping", 0);
+  const float softcap = model.positive_or_none("final_logit_softcapping");
   return softcap == 0 ? logits : plan.combine(logits, {.softcap = softcap});
 }
 

@@ -151,6 +151,8 @@ float Reader::positive(std::string_view key, std::optional<float> fallback) {
   return value;
 }
 
+float Reader::positive_or_none(std::string_view key) { return get<float>(key, 0) == 0 ? 0 : positive(key); }
+
 std::optional<std::vector<int>> Reader::layer_flags(std::string_view key) {
   auto flags = find<std::vector<int>>(key);
   if (!flags) return std::nullopt;

@@ -138,6 +138,8 @@ class Reader {
   int count(std::string_view key, int limit, std::optional<int> fallback = std::nullopt);
   // Above 0.
   float positive(std::string_view key, std::optional<float> fallback = std::nullopt);
+  // Above 0, or 0 if the model has none.
+  float positive_or_none(std::string_view key);
   // A flag for each layer. None if the setting is absent.
   std::optional<std::vector<int>> layer_flags(std::string_view key);
   // Fails if the setting is there, and no layer has what the weights or the other settings imply.

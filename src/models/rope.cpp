@@ -29,10 +29,9 @@ double blend(double frequency, double factor, double kept) {
 }
 
 void scale_linearly(Reader& model, std::vector<double>& frequencies) {
-  // In GGUF, 0 means no scaling.
   const char* key = model.mentions("rope.scale_linear") ? "rope.scale_linear" : "rope.scaling.factor";
-  if (model.get<float>(key, 0) == 0) return;
-  const double factor = model.positive(key);
+  const double factor = model.positive_or_none(key);
+  if (factor == 0) return;
   for (double& frequency : frequencies) frequency /= factor;
 }
 

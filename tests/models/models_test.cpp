@@ -281,6 +281,7 @@ TEST_F(Models, RefuseImpossibleSettings) {
   }
   expect_refused(folder(R"("num_key_value_heads": 2)"), "k_proj.weight has 8 rows, which is not 2 heads of size 8");
   expect_refused(folder(R"("rope_scaling": {"type": "linear", "factor": -2})"), "rope_scaling.factor");
+  expect_refused(folder(R"("model_type": "granite", "attention_multiplier": -1)"), "attention_multiplier");
   expect_refused(gguf({{"llama.rope.freq_base", gguf_float(NAN)}}), "not a finite number");
   expect_refused(gguf({{"llama.rope.dimension_count", gguf_int(7)}}), "cannot turn 7 elements");
   expect_refused(gguf({{"tokenizer.ggml.tokens", gguf_array(8, 11, std::string(88, 0))}}), "has 11 tokens");

@@ -17,7 +17,7 @@ Value forward(PlanBuilder& plan, Reader& model) {
   const Heads heads = read_heads(model);
   const Rope rope = read_rope(model, heads, reordered_pairing(model));
   const bool has_rope = model.get<bool>("rope.scaling.finetuned", true);  // which is this family's switch
-  const float score_scale = model.get<float>("attention.scale", 0);
+  const float score_scale = model.positive_or_none("attention.scale");
 
   // The stream is kept divided by the blocks' factor, so that they add to it as Llama's do. Only RMS norms read it, and
   // those give the same result if their epsilon is divided by the factor's square.

@@ -75,7 +75,7 @@ Value forward(PlanBuilder& plan, Reader& model) {
   // It is the one norm that folders store as it is.
   const Value logits = output_head(plan, model, x, {model.top().vector("output_norm"), model.epsilon()});
   return plan.combine(logits, {.scale = model.positive("logit_scale"),
-                               .softcap = model.get<float>("final_logit_softcapping", 0)});  // [outputs, vocabulary]
+                               .softcap = model.positive_or_none("final_logit_softcapping")});  // [outputs, vocabulary]
 }
 
 }  // namespace

@@ -14,7 +14,7 @@ namespace {
 // transformers windows all of a mixture's layers or none.
 std::vector<Retention> read_windows(Reader& model, bool is_mixture) {
   if (!is_mixture || !model.is_folder()) return switched_sliding_windows(model);
-  std::vector<Retention> windows = sliding_windows(model, 4096);
+  std::vector<Retention> windows = sliding_windows(model, kUsualWindow);
   if (!model.config("use_sliding_window", false)) std::ranges::fill(windows, Retention{});
   return windows;
 }
