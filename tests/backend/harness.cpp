@@ -25,9 +25,15 @@ bool has_full_rate(const DeviceListing& device) {
   return is(device, "sm_80") || is(device, "sm_90") || is(device, "sm_10");
 }
 
+using Switches = std::vector<std::string>;
+
+// Each selects a narrower instruction set.
+Switches cpu_switches(const DeviceListing& device) {
+  if (is(device, "AVX-512")) return {"avx512", "avx512,avx-vnni", "int-dot"};
+  return is(device, "AVX-VNNI") ? Switches{"avx-vnni", "int-dot"} : Switches{"int-dot"};
+}
+
 std::vector<Variant> variants() {
-  using Switches = std::vector<std::string>;
-  const Switches cpu_switches = {"int-dot"};
   const Switches gpu_switches = {"hopper", "wgmma", "fusion", "flash-decode", "pdl", "graphs"};
   const Switches vulkan_switches = {"coopmat", "fp16", "int-dot", "specialization", "fusion", "flash-decode", "graphs"};
   std::vector<Variant> all;
@@ -49,12 +55,13 @@ std::vector<Variant> variants() {
     };
     plain.rounding.byte_prompts = rounds_prompts("");
     all.push_back(plain);
-    for (const std::string& name : cpu                               ? cpu_switches
+    for (const std::string& name : cpu                               ? cpu_switches(device)
                                    : device.name.starts_with("cuda") ? gpu_switches
                                                                      : vulkan_switches) {
       Variant& variant = all.emplace_back(plain);
       variant.label += "_no_" + name;
-      std::ranges::replace(variant.label, '-', '_');
+      std::ranges::replace_if(
+          variant.label, [](char letter) { return letter == '-' || letter == ','; }, '_');
       disable_features(variant.options, name);
       variant.rounding.narrow_prompts |= (name == "hopper" || name == "wgmma") && is(device, "sm_90");
       variant.rounding.byte_prompts = rounds_prompts(name);

@@ -29,10 +29,6 @@ int threads_for(const BackendOptions& options) {
   return options.threads > 0 ? options.threads : default_threads();
 }
 
-const Kernels& kernels_for(const BackendOptions& options) {
-  return options.enabled(Feature::IntDot) ? best_kernels() : portable_kernels();
-}
-
 std::string describe(const Kernels& kernels, int threads) {
   return fmt::format("{}, {} thread{}, {}", processor_name(), threads, threads == 1 ? "" : "s", kernels.name);
 }
@@ -99,10 +95,10 @@ class CpuBackend final : public Backend {
 
 }  // namespace
 
-DeviceListing listing() { return {.name = "cpu", .description = describe(best_kernels(), default_threads())}; }
+DeviceListing listing() { return {.name = "cpu", .description = describe(best_kernels({}), default_threads())}; }
 
 std::unique_ptr<Backend> open(const BackendOptions& options) {
-  return std::make_unique<CpuBackend>(kernels_for(options), threads_for(options));
+  return std::make_unique<CpuBackend>(best_kernels(options), threads_for(options));
 }
 
 HostProductsMaker products_maker(const BackendOptions& options) {

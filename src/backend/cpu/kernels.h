@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "backend/cpu/layout.h"
+#include "backend/options.h"
 #include "plan/activation.h"
 #include "plan/retention.h"
 
@@ -112,8 +113,8 @@ struct Kernels {
   uint32_t (*checksum)(const std::byte* bytes, int64_t count);
 };
 
-// The widest set that this processor runs.
-const Kernels& best_kernels();
+// The widest set that this processor runs and the options allow.
+const Kernels& best_kernels(const BackendOptions& options);
 
 const Kernels& portable_kernels();
 #if defined(__x86_64__)

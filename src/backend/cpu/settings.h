@@ -10,8 +10,8 @@
 namespace sluice::cpu {
 
 // What --disable turns off, and their names in the same order.
-enum class Feature { IntDot };
-inline constexpr auto kFeatureNames = std::to_array<std::string_view>({"int-dot"});
+enum class Feature { IntDot, Avx512, AvxVnni };
+inline constexpr auto kFeatureNames = std::to_array<std::string_view>({"int-dot", "avx512", "avx-vnni"});
 
 constexpr std::string_view name_of(Feature feature) { return kFeatureNames[static_cast<size_t>(feature)]; }
 
