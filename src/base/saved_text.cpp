@@ -1,6 +1,7 @@
 #include "base/saved_text.h"
 
 #include <algorithm>
+#include <fstream>
 #include <optional>
 
 #include "base/error.h"
@@ -25,6 +26,16 @@ std::string decode_saved_text(std::string_view bytes, std::string_view source) {
   }
   text.resize(kept);
   return text;
+}
+
+std::string read_saved_text(const std::filesystem::path& path, std::string_view kind, size_t max_bytes) {
+  std::error_code error;
+  std::ifstream file(path, std::ios::binary);
+  require(file && !std::filesystem::is_directory(path, error), "cannot read the {} {}", kind, path.string());
+  std::string bytes(max_bytes + 1, '\0');
+  bytes.resize(file.read(bytes.data(), std::ssize(bytes)).gcount());
+  require(bytes.size() <= max_bytes, "the {} {} is larger than {} MiB", kind, path.string(), max_bytes >> 20);
+  return decode_saved_text(bytes, path.string());
 }
 
 }  // namespace sluice

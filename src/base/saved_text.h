@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <string>
 #include <string_view>
 
@@ -11,5 +12,9 @@ std::string to_utf8(std::string_view bytes, std::string_view source);
 
 // The same, with \n for each \r\n.
 std::string decode_saved_text(std::string_view bytes, std::string_view source);
+
+// A file or pipe, decoded so. One of more than `max_bytes`, such as a model passed by mistake, is refused without being
+// read whole. `kind` says in a message what it should be, such as "chat template".
+std::string read_saved_text(const std::filesystem::path& path, std::string_view kind, size_t max_bytes);
 
 }  // namespace sluice

@@ -5,18 +5,19 @@
 
 #include "base/error.h"
 #include "base/os/process.h"
+#include "base/saved_text.h"
 
 namespace sluice {
 namespace {
 
 constexpr std::string_view kTitle = "sluice expert profile ";
 constexpr int kVersion = 1;
+constexpr size_t kMaxProfileBytes = 16 << 20;  // the largest models' take under 1 MiB
 
 }  // namespace
 
 ExpertUsage read_expert_profile(const std::filesystem::path& path) {
-  std::ifstream file(path);
-  require(file.is_open(), "cannot open the expert profile {}", path.string());
+  std::istringstream file(read_saved_text(path, "expert profile", kMaxProfileBytes));
   std::string title(kTitle.size(), ' ');
   int version = 0;
   file.read(title.data(), std::ssize(title)) >> version;

@@ -111,7 +111,7 @@ TEST(ExpertProfile, ReadsWhatWasWrittenAndNamesWhatIsWrong) {
     std::ofstream(path) << text;
     return read_expert_profile(path);
   };
-  EXPECT_EQ(read("sluice expert profile 1\r\n1 2 \r\n\r\n3 4"), (ExpertUsage{{1, 2}, {3, 4}}));
+  EXPECT_EQ(read("\xef\xbb\xbfsluice expert profile 1\r\n1 2 \r\n\r\n3 4"), (ExpertUsage{{1, 2}, {3, 4}}));
   for (const auto& [text, cause] : {std::pair{"GGUF", "not an expert profile"},
                                     {"sluice expert profile 2\n1", "version 2"},
                                     {"sluice expert profile 1\n1 x", "other than a count"},

@@ -1,7 +1,5 @@
 // Where chat templates come from.
 
-#include <fstream>
-
 #include "base/error.h"
 #include "base/saved_text.h"
 #include "base/utf8.h"
@@ -59,16 +57,7 @@ ChatTemplates find_chat_templates(const Checkpoint& checkpoint) {
 }
 
 ChatTemplates read_chat_template_file(const std::filesystem::path& path) {
-  std::error_code error;
-  std::ifstream file(path, std::ios::binary);
-  require(file && !std::filesystem::is_directory(path, error), "cannot read the chat template {}", path.string());
-  // One byte more than a template may have, so that a model passed by mistake is refused without being read.
-  std::string source(jinja::kMaxSourceBytes + 1, '\0');
-  file.read(source.data(), std::ssize(source));
-  source.resize(file.gcount());
-  require(source.size() <= jinja::kMaxSourceBytes, "the chat template {} is larger than {} MiB", path.string(),
-          jinja::kMaxSourceBytes >> 20);
-  source = checked_source(decode_saved_text(source, path.string()), path);
+  const std::string source = checked_source(read_saved_text(path, "chat template", jinja::kMaxSourceBytes), path);
   require(!source.empty(), "the chat template {} is empty", path.string());
   return {source};
 }
