@@ -1,23 +1,17 @@
 #include "server/access.h"
 
 #include <algorithm>
-#include <cctype>
 
+#include "base/strings.h"
 #include "server/api_error.h"
 
 namespace sluice::server {
 namespace {
 
-std::string lower_case(std::string_view text) {
-  std::string result(text);
-  for (char& letter : result) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return result;
-}
-
 // Without the port, or an IPv6 address's brackets.
 std::string host_name(std::string_view host) {
-  if (host.starts_with('[')) return lower_case(host.substr(1, host.find(']') - 1));
-  return lower_case(host.substr(0, host.find(':')));
+  if (host.starts_with('[')) return to_lower_ascii(host.substr(1, host.find(']') - 1));
+  return to_lower_ascii(host.substr(0, host.find(':')));
 }
 
 // The time depends on the length of what was offered, and on nothing else.
@@ -40,8 +34,8 @@ void Access::check_host(const Exchange& exchange) const {
 }
 
 void Access::check_origin(Exchange& exchange) const {
-  const std::string origin = lower_case(exchange.header("Origin"));
-  const std::string host = lower_case(exchange.header("Host"));
+  const std::string origin = to_lower_ascii(exchange.header("Origin"));
+  const std::string host = to_lower_ascii(exchange.header("Host"));
   // A browser names no origin when a page embeds an address, and even that could make a router load a model.
   const bool is_embedded =
       exchange.header("Sec-Fetch-Site") == "cross-site" && exchange.header("Sec-Fetch-Mode") == "no-cors";
@@ -49,7 +43,7 @@ void Access::check_origin(Exchange& exchange) const {
     throw ApiError(403, "pages from other sites may not embed this server's addresses");
   if (origin.empty() || origin == "http://" + host || origin == "https://" + host) return;
   const auto allows = [&](const std::string& each) {
-    return each == "*" || lower_case(each) == origin || lower_case(each) == origin + '/';
+    return each == "*" || to_lower_ascii(each) == origin || to_lower_ascii(each) == origin + '/';
   };
   if (std::ranges::none_of(origins, allows)) {
     throw ApiError(403,
@@ -63,7 +57,7 @@ std::string_view Access::check_key(Exchange& exchange) const {
   if (keys.empty()) return {};
   constexpr std::string_view kScheme = "bearer ";
   const std::string_view authorization = exchange.header("Authorization");
-  const bool has_bearer = lower_case(authorization.substr(0, kScheme.size())) == kScheme;
+  const bool has_bearer = to_lower_ascii(authorization.substr(0, kScheme.size())) == kScheme;
   for (const std::string_view offered :
        {has_bearer ? authorization.substr(kScheme.size()) : "", exchange.header("X-Api-Key")}) {
     bool known = false;
