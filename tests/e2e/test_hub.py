@@ -380,10 +380,12 @@ def test_the_nearest_head_comes_with_its_model(pull, hub, quant, head):
     assert hub.downloads == [(f"x-{quant}.gguf", 0), (head, 0)]
 
 
-def test_a_dflash_drafter_comes_only_when_it_is_asked_for(sluice, hub):
+def test_a_dflash_drafter_comes_only_when_it_is_asked_for_and_goes_with_its_model(sluice, hub, cache):
     hub.files = named(["x-Q8_0.gguf", "mtp-x-Q8_0.gguf", "dflash-x-Q8_0.gguf", "dflash-x-BF16.gguf"])
     sluice.fails("run", "-hf", REPO, "--spec-type", "draft-dflash", "-p", "hi")  # these files are no models
     assert hub.downloads == [("x-Q8_0.gguf", 0), ("dflash-x-Q8_0.gguf", 0)]
+    sluice("rm", f"{REPO}:Q8_0")
+    assert list((cache / "blobs").iterdir()) == []
 
 
 def gguf_of(architecture):

@@ -93,7 +93,7 @@ void remove_quantization(const RepositoryCache& cache, const Reference& referenc
   }
   require(selection.has_value(), "{} is not in the cache; `sluice list` shows what is", reference.text());
   for (const std::string& name : selection->files) files.erase(name);
-  for (const std::string& companion : {selection->head, selection->mmproj}) {
+  for (const std::string& companion : {selection->head, selection->block_drafter, selection->mmproj}) {
     if (gguf_models(files).empty() && !companion.empty()) selection->files.push_back(companion);
   }
   remove_files(cache, selection->files);
