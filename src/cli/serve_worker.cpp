@@ -21,7 +21,6 @@ using nlohmann::json;
 using server::Footprint;
 using server::WorkOrder;
 
-constexpr int kAgentContext = 32768;                  // a default context below this is worth another model's room
 constexpr int64_t kDefaultMargin = int64_t{1} << 30;  // for the next worker's driver, and a small model
 constexpr int kLargestMarginShare = 8;
 

@@ -21,7 +21,7 @@ constexpr int kStateDraftRows = 4;
 constexpr int kLeastDefaultContext = 512;
 // By default, weights leave a GPU to make room for this much. Experts cost little there, and an agent's prompt is long.
 constexpr int kUsefulDenseContext = 4096;
-constexpr int kUsefulExpertContext = 32768;
+constexpr int kUsefulExpertContext = kAgentContext;
 
 // A default chunk is halved, down to this, where its workspace would cost too much.
 constexpr int kLeastDefaultChunk = 1024;

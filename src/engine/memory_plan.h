@@ -11,6 +11,9 @@
 
 namespace sluice {
 
+// What an agent's prompts need. Rather than have less by default, a model takes another card, or another model's room.
+constexpr int kAgentContext = 32768;
+
 // What the user asks for. A 0 leaves the choice to the memory plan.
 struct Sizing {
   int context = 0;  // tokens in all sequences together

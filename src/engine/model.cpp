@@ -14,9 +14,6 @@ namespace {
 // For a model that says nothing of sampling. They are llama.cpp's defaults, which its users expect.
 constexpr SamplerSettings kUsualSampler{.temperature = 0.8F, .top_k = 40, .top_p = 0.95F, .min_p = 0.05F};
 
-// A model takes another card, if there is one, rather than have less context than this by default.
-constexpr int kAgentContext = 32768;
-
 // A flag that cannot be followed is an error, and one that changes nothing gets a notice.
 void check(const Placement& placement, const DeviceInfo& device, const Plan& plan, int layers) {
   const bool has_experts =

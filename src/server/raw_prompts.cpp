@@ -18,7 +18,7 @@ std::vector<Field> list_prompts(const Field& prompt) {
 
 RawPrompt read_prompt(const Field& prompt, const Service& service, bool add_special) {
   if (prompt.is_object()) {
-    refuse_unless_neutral(prompt["multimodal_data"], "[]", "this server reads text only");
+    refuse_unless_neutral(prompt["multimodal_data"], "[]", "send images as parts of a chat message");
     return read_prompt(prompt["prompt_string"], service, add_special);
   }
   const Tokenizer& tokenizer = service.model.tokenizer();

@@ -30,7 +30,7 @@ Rule parse_rule(const std::string& flag, const std::string& text) try {
   const std::string place = text.substr(equals + 1);
   const bool to_host = place.starts_with("CPU") || place.ends_with("_Host");
   require(to_host || place == "CUDA0" || place == "Vulkan0",
-          "{} cannot place weights on {}: a model runs on one device", flag, place);
+          "{} cannot place weights on {}: cards take whole layers, which -ts shares out", flag, place);
   return {text, std::regex(text.substr(0, equals)), to_host};
 } catch (const std::regex_error&) {
   throw UsageError(fmt::format("{} has a broken regular expression in '{}'", flag, text));
