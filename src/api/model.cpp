@@ -5,7 +5,7 @@
 #include "api/settings.h"
 #include "api/status.h"
 #include "api/structs.h"
-#include "setup/opening.h"
+#include "setup/fetching.h"
 
 namespace sluice::api {
 namespace {
@@ -63,7 +63,7 @@ std::shared_ptr<LoadedModel> load(const ModelSource& source, ModelOptions option
   options.sizing.scores_prompts = true;   // for sluice_logits
   options.engine.max_queue = kUnlimited;  // whoever asks is this very program
   auto loaded = std::make_shared<LoadedModel>();
-  loaded->model = fetch_and_open(source, std::move(options));
+  loaded->model = std::make_unique<Model>(fetch_files(source, std::move(options)));
   loaded->device = loaded->model->backend().device().name;
   try {
     loaded->codec = open_codec(*loaded->model, chat);

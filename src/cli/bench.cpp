@@ -91,12 +91,12 @@ void size_for(const std::vector<Test>& tests, Sizing& sizing) {
 // The text is random, so bench drafts only when asked to. With a synthetic acceptance every round has all its drafts.
 DraftOptions drafting_for(const BenchArguments& arguments, DraftOptions options) {
   const DraftArguments& given = arguments.model.draft;
-  if (!arguments.synthetic_length) {
-    return given.source.empty() && given.types.empty() && given.model.empty() ? DraftOptions{} : options;
-  }
-  require(options.source != DraftOptions::Source::None && options.source != DraftOptions::Source::Lookup,
-          "--spec-synth-len needs a drafting head or a draft model");
-  if (options.source == DraftOptions::Source::Best && given.model.empty()) options.source = DraftOptions::Source::Head;
+  const bool names_file = arguments.model.names_draft_file();
+  const bool is_asked_for =
+      names_file || !given.source.empty() || !given.types.empty() || given.min_tokens > 0 || given.max_tokens;
+  if (!arguments.synthetic_length) return is_asked_for ? options : DraftOptions{};
+  require(options.takes_file(), "--spec-synth-len needs a drafting head or a draft model");
+  if (options.source == DraftOptions::Source::Best && !names_file) options.source = DraftOptions::Source::Head;
   options.synthetic_length = arguments.synthetic_length;
   options.with_lookup = false;
   options.min_tokens = options.max_tokens;
@@ -268,7 +268,7 @@ void execute(const BenchArguments& arguments) {
   if (arguments.timeline) options.on_timeline = std::bind_front(&Timeline::add, &timeline);
   options.vision.enabled = false;
   options.engine = {.prompts_first = true, .draft = drafting_for(arguments, options.engine.draft)};
-  options.path = locate(arguments.model.source);
+  options = fetch_with_bar(arguments.model.source, std::move(options));
   if (const ModelInfo info = describe(Checkpoint::open(options.path), options.embedding); info.embedding) {
     tests = text_tests(arguments, info.trained_context);
     options.embedding.parallel = std::ranges::max(arguments.parallels);

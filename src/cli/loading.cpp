@@ -7,7 +7,7 @@
 #include "base/os/process.h"
 #include "checkpoint/hub/hub.h"
 #include "cli/console.h"
-#include "setup/opening.h"
+#include "setup/fetching.h"
 
 namespace sluice::cli {
 namespace {
@@ -65,10 +65,14 @@ std::filesystem::path locate(ModelSource source) {
   return hub::pull(source.repository, source.hub).path;
 }
 
-std::unique_ptr<Model> open_model(ModelSource source, ModelOptions options) {
+ModelOptions fetch_with_bar(ModelSource source, ModelOptions options) {
   ProgressBar bar;
   source.hub.on_progress = [&](const hub::Progress& progress) { bar.show(progress); };
-  return fetch_and_open(std::move(source), std::move(options));
+  return fetch_files(std::move(source), std::move(options));
+}
+
+std::unique_ptr<Model> open_model(ModelSource source, ModelOptions options) {
+  return std::make_unique<Model>(fetch_with_bar(std::move(source), std::move(options)));
 }
 
 Update wait_for(Generation generation) {

@@ -29,6 +29,7 @@ struct DraftOptions {
   std::string head_type;  // that was asked for, as --spec-type names it; empty: any
 
   int most_tokens() const { return source == Source::None ? 0 : max_tokens; }
+  bool takes_file() const { return source != Source::None && source != Source::Lookup; }
   bool wants_block_drafter() const { return head_type.starts_with("draft-dflash"); }
   bool uses_lookup() const { return source == Source::Lookup || (source != Source::None && with_lookup); }
 };

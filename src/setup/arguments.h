@@ -31,6 +31,8 @@ struct ModelArguments {
   std::optional<int> parallel;  // whose default is the command's
   bool all_experts_in_host = false;
   DraftArguments draft;
+
+  bool names_draft_file() const { return !draft.model.empty() || !source.draft_repository.empty(); }
 };
 
 // Kept as they were given, to be laid over the model's own settings for each request.

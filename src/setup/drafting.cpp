@@ -75,7 +75,7 @@ void declare_drafting(OptionTable& table, DraftArguments& draft) {
   table.add("--draft-n", "N", draft.max_tokens, "").variable("LLAMA_ARG_DRAFT_MAX");
 }
 
-DraftOptions draft_options(const DraftArguments& arguments) {
+DraftOptions draft_options(const DraftArguments& arguments, bool names_file) {
   DraftOptions options{.source = Source::Best, .min_tokens = arguments.min_tokens, .with_lookup = true};
   // In llama.cpp, --draft N is --draft-max N.
   const std::optional<int> length = to_integer(arguments.source);
@@ -87,10 +87,10 @@ DraftOptions draft_options(const DraftArguments& arguments) {
   } else if (!arguments.types.empty()) {
     take_types(arguments.types, options);
     // There, a draft model is used whatever else the list names.
-    if (options.source == Source::Lookup && !arguments.model.empty()) options.source = Source::Best;
+    if (options.source == Source::Lookup && names_file) options.source = Source::Best;
   }
-  if (!arguments.model.empty() && (options.source == Source::None || options.source == Source::Lookup))
-    log::info("-md has no effect with that source of drafts");
+  if (names_file && !options.takes_file())
+    log::info("{} has no effect with that source of drafts", arguments.model.empty() ? "-hfd" : "-md");
   return options;
 }
 

@@ -19,6 +19,7 @@ struct DraftArguments {
 
 void declare_drafting(OptionTable& table, DraftArguments& draft);
 
-DraftOptions draft_options(const DraftArguments& arguments);
+// `names_file` if -md or -hfd is given.
+DraftOptions draft_options(const DraftArguments& arguments, bool names_file);
 
 }  // namespace sluice

@@ -28,7 +28,7 @@ ModelOptions model_options(const ModelArguments& arguments) {
   if (arguments.all_experts_in_host) placement.host_expert_layers = INT_MAX;
   if (options.device == "auto" && placement.gpu_layers == 0) options.device = "cpu";
   options.draft_path = arguments.draft.model;
-  options.engine.draft = draft_options(arguments.draft);
+  options.engine.draft = draft_options(arguments.draft, arguments.names_draft_file());
   return options;
 }
 

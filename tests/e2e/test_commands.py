@@ -156,7 +156,8 @@ def test_no_output_overwrites_an_input(sluice, make_gguf, tmp_path):
     for output in (model, tmp_path / "link", tmp_path / "config.json", ids):
         assert "would overwrite" in sluice.fails("logits", "-m", model, "--tokens-file", ids, "-o", output)
     for flag in ("--save-expert-profile", "--log-file"):
-        assert "would overwrite" in sluice.fails("inspect", "-m", model, flag, model)
+        for command in (["inspect"], ["bench"], ["run", "-p", "hi"], ["serve", "--port", 0]):
+            assert "would overwrite" in sluice.fails(*command, "-m", model, flag, model)
     assert (model.read_bytes(), ids.read_text()) == (before, "1 2")
 
 

@@ -388,6 +388,23 @@ def test_a_dflash_drafter_comes_only_when_it_is_asked_for_and_goes_with_its_mode
     assert list((cache / "blobs").iterdir()) == []
 
 
+@pytest.mark.parametrize("command", [["run", "-p", "hi"], ["bench"], ["serve", "--port", 0], ["inspect"]])
+@pytest.mark.parametrize(
+    ("flags", "beside"),
+    [
+        (["--draft", "mtp"], ["mtp-x-Q8_0.gguf"]),
+        (["-hfd", f"{REPO}:Q2_K"], ["x-Q2_K.gguf"]),
+        (["-hfd", f"{REPO}:Q2_K", "--spec-type", "ngram-mod"], ["x-Q2_K.gguf"]),
+        (["-hfd", f"{REPO}:Q2_K", "--draft", "lookup"], []),
+    ],
+)
+def test_every_command_fetches_just_what_it_will_draft_with(sluice, hub, command, flags, beside):
+    hub.files = named(["x-Q8_0.gguf", "mtp-x-Q8_0.gguf", "x-Q2_K.gguf"])
+    log = sluice(*command, "-hf", REPO, *flags, status=1).stderr  # these files are no models
+    assert {name for name, _ in hub.downloads} == {"x-Q8_0.gguf", *beside}
+    assert ("-hfd has no effect" in log) == (not beside)
+
+
 def gguf_of(architecture):
     def text(string):
         return struct.pack("<Q", len(string)) + string.encode()

@@ -1,17 +1,15 @@
-#include "setup/opening.h"
-
-#include <utility>
+#include "setup/fetching.h"
 
 #include "setup/outputs.h"
 
 namespace sluice {
 
-std::unique_ptr<Model> fetch_and_open(ModelSource source, ModelOptions options) {
+ModelOptions fetch_files(ModelSource source, ModelOptions options) {
   require(source.hub.file.empty() || !source.repository.empty(), "-hff needs the repository, from -hf");
   require_not_a_model("--save-expert-profile", options.sizing.placement.profile_to_write);
   source.hub.check_family = require_known_family;
   const DraftOptions::Source drafts = options.engine.draft.source;
-  if (!source.draft_repository.empty() && drafts != DraftOptions::Source::None) {
+  if (!source.draft_repository.empty() && options.engine.draft.takes_file()) {
     hub::PullOptions pulling = source.hub;
     pulling.file.clear();
     options.draft_path = hub::pull(source.draft_repository, pulling).path;
@@ -29,7 +27,7 @@ std::unique_ptr<Model> fetch_and_open(ModelSource source, ModelOptions options) 
     options.vision.mmproj = local.mmproj;
     options.vision.is_optional = true;
   }
-  return std::make_unique<Model>(std::move(options));
+  return options;
 }
 
 }  // namespace sluice
