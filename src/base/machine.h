@@ -18,6 +18,8 @@ struct HostMemory {
 
 // The processors that the affinity mask and the control groups' quotas allow.
 int usable_processors(const std::string& root = "");
+// The same, but the processors that share a core count as one.
+int usable_cores(const std::string& root = "");
 HostMemory usable_memory(const std::string& root = "");
 std::string processor_name(const std::string& root = "");
 

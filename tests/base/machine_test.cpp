@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 #include <sched.h>
+#include <sys/sysinfo.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -57,6 +58,23 @@ TEST_F(Machine, ObeysAffinity) {
     ASSERT_EQ(sched_setaffinity(0, sizeof one, &one), 0);
     EXPECT_EQ(usable_processors(), 1);
   }).join();
+}
+
+TEST_F(Machine, CountsProcessorsThatShareACoreOnce) {
+  const int processors = usable_processors(root);
+  const auto share_cores = [&](const auto& siblings_of) {
+    for (int processor = 0; processor < get_nprocs_conf(); ++processor) {
+      write("/sys/devices/system/cpu/cpu" + std::to_string(processor) + "/topology/thread_siblings_list",
+            siblings_of(processor) + "\n");
+    }
+    return usable_cores(root);
+  };
+  EXPECT_EQ(usable_cores(root), processors) << "where the system tells nothing of cores";
+  EXPECT_EQ(share_cores([](int) { return "0-" + std::to_string(get_nprocs_conf() - 1); }), 1);
+  EXPECT_EQ(share_cores([](int processor) { return std::to_string(processor); }), processors);
+  write("/proc/self/cgroup", "0::/\n");
+  write("/sys/fs/cgroup/cpu.max", "100000 100000\n");
+  EXPECT_EQ(usable_cores(root), 1);
 }
 
 TEST_F(Machine, CountsMemoryWithinTheGroupsLimit) {

@@ -18,10 +18,15 @@ namespace {
 // A step's loops are too short to share among more threads, unless the user knows better.
 constexpr int kMaxDefaultThreads = 64;
 constexpr int kMaxThreads = 1024;
+// Fewer threads than this cannot keep memory busy, so up to here a core's second processor is worth using.
+constexpr int kFewThreads = 4;
 // A weight serves this many tokens for one read from memory, which is plenty; more would only lengthen a step.
 constexpr int kPromptRows = 256;
 
-int default_threads() { return std::min(usable_processors(), kMaxDefaultThreads); }
+// Two threads on a core share its multipliers and its path to memory, and both must be waited for.
+int default_threads() {
+  return std::clamp(usable_cores(), std::min(usable_processors(), kFewThreads), kMaxDefaultThreads);
+}
 
 int threads_for(const BackendOptions& options) {
   require(options.threads >= 0 && options.threads <= kMaxThreads, "cannot run {} threads; -t takes 1 to {}",

@@ -1,14 +1,15 @@
 #include "base/machine.h"
 
 #include <sched.h>
+#include <sys/sysinfo.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <charconv>
 #include <fstream>
 #include <optional>
+#include <set>
 #include <string_view>
-#include <thread>
 #include <vector>
 
 #include "base/arithmetic.h"
@@ -52,13 +53,21 @@ std::vector<std::string> control_groups(const std::string& root, const std::stri
   return folders;
 }
 
+// The numbers of those in the affinity mask.
+std::vector<int> allowed_processors() {
+  cpu_set_t mask;
+  const bool has_mask = sched_getaffinity(0, sizeof mask, &mask) == 0;
+  std::vector<int> allowed;
+  for (int processor = 0; processor < (has_mask ? CPU_SETSIZE : get_nprocs()); ++processor) {
+    if (!has_mask || CPU_ISSET(processor, &mask)) allowed.push_back(processor);
+  }
+  return allowed;
+}
+
 }  // namespace
 
 int usable_processors(const std::string& root) {
-  cpu_set_t allowed;
-  int64_t count = sched_getaffinity(0, sizeof allowed, &allowed) == 0
-                      ? CPU_COUNT(&allowed)
-                      : static_cast<int>(std::thread::hardware_concurrency());
+  int64_t count = std::ssize(allowed_processors());
   for (const std::string& group : control_groups(root, "cpu")) {
     std::string limit = field(group + "cpu.max");  // quota period
     if (limit.empty()) limit = field(group + "cpu.cfs_quota_us") + " " + field(group + "cpu.cfs_period_us");
@@ -67,6 +76,16 @@ int usable_processors(const std::string& root) {
     if (quota && period > 0) count = std::min(count, ceil_div(*quota, period));
   }
   return static_cast<int>(std::max<int64_t>(count, 1));
+}
+
+int usable_cores(const std::string& root) {
+  std::set<std::string> cores;  // each as the list of its processors
+  for (const int processor : allowed_processors()) {
+    const std::string name = std::to_string(processor);
+    const std::string siblings = field(root + "/sys/devices/system/cpu/cpu" + name + "/topology/thread_siblings_list");
+    cores.insert(siblings.empty() ? name : siblings);
+  }
+  return std::min(static_cast<int>(cores.size()), usable_processors(root));
 }
 
 HostMemory usable_memory(const std::string& root) {
