@@ -164,38 +164,40 @@ Text content_of(const ChatMessage& message, const ReplyFormat& format, size_t& i
   return text;
 }
 
-// Sorts the results at these places. One that answers none of the calls goes last.
-void sort_results(std::vector<Turn>& turns, const std::vector<size_t>& places, std::span<const std::string> ids) {
-  std::multimap<std::string_view, size_t> unanswered;
-  for (size_t rank = 0; rank < ids.size(); ++rank) unanswered.emplace(ids[rank], rank);
-  std::multimap<size_t, Turn> sorted;
-  for (const size_t place : places) {
-    const auto call = unanswered.lower_bound(turns[place].call_id);
-    const bool found = call != unanswered.end() && call->first == turns[place].call_id;
-    sorted.emplace(found ? unanswered.extract(call).mapped() : ids.size(), std::move(turns[place]));
-  }
-  auto place = places.begin();
-  for (auto& [rank, result] : sorted) turns[*place++] = std::move(result);
-}
-
-// A call without a result goes last too, or it would seem to have the next call's.
-void order_results(std::vector<Turn>& turns) {
+// Puts the results of one round of calls in the calls' order. A result that answers none of them goes last. So does a
+// call without a result, or it would seem to have the next call's.
+void order_round(std::span<Turn> round) {
+  std::vector<Turn*> places;
   std::unordered_set<std::string> answered;
-  for (const Turn& turn : turns) answered.insert(turn.call_id);
-  for (Turn& turn : turns) {
+  for (Turn& turn : round) {
+    if (turn.role != MessageRole::Tool) continue;
+    places.push_back(&turn);
+    answered.insert(turn.call_id);
+  }
+  std::multimap<std::string_view, size_t> ranks;  // of the calls that no result has claimed
+  for (Turn& turn : round) {
     std::stable_partition(turn.calls.begin(), turn.calls.end(),
                           [&](const ToolCall& call) { return answered.contains(call.id); });
+    for (const ToolCall& call : turn.calls) ranks.emplace(call.id, ranks.size());
   }
-  std::vector<std::string> ids;
-  std::vector<size_t> places;
-  for (size_t index = 0; index < turns.size(); ++index) {
-    if (turns[index].role == MessageRole::Assistant && !places.empty()) {
-      sort_results(turns, std::exchange(places, {}), std::exchange(ids, {}));
-    }
-    if (turns[index].role == MessageRole::Tool) places.push_back(index);
-    for (const ToolCall& call : turns[index].calls) ids.push_back(call.id);
+  std::multimap<size_t, Turn> sorted;
+  for (Turn* result : places) {
+    const auto call = ranks.lower_bound(result->call_id);
+    const bool found = call != ranks.end() && call->first == result->call_id;
+    sorted.emplace(found ? ranks.extract(call).mapped() : SIZE_MAX, std::move(*result));
   }
-  sort_results(turns, places, ids);
+  auto place = places.begin();
+  for (auto& [rank, result] : sorted) **place++ = std::move(result);
+}
+
+// Ids count only within a round, since some clients number each round's calls anew.
+void order_results(std::vector<Turn>& turns) {
+  for (auto begin = turns.begin(); begin != turns.end();) {
+    const auto result = std::ranges::find(begin, turns.end(), MessageRole::Tool, &Turn::role);
+    const auto end = std::ranges::find(result, turns.end(), MessageRole::Assistant, &Turn::role);
+    order_round({begin, end});
+    begin = end;
+  }
 }
 
 // An agent may trim its history down to calls and results. Qwen's templates take a message that is wholly in

@@ -81,6 +81,15 @@ TEST_F(Prompt, GivesNoCallAnothersResult) {
   EXPECT_THAT(encode(kHermes, conversation).text, testing::ContainsRegex("second.*first.*@b"));
 }
 
+TEST_F(Prompt, PairsResultsWithinARoundWhereIdsRecur) {
+  const Conversation conversation = {.messages = {user("u"), calls({{"0", "old"}}), result("0", "@old"),
+                                                  calls({{"0", "first"}, {"1", "second"}}), result("1", "@second"),
+                                                  calls({{"0", "third"}, {"1", "fourth"}}), result("1", "@fourth"),
+                                                  result("0", "@third")}};
+  EXPECT_THAT(encode(kHermes, conversation).text,
+              testing::ContainsRegex("@old.*second.*first.*@second.*third.*fourth.*@third.*@fourth"));
+}
+
 TEST_F(Prompt, WritesOutReferencesAndUnionsForATemplateThatKnowsNone) {
   const std::string source =
       "{% for t in tools or [] %}{{ t.function.description }}{{ t.function.parameters.properties|tojson }}"
