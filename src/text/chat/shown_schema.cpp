@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "text/chat/references.h"
 #include "text/chat/tools.h"
 #include "text/jinja/json.h"
 
@@ -106,7 +107,7 @@ Value merge_branches(Items branches) {
 
 class Flattener {
  public:
-  Flattener(Value root, bool keeps_one_of) : root_(std::move(root)), keeps_one_of_(keeps_one_of) {}
+  Flattener(Value root, bool keeps_one_of) : references_(std::move(root)), keeps_one_of_(keeps_one_of) {}
 
   Value flatten(const Value& schema) {
     if (!schema.is_dict()) return schema;
@@ -116,7 +117,7 @@ class Flattener {
     for (const auto& [key, value] : schema.dict()) {
       const bool is_short_list = value.is_list() && value.items().size() <= kMaxMerged;
       if (key == "$ref" && value.is_string()) {
-        combine(result, follow(value.string()));
+        combine(result, follow(references_.target_of(schema)));
       } else if (key == "allOf" && is_short_list) {
         for (const Value& part : flatten_all(value)) combine(result, part);
       } else if ((key == "anyOf" || (key == "oneOf" && !keeps_one_of_)) && is_short_list) {
@@ -144,30 +145,30 @@ class Flattener {
   }
 
   Value flatten_member(const Value& key, const Value& value) {
+    if ((key == "oneOf" || key == "prefixItems" || key == "items") && value.is_list()) return flatten_all(value);
     if (key == "items" || key == "additionalProperties") return flatten(value);
-    if (key == "oneOf" && value.is_list()) return flatten_all(value);
     if (key != "properties" || !value.is_dict()) return value;
     Dict properties;
     for (const auto& [name, property] : value.dict()) properties.set(name, flatten(property));
     return properties;
   }
 
-  Value follow(std::string_view reference) {
-    const Value target = resolve_reference(root_, reference);
-    if (copied_bytes_ > kMaxCopiedBytes || chain_.size() == kMaxChain || std::ranges::count(chain_, reference) > 0) {
+  Value follow(const Value& target) {
+    if (!target.is_dict()) return Dict();
+    const bool recurs = std::ranges::count(chain_, &target.dict()) > 0;
+    if (recurs || copied_bytes_ > kMaxCopiedBytes || chain_.size() == kMaxChain) {
       return member(target, "type").is_undefined() ? Dict() : Dict{{"type", member(target, "type")}};
     }
-    if (target.is_undefined()) return Dict();
     copied_bytes_ += json_of(target).size();
-    chain_.push_back(reference);
+    chain_.push_back(&target.dict());
     Value flat = flatten(target);
     chain_.pop_back();
     return flat;
   }
 
-  Value root_;
+  References references_;
   bool keeps_one_of_;
-  std::vector<std::string_view> chain_;
+  std::vector<const Dict*> chain_;
   size_t copied_bytes_ = 0;
 };
 

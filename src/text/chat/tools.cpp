@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "text/chat/references.h"
 #include "text/jinja/json.h"
 
 namespace sluice {
@@ -20,7 +21,7 @@ constexpr size_t kMaxWork = 200'000;
 
 class TypeFinder {
  public:
-  explicit TypeFinder(Value root) : root_(std::move(root)) {}
+  explicit TypeFinder(Value root) : references_(std::move(root)) {}
 
   bool exhausted() const { return work_ > kMaxWork; }
 
@@ -29,9 +30,7 @@ class TypeFinder {
     jinja::Items parts = {schema};
     for (size_t index = 0; index < std::min(parts.size(), kMaxParts) && !exhausted(); ++index) {
       const Value part = parts[index];
-      if (const Value target = member(part, "$ref"); target.is_string()) {
-        parts.push_back(resolve_reference(root_, target.string()));
-      }
+      if (const Value target = references_.target_of(part); target.is_dict()) parts.push_back(target);
       for (const char* key : {"anyOf", "oneOf", "allOf"}) {
         for (const Value& option : list(part, key)) parts.push_back(option);
       }
@@ -59,7 +58,7 @@ class TypeFinder {
     return items;
   }
 
-  Value root_;
+  References references_;
   size_t work_ = 0;
 };
 
@@ -70,14 +69,6 @@ Value member(const Value& object, std::string_view key) { return object.is_dict(
 jinja::Items items_of(const Value& value) {
   if (value.is_list()) return value.items();
   return value.is_undefined() ? jinja::Items() : jinja::Items{value};
-}
-
-Value resolve_reference(Value root, std::string_view reference) {
-  for (size_t slash = reference.find('/'); slash != std::string_view::npos; slash = reference.find('/')) {
-    reference.remove_prefix(slash + 1);
-    root = member(root, reference.substr(0, reference.find('/')));
-  }
-  return root;
 }
 
 std::string_view schema_type(const Value& value) {

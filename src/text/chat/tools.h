@@ -21,8 +21,6 @@ std::string_view schema_type(const jinja::Value& value);
 jinja::Value member(const jinja::Value& object, std::string_view key);
 // A list's items, or else the value alone, if it is defined.
 jinja::Items items_of(const jinja::Value& value);
-// Follows a reference such as "#/$defs/Unit".
-jinja::Value resolve_reference(jinja::Value root, std::string_view reference);
 
 jinja::Value parameters_schema(const Tool& tool);
 // The same as text. Arguments are an object even where the schema forgets to say so.

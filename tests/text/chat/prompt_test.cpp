@@ -106,6 +106,20 @@ TEST_F(Prompt, WritesOutReferencesAndUnionsForATemplateThatKnowsNone) {
       shown(
           R"({"properties": {"a": {"$ref": "#/$defs/A"}}, "$defs": {"A": {"type": "array", "items": {"$ref": "#/$defs/A"}}}})"),
       R"({"a": {"type": "array", "items": {"type": "array"}}})");
+  const std::string targets = R"("kinds": {"anyOf": [{"type": "null"}, {"type": "integer"}]}, "definitions": {
+      "Map<string>": {"type": "integer"}, "a/b": {"type": "integer"}, "x": {"type": "integer", "$anchor": "named"},
+      "y": {"$ref": "#/definitions/own", "$id": "other.json", "definitions": {"own": {"type": "integer"}}},
+      "own": {"type": "null"}})";
+  // As zod, TypeScript's generators and bundlers spell them.
+  for (const char* reference : {"#/kinds/anyOf/1", "#/definitions/Map%3Cstring%3E", "#/definitions/a~1b", "#named",
+                                "other.json", "other.json#/definitions/own"}) {
+    EXPECT_THAT(shown(fmt::format(R"({{"properties": {{"a": {{"$ref": "{}"}}}}, {}}})", reference, targets)),
+                testing::StartsWith(R"({"a": {"type": "integer")"))
+        << reference;
+  }
+  EXPECT_EQ(
+      shown(R"({"properties": {"a": {"prefixItems": [{"$ref": "#/$defs/A"}]}}, "$defs": {"A": {"type": "null"}}})"),
+      R"({"a": {"prefixItems": [{"type": "null"}]}})");
   std::string doubling = R"({"properties": {"a": {"$ref": "#/d0"}})";
   for (int level = 0; level < 30; ++level) {
     doubling += fmt::format(R"(, "d{}": {{"properties": {{"l": {{"$ref": "#/d{}"}}, "r": {{"$ref": "#/d{}"}}}}}})",
