@@ -13,7 +13,7 @@ struct Avx2Vectors {
   using Ints = int32_t __attribute__((vector_size(32)));
   using Words = uint32_t __attribute__((vector_size(32)));
   using Bytes = int8_t __attribute__((vector_size(32)));
-  static constexpr int kLanes = 8, kProductRows = 6, kSums = 12;
+  static constexpr int kLanes = 8, kProductRows = 6, kSums = 12, kTilePanels = 1;
 
   static Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
   static Ints widen(const int8_t* from) { return reinterpret_cast<Ints>(_mm256_cvtepi8_epi32(_mm_loadu_si64(from))); }

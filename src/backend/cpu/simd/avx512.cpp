@@ -12,6 +12,7 @@
 
 SLUICE_TARGET_BEGIN("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 
+#include "backend/cpu/simd/decode_permuted.h"
 #include "backend/cpu/simd/table.h"
 
 namespace sluice::cpu::simd {
@@ -23,7 +24,7 @@ struct Avx512 {
   using Words = uint32_t __attribute__((vector_size(64)));
   using Bytes = int8_t __attribute__((vector_size(64)));
   static constexpr std::string_view kName = "AVX-512 VNNI";
-  static constexpr int kLanes = 16, kProductRows = 6, kSums = 24, kTileTokens = 8;
+  static constexpr int kLanes = 16, kProductRows = 6, kSums = 24, kTileTokens = 8, kTilePanels = 2;
   static constexpr bool kSignedBytes = false;
 
   static Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
@@ -40,9 +41,6 @@ struct Avx512 {
   static Words pick_bytes(const int8_t* table, Words at) {
     const __m512i all_quarters = _mm512_broadcast_i32x4(load<__m128i>(table));
     return reinterpret_cast<Words>(_mm512_shuffle_epi8(all_quarters, reinterpret_cast<__m512i>(at)));
-  }
-  static Words gather(const uint32_t* table, Words at) {
-    return reinterpret_cast<Words>(_mm512_i32gather_epi32(reinterpret_cast<__m512i>(at), table, 4));
   }
 
   static constexpr int partial_quads(int /*bits*/) { return 8; }

@@ -77,6 +77,7 @@ class PackedSpan {
   static constexpr int kGroups = kSpan / Tile::Block::kGroup;
   static constexpr CodeShape kShape{kGroups, std::min(S::partial_quads(Tile::kBits), kSpan / kQuad / kGroups),
                                     Tile::kBits == 8 && S::kSignedBytes};
+  static constexpr int kVectors = kPanelRows / S::kLanes;
 
   [[gnu::always_inline]] PackedSpan(const Tile& tile, int span) : tile_(tile), span_(span), reader_(tile, span) {}
 
@@ -96,24 +97,26 @@ class PackedSpan {
   CodeReader<S, Tile> reader_;
 };
 
-// A span that is decoded once, for many tokens.
-template <class S, CodeShape kCodeShape>
+// A span of kPanels panels that is decoded once, for many tokens.
+template <class S, CodeShape kCodeShape, int kPanels>
 class DecodedSpan {
  public:
   static constexpr CodeShape kShape = kCodeShape;
+  static constexpr int kVectors = kPanels * kPanelRows / S::kLanes;
 
-  template <class Tile>
-  [[gnu::always_inline]] explicit DecodedSpan(const PackedSpan<S, Tile>& span) {
+  template <class Packed>
+  [[gnu::always_inline]] void set(int panel, const Packed& span) {
 #pragma GCC unroll 4
-    for (int vector = 0; vector < kVectors; ++vector) {
+    for (int from = 0; from < Packed::kVectors; ++from) {
+      const int vector = panel * Packed::kVectors + from;
 #pragma GCC unroll 2
       for (int group = 0; group < kShape.groups; ++group) {
-        const Affine<S> affine = span.affine(group, vector);
+        const Affine<S> affine = span.affine(group, from);
         scales_[group][vector] = affine.scale;
         offsets_[group][vector] = affine.offset;
       }
 #pragma GCC unroll 8
-      for (int quad = 0; quad < kSpan / kQuad; ++quad) codes_[quad][vector] = span.codes(quad, vector);
+      for (int quad = 0; quad < kSpan / kQuad; ++quad) codes_[quad][vector] = span.codes(quad, from);
     }
   }
 
@@ -123,8 +126,6 @@ class DecodedSpan {
   }
 
  private:
-  static constexpr int kVectors = kPanelRows / S::kLanes;
-
   std::array<std::array<typename S::Words, kVectors>, kSpan / kQuad> codes_;
   // Apart, because GCC copies a struct of vectors in halves, and a load of the whole then stalls.
   std::array<std::array<typename S::Floats, kVectors>, kShape.groups> scales_;

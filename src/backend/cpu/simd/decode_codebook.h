@@ -25,7 +25,7 @@ class CodeReader<S, CodebookTile<Block>> {
   using Words = typename S::Words;
 
   [[gnu::always_inline]] CodeReader(const Tile& tile, unsigned span) : tile_(tile), span_(span) {
-    if constexpr (Tile::kHighBits > 0 && !kGathers) {
+    if constexpr (Tile::kHighBits > 0) {
 #pragma GCC unroll 32
       for (int at = 0; at < kEntries * kPanelRows; at += S::kLanes)
         store(indices(at / kPanelRows, at % kPanelRows), &wide_indices_[at / kPanelRows][at % kPanelRows]);
@@ -50,7 +50,6 @@ class CodeReader<S, CodebookTile<Block>> {
   }
 
  private:
-  static constexpr bool kGathers = requires { S::gather(nullptr, Words{}); };
   static constexpr int kEntries = kSpan / Block::kWidth;
   static constexpr unsigned kEntryQuads = Block::kWidth / kQuad;
 
@@ -80,13 +79,9 @@ class CodeReader<S, CodebookTile<Block>> {
   // Quad `part` of an entry of the span. Both quads of an entry come from one load, which the compiler makes once.
   [[gnu::always_inline]] Words look_up(int entry, int part, int lane) const {
     const uint32_t* table = kCodebookQuads<Block>.data();
-    if constexpr (kGathers) {
-      return S::gather(table + part, indices(entry, lane) * kEntryQuads);
-    } else {
-      const auto address = [&](int row) { return table + index(entry, lane + row) * kEntryQuads; };
-      if constexpr (kEntryQuads == 1) return S::load_lanes(address);
-      return load_lane_pairs<S>(address)[part];
-    }
+    const auto address = [&](int row) { return table + index(entry, lane + row) * kEntryQuads; };
+    if constexpr (kEntryQuads == 1) return S::load_lanes(address);
+    return load_lane_pairs<S>(address)[part];
   }
 
   const Tile& tile_;

@@ -13,7 +13,7 @@ template <class S, int kTokens, class Weights>
 [[gnu::always_inline]] inline auto multiply_codes(const Weights& weights, int group, const QuantizedSpan* in) {
   constexpr CodeShape kShape = Weights::kShape;
   constexpr int kQuads = kShape.group_quads();
-  constexpr int kVectors = kPanelRows / S::kLanes;
+  constexpr int kVectors = Weights::kVectors;
   std::array<std::array<typename S::Ints, kVectors>, kTokens> totals{};
   std::array<std::array<typename S::Ints, kVectors>, kTokens> partials{};
 #pragma GCC unroll 8
@@ -39,7 +39,7 @@ template <class S, int kTokens, class Weights>
 [[gnu::always_inline]] inline void multiply_span(const Weights& weights, const QuantizedSpan* in, Rows sums) {
   using Floats = typename S::Floats;
   constexpr CodeShape kShape = Weights::kShape;
-  constexpr int kVectors = kPanelRows / S::kLanes;
+  constexpr int kVectors = Weights::kVectors;
 #pragma GCC unroll 2
   for (int group = 0; group < kShape.groups; ++group) {
     const auto totals = multiply_codes<S, kTokens>(weights, group, in);
@@ -68,40 +68,56 @@ template <class S, int kTokens, class Weights>
 }
 
 // Formats of one shape share this code.
-template <class S, CodeShape kShape>
-[[gnu::noinline]] void multiply_tokens(const DecodedSpan<S, kShape>& weights, const QuantizedSpan* in, int tokens,
-                                       Rows sums) {
+template <class S, class Decoded>
+[[gnu::noinline]] void multiply_tokens(const Decoded& weights, const QuantizedSpan* in, int tokens, Rows sums) {
   multiply_tiles<S, S::kTileTokens>(weights, in, tokens, sums);
 }
 
-template <class S, class Tile, bool kOneToken>
-void multiply_panels(const IntProduct& product) {
-  using Packed = PackedSpan<S, Tile>;
+// Span `span` of a panel. Asks for the weights that will be needed soon.
+template <class S, class Tile>
+[[gnu::always_inline]] inline PackedSpan<S, Tile> fetch_span(const PanelSet& panels, int panel, size_t span) {
   constexpr int kSpans = Tile::kColumns / kSpan;
   constexpr int kSpanBytes = sizeof(Tile) / kSpans;
+  const std::byte* tile = panels.first + panel * panels.stride + span / kSpans * sizeof(Tile);
+  const int within = span % kSpans;
+  prefetch<S>(tile, panels.prefetch + within * kSpanBytes, kSpanBytes);
+  return {*reinterpret_cast<const Tile*>(tile), within};
+}
+
+template <class S, class Tile>
+void multiply_one_token(const IntProduct& product) {
   const auto [in, tokens, panels, depth, out] = product;
-  for (int token = 0; token < tokens; ++token) std::fill_n(out[token], panels.count * kPanelRows, 0.0F);
   for (size_t span = 0; span < static_cast<size_t>(depth / kSpan); ++span) {
-    const std::byte* tile = panels.first + span / kSpans * sizeof(Tile);
-    const int within = span % kSpans;
-    for (int panel = 0; panel < panels.count; ++panel, tile += panels.stride) {
-      prefetch<S>(tile, panels.prefetch + within * kSpanBytes, kSpanBytes);
-      const Packed weights(*reinterpret_cast<const Tile*>(tile), within);
-      const Rows sums{out.data + panel * kPanelRows, out.stride};
-      if constexpr (kOneToken) {
-        multiply_span<S, 1>(weights, in + span, sums);
-      } else {
-        const DecodedSpan<S, Packed::kShape> decoded(weights);
-        multiply_tokens(decoded, in + span * tokens, tokens, sums);
-      }
+    for (int panel = 0; panel < panels.count; ++panel)
+      multiply_span<S, 1>(fetch_span<S, Tile>(panels, panel, span), in + span, {out.data + panel * kPanelRows});
+  }
+}
+
+// kPanels panels at a time share each load of activations. Any others go one by one.
+template <class S, class Tile, int kPanels>
+void multiply_several_tokens(const IntProduct& product, int first) {
+  const auto [in, tokens, panels, depth, out] = product;
+  const int end = panels.count - (panels.count - first) % kPanels;
+  for (size_t span = 0; span < static_cast<size_t>(depth / kSpan); ++span) {
+    for (int panel = first; panel < end; panel += kPanels) {
+      DecodedSpan<S, PackedSpan<S, Tile>::kShape, kPanels> decoded;
+#pragma GCC unroll 1
+      for (int i = 0; i < kPanels; ++i) decoded.set(i, fetch_span<S, Tile>(panels, panel + i, span));
+      multiply_tokens<S>(decoded, in + span * tokens, tokens, {out.data + panel * kPanelRows, out.stride});
     }
+  }
+  if constexpr (kPanels > 1) {
+    if (end < panels.count) multiply_several_tokens<S, Tile, 1>(product, end);
   }
 }
 
 // Both ways do the same arithmetic.
 template <class S, class Tile>
 void int_product(const IntProduct& product) {
-  (product.tokens == 1 ? multiply_panels<S, Tile, true> : multiply_panels<S, Tile, false>)(product);
+  for (int token = 0; token < product.tokens; ++token)
+    std::fill_n(product.out[token], product.panels.count * kPanelRows, 0.0F);
+  if (product.tokens == 1) return multiply_one_token<S, Tile>(product);
+  multiply_several_tokens<S, Tile, S::kTilePanels>(product, 0);
 }
 
 // A NaN or an infinity among the values makes the scale one too, so it reaches the logits.

@@ -21,7 +21,7 @@ struct Neon {
   using Words = uint32x4_t;
   using Bytes = int8x16_t;
   static constexpr std::string_view kName = "NEON";
-  static constexpr int kLanes = 4, kProductRows = 6, kSums = 24, kTileTokens = 2;
+  static constexpr int kLanes = 4, kProductRows = 6, kSums = 24, kTileTokens = 2, kTilePanels = 1;
   static constexpr bool kSignedBytes = true;
 
   static Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }

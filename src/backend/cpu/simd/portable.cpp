@@ -12,7 +12,7 @@ struct Portable {
   using Shorts = int16_t __attribute__((vector_size(16)));
   using UnsignedShorts = uint16_t __attribute__((vector_size(16)));
   static constexpr std::string_view kName = "portable";
-  static constexpr int kLanes = 4, kProductRows = 2, kSums = 8, kTileTokens = 1;
+  static constexpr int kLanes = 4, kProductRows = 2, kSums = 8, kTileTokens = 1, kTilePanels = 1;
   static constexpr bool kSignedBytes = true;
 
   static Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }

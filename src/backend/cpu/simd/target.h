@@ -14,9 +14,8 @@
 // and for the integer product
 //   kSignedBytes             whether 8-bit codes are taken as signed or as unsigned
 //   pick_bytes(table, at)    for each byte of `at`, that one of a table of 16
-//   gather(table, at)        for each word of `at`, that word of the table
-//   load_lanes(address)      in its place, where a load for each lane is faster: the words at address(lane)
-//   kTileTokens              for how many tokens it keeps a panel's sums in registers
+//   load_lanes(address)      the words at address(lane), unless the set reads codebooks in its own way
+//   kTileTokens, kTilePanels for how many tokens and panels it keeps sums in registers
 //   add_products<kSigned>    adds four codes times four activations to each lane of a partial sum
 //   partial_quads(bits)      how often that may be done before add_partial adds it to a 32-bit total
 
