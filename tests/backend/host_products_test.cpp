@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <optional>
 #include <vector>
 
 #include "backend/common/host_worker.h"
@@ -19,9 +20,9 @@ namespace {
 
 using testing::ElementsAre;
 
-std::unique_ptr<HostProducts> make_products(int threads, bool portable = false) {
+std::unique_ptr<HostProducts> make_products(int threads, std::optional<cpu::Feature> without = {}) {
   BackendOptions options{.threads = threads};
-  if (portable) options.disable(cpu::Feature::IntDot);
+  if (without) options.disable(*without);
   return cpu::products_maker(options)();
 }
 
@@ -51,7 +52,8 @@ TEST(HostProducts, MultiplyByWhatEveryFormatDecodesTo) {
   constexpr int kRows = 19, kTokens = 5;
   reference::RandomWeights random;
   const auto best = make_products(2);
-  const auto portable = make_products(1, true);
+  const auto narrow = make_products(1, cpu::Feature::Avx512);
+  const auto portable = make_products(1, cpu::Feature::IntDot);
   for (const FormatTraits& format : all_formats()) {
     // Rows that end within a strip, and rows with several strips in a chain.
     for (const int least : {70, 1400}) {
@@ -60,6 +62,7 @@ TEST(HostProducts, MultiplyByWhatEveryFormatDecodesTo) {
       const Weight weight = random.matrix(format.format, kRows, columns);
       const std::vector<float> in = whole_steps(random, kTokens, columns);
       const std::vector<float> got = multiply(*best, in_file(weight), in);
+      EXPECT_EQ(got, multiply(*narrow, in_file(weight), in));
       EXPECT_EQ(got, multiply(*portable, in_file(weight), in));
       EXPECT_EQ(std::vector(got.end() - kRows, got.end()),
                 multiply(*best, in_file(weight), std::span(in).last(columns)));
@@ -152,7 +155,7 @@ class TwoExperts : public testing::Test {
 };
 
 TEST_F(TwoExperts, GiveTheSameFromTheFileAndFromACopy) {
-  const auto products = make_products(1, true);
+  const auto products = make_products(1, cpu::Feature::IntDot);
   std::vector<float> expected;
   for (int token = 0; token < kTokens; ++token) {
     const HostProducts::Expert own = expert(experts[token]);

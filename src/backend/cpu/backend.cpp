@@ -7,7 +7,7 @@
 #include "backend/cpu/host_products.h"
 #include "backend/cpu/program.h"
 #include "backend/cpu/settings.h"
-#include "backend/cpu/stored_rows.h"
+#include "backend/cpu/stored/kernels.h"
 #include "backend/cpu/support.h"
 #include "base/error.h"
 #include "base/machine.h"
@@ -107,7 +107,7 @@ std::unique_ptr<Backend> open(const BackendOptions& options) {
 }
 
 HostProductsMaker products_maker(const BackendOptions& options) {
-  const StoredKernels& kernels = options.enabled(Feature::IntDot) ? best_stored_kernels() : portable_stored_kernels();
+  const StoredKernels& kernels = best_stored_kernels(options);
   return [&kernels, threads = threads_for(options)] { return make_host_products(kernels, threads); };
 }
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "backend/cpu/stored_rows.h"
+#include "backend/cpu/stored/kernels.h"
 #include "base/arithmetic.h"
 #include "base/thread_pool.h"
 

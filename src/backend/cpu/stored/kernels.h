@@ -8,6 +8,7 @@
 
 #include "backend/common/int8_arithmetic.h"
 #include "backend/host_products.h"
+#include "backend/options.h"
 #include "checkpoint/codebook_blocks.h"
 #include "checkpoint/level_blocks.h"
 
@@ -48,10 +49,11 @@ struct StoredKernels {
 };
 
 // Every set gives the same bits.
-const StoredKernels& best_stored_kernels();
+const StoredKernels& best_stored_kernels(const BackendOptions& options);
 const StoredKernels& portable_stored_kernels();
 #if defined(__x86_64__)
 const StoredKernels& avx2_stored_kernels();
+const StoredKernels& avx512_stored_kernels();
 #endif
 
 // ---- What each set compiles for itself.

@@ -1,6 +1,6 @@
 // The arithmetic in plain loops, for any processor.
 
-#include "backend/cpu/stored_rows.h"
+#include "backend/cpu/stored/kernels.h"
 
 #include <cstring>
 #include <span>
@@ -94,14 +94,6 @@ void multiply(Format format, const StoredProduct& product) {
 const StoredKernels& portable_stored_kernels() {
   static constexpr StoredKernels kKernels{multiply, round_span, finish_sums, gate_values};
   return kKernels;
-}
-
-const StoredKernels& best_stored_kernels() {
-#if defined(__x86_64__)
-  // Every processor with these two has F16C. Memory limits the product, so wider vectors would gain little.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return avx2_stored_kernels();
-#endif
-  return portable_stored_kernels();
 }
 
 }  // namespace sluice::cpu
