@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kFewTokens = 16;
 constexpr int kPatchRows = kStreams * kPanelRows;
-constexpr int kPrefetchBytes = 768;
+constexpr int kPrefetchBytes = 1536;
 
 // The part of a product that is computed at one go: a block of tokens, and up to kStreams evenly spaced panels.
 struct Patch {

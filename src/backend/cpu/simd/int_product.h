@@ -84,40 +84,48 @@ template <class S, class Tile>
   return {*reinterpret_cast<const Tile*>(tile), within};
 }
 
-template <class S, class Tile>
-void multiply_one_token(const IntProduct& product) {
-  const auto [in, tokens, panels, depth, out] = product;
-  for (size_t span = 0; span < static_cast<size_t>(depth / kSpan); ++span) {
-    for (int panel = 0; panel < panels.count; ++panel)
-      multiply_span<S, 1>(fetch_span<S, Tile>(panels, panel, span), in + span, {out.data + panel * kPanelRows});
+// One span of kPanels panels, from `panel` on. Both ways do the same arithmetic.
+template <class S, class Tile, bool kOneToken, int kPanels>
+[[gnu::always_inline]] inline void multiply_at(const IntProduct& product, int panel, size_t span) {
+  const Rows sums{product.out.data + panel * kPanelRows, product.out.stride};
+  if constexpr (kOneToken) {
+    multiply_span<S, 1>(fetch_span<S, Tile>(product.panels, panel, span), product.in + span, sums);
+  } else {
+    DecodedSpan<S, PackedSpan<S, Tile>::kShape, kPanels> decoded;
+#pragma GCC unroll 2
+    for (int i = 0; i < kPanels; ++i) decoded.set(i, fetch_span<S, Tile>(product.panels, panel + i, span));
+    multiply_tokens<S>(decoded, product.in + span * product.tokens, product.tokens, sums);
   }
 }
 
-// kPanels panels at a time share each load of activations. Any others go one by one.
-template <class S, class Tile, int kPanels>
-void multiply_several_tokens(const IntProduct& product, int first) {
-  const auto [in, tokens, panels, depth, out] = product;
-  const int end = panels.count - (panels.count - first) % kPanels;
-  for (size_t span = 0; span < static_cast<size_t>(depth / kSpan); ++span) {
-    for (int panel = first; panel < end; panel += kPanels) {
-      DecodedSpan<S, PackedSpan<S, Tile>::kShape, kPanels> decoded;
-#pragma GCC unroll 1
-      for (int i = 0; i < kPanels; ++i) decoded.set(i, fetch_span<S, Tile>(panels, panel + i, span));
-      multiply_tokens<S>(decoded, in + span * tokens, tokens, {out.data + panel * kPanelRows, out.stride});
-    }
-  }
-  if constexpr (kPanels > 1) {
-    if (end < panels.count) multiply_several_tokens<S, Tile, 1>(product, end);
-  }
-}
-
-// Both ways do the same arithmetic.
-template <class S, class Tile>
-void int_product(const IntProduct& product) {
+// Where memory is the limit, each panel gets instructions of its own. A processor that sees one instruction step from
+// panel to panel prefetches further ones that nobody reads, which costs Zen 5 up to 40% of its bandwidth.
+template <class S, class Tile, bool kOneToken>
+void multiply_panels(const IntProduct& given) {
+  constexpr bool kOutrunsMemory = S::kLanes >= (blocks::HasCodebook<typename Tile::Block> ? 16 : 8);
+  constexpr int kPanels = kOneToken ? 1 : S::kTilePanels;
+  const IntProduct product = given;  // which the stores to the sums cannot change
+  const int whole = product.panels.count / kPanels * kPanels;
   for (int token = 0; token < product.tokens; ++token)
     std::fill_n(product.out[token], product.panels.count * kPanelRows, 0.0F);
-  if (product.tokens == 1) return multiply_one_token<S, Tile>(product);
-  multiply_several_tokens<S, Tile, S::kTilePanels>(product, 0);
+  for (size_t span = 0; span < static_cast<size_t>(product.depth / kSpan); ++span) {
+    int panel = 0;
+    if constexpr (kOutrunsMemory) {
+#pragma GCC unroll 4
+      for (int step = 0; step < kStreams / kPanels; ++step, panel += kPanels) {
+        if (panel == whole) break;
+        multiply_at<S, Tile, kOneToken, kPanels>(product, panel, span);
+      }
+    }
+    if constexpr (!kOutrunsMemory || kPanels > 1) {
+      for (; panel < product.panels.count; ++panel) multiply_at<S, Tile, kOneToken, 1>(product, panel, span);
+    }
+  }
+}
+
+template <class S, class Tile>
+void int_product(const IntProduct& product) {
+  (product.tokens == 1 ? multiply_panels<S, Tile, true> : multiply_panels<S, Tile, false>)(product);
 }
 
 // A NaN or an infinity among the values makes the scale one too, so it reaches the logits.
