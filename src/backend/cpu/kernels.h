@@ -47,7 +47,7 @@ struct FloatProduct {
   bool accumulate = false;
 };
 
-// out[t][16 * p + i] = row i of panel p times token t, whose span s is in[s * tokens + t]. It has up to kStreams panels.
+// out[t][16 * p + i] = row i of panel p < kStreams times token t, whose span s is in[s * tokens + t]
 struct IntProduct {
   const QuantizedSpan* in = nullptr;
   int tokens = 0;
