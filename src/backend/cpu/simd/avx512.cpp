@@ -1,16 +1,8 @@
 #ifdef __x86_64__
 
-// GCC 12 takes the deliberately undefined vectors in its own header for mistakes.
-#ifndef __clang__
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
+#include "backend/cpu/simd/target_avx512.h"
 
-#include <immintrin.h>
-
-#include "backend/cpu/simd/target.h"
-
-SLUICE_TARGET_BEGIN("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
+SLUICE_AVX512_BEGIN
 
 #include "backend/cpu/simd/decode_permuted.h"
 #include "backend/cpu/simd/table.h"

@@ -2,18 +2,10 @@
 
 #ifdef __x86_64__
 
-// GCC 12 takes the deliberately undefined vectors in its own header for mistakes.
-#ifndef __clang__
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
-
-#include <immintrin.h>
-
-#include "backend/cpu/simd/target.h"
+#include "backend/cpu/simd/target_avx512.h"
 #include "backend/cpu/stored/kernels.h"
 
-SLUICE_TARGET_BEGIN("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
+SLUICE_AVX512_BEGIN
 
 #include "backend/cpu/simd/permuted_codebook.h"
 #include "backend/cpu/stored/row_product.h"
