@@ -52,10 +52,10 @@ class NgramTables::Reader {
     for (steps_.wait(0); steps_ != kStopping; steps_.wait(0)) {
       for (const Table& table : tables_) {
         const NgramExchange& exchange = table.fixed.exchange;
-        const uint32_t asked = std::atomic_ref(exchange.flags->asked).load(std::memory_order_acquire);
-        if (asked == exchange.flags->answered) continue;
+        const std::atomic_ref pending(exchange.flags->pending);
+        if (pending.load(std::memory_order_acquire) == 0) continue;
         table.rows.read(pool_, exchange.ngrams, exchange.flags->rows, exchange.rows);
-        std::atomic_ref(exchange.flags->answered).store(asked, std::memory_order_release);
+        pending.store(0, std::memory_order_release);
       }
       std::this_thread::yield();
     }
@@ -67,17 +67,16 @@ class NgramTables::Reader {
   std::thread thread_;
 };
 
-NgramTables::NgramTables(const Plan& plan, const Limits& limits, const PagedCache& cache, Arena& workspace) {
+NgramTables::NgramTables(const Plan& plan, const Limits& limits, const PagedCache& cache, const Arena& workspace) {
+  if (workspace.counting()) return;
   const int64_t rows = std::max(limits.prompt_rows, bucket_for(limits.generated_rows));
   for (int index = 0; index < std::ssize(plan.ops); ++index) {
     const auto* op = std::get_if<NgramEmbed>(&plan.ops[index]);
     if (op == nullptr) continue;
-    auto* questions = workspace.take<uint32_t>(1);
-    if (workspace.counting()) continue;
     NgramArgs args{.order = op->hash.order(), .history = cache[{op->slot}], .width = plan[op->out].width};
     const auto lay_out = [&](Arena arena) {
       args.exchange = {arena.take<NgramExchange::Flags>(1), arena.take<Ngram>(rows),
-                       arena.take<float>(rows * args.width), questions};
+                       arena.take<float>(rows * args.width)};
       return arena.used();
     };
     PinnedMemory pinned = allocate_pinned(lay_out({}));

@@ -15,7 +15,7 @@ namespace sluice::cuda {
 // op.
 class NgramTables {
  public:
-  NgramTables(const Plan& plan, const Limits& limits, const PagedCache& cache, Arena& workspace);
+  NgramTables(const Plan& plan, const Limits& limits, const PagedCache& cache, const Arena& workspace);
   ~NgramTables();
 
   // The thread listens from each call of the first until the matching one of the second.

@@ -132,7 +132,7 @@ void WorkSharing::bring_experts(const Queue& queue, const Matrix& first, const A
 
 Queue WorkSharing::wait_for_cpu(const Queue& queue) const {
   if (!worker_) return queue;
-  wait_for_answer(queue, exchange_.question);
+  wait_until_cleared(queue, &exchange_.question->pending);
   return queue.fenced();
 }
 

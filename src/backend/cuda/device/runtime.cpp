@@ -1,5 +1,8 @@
 #include "backend/cuda/device/runtime.h"
 
+#include <cuda.h>
+
+#include <array>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -44,6 +47,19 @@ void allow_shared_memory(const Gpu& gpu, const void* kernel, const LaunchShape& 
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes), "reserving shared memory");
     own.allowed = bytes;
   }
+}
+
+// The runtime does not offer it.
+decltype(&cuStreamWaitValue32) find_stream_wait() {
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  check(cudaGetDriverEntryPointByVersion("cuStreamWaitValue32", &function, 12000, cudaEnableDefault),
+        "waiting for the CPU");
+#else
+  check(cudaGetDriverEntryPoint("cuStreamWaitValue32", &function, cudaEnableDefault), "waiting for the CPU");
+#endif
+  if (function == nullptr) check(cudaErrorNotSupported, "waiting for the CPU");
+  return reinterpret_cast<decltype(&cuStreamWaitValue32)>(function);
 }
 
 }  // namespace
@@ -97,17 +113,31 @@ Event make_event(unsigned flags) {
   return Event(event);
 }
 
+void wait_until_cleared(const Queue& queue, const uint32_t* flag) {
+  static const auto stream_wait = find_stream_wait();
+  // The driver's codes are the runtime's.
+  const CUresult status = stream_wait(queue.stream, reinterpret_cast<CUdeviceptr>(flag), 0, CU_STREAM_WAIT_VALUE_EQ);
+  check(static_cast<cudaError_t>(status), "waiting for the CPU");
+}
+
 void launch_untyped(const Queue& queue, const void* kernel, const LaunchShape& shape, void* args) {
   allow_shared_memory(queue.gpu, kernel, shape);
-  cudaLaunchAttribute start_early{};
-  start_early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  start_early.val.programmaticStreamSerializationAllowed = 1;
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (queue.gpu.pdl) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.pairs) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {2, 1, 1};
+  }
   const cudaLaunchConfig_t config{.gridDim = shape.blocks,
                                   .blockDim = dim3(shape.threads),
                                   .dynamicSmemBytes = static_cast<size_t>(shape.shared_bytes),
                                   .stream = queue.stream,
-                                  .attrs = &start_early,
-                                  .numAttrs = queue.gpu.pdl ? 1U : 0U};
+                                  .attrs = attributes.data(),
+                                  .numAttrs = count};
   check(cudaLaunchKernelExC(&config, kernel, &args), "launching a kernel");
 }
 

@@ -5,6 +5,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <span>
 #include <string_view>
@@ -71,11 +72,16 @@ struct Queue {
   }
 };
 
+// Holds up later launches until the host has made a word of pinned memory zero. No kernel runs meanwhile, so a slow or
+// suspended process cannot trip a desktop's watchdog. The next launch must be fenced.
+void wait_until_cleared(const Queue& queue, const uint32_t* flag);
+
 struct LaunchShape {
   dim3 blocks;
   int threads = 0;
   int shared_bytes = 0;
   bool needs_l1 = false;  // more than it needs to overlap with its neighbours
+  bool pairs = false;     // each two blocks are a cluster, on Hopper
 };
 
 void launch_untyped(const Queue& queue, const void* kernel, const LaunchShape& shape, void* args);

@@ -37,26 +37,17 @@ __global__ void ask_ngrams_kernel(const __grid_constant__ NgramArgs args) {
   __syncthreads();
   if (threadIdx.x != 0) return;
   args.exchange.flags->rows = args.rows;
-  HostFlag(args.exchange.flags->asked).store(++*args.exchange.questions, ::cuda::memory_order_release);
+  HostFlag(args.exchange.flags->pending).store(1, ::cuda::memory_order_release);
 }
 
+// Both buffers are padded to whole quads.
 __global__ void take_ngrams_kernel(const __grid_constant__ NgramArgs args) {
-  // The question was asked before the step's first stage, so the answer can be awaited during the previous kernel.
-  if (threadIdx.x == 0) {
-    const uint32_t question = *args.exchange.questions;
-    while (HostFlag(args.exchange.flags->answered).load(::cuda::memory_order_acquire) != question) __nanosleep(200);
-  }
-  __syncthreads();
   let_next_kernel_start();
-  // Both buffers are padded to whole quads.
   const auto* from = reinterpret_cast<const float4*>(args.exchange.rows);
   const int64_t quads = ceil_div(int64_t{args.rows} * args.width, int64_t{4});
-  int64_t at = blockIdx.x * kThreads + threadIdx.x;
-  const float4 first = at < quads ? __ldcv(from + at) : float4{};
-  wait_for_previous_kernel();
-  if (at < quads) store(args.out + 4 * at, first);
 #pragma unroll 4
-  for (at += gridDim.x * kThreads; at < quads; at += gridDim.x * kThreads) store(args.out + 4 * at, __ldcv(from + at));
+  for (int64_t at = blockIdx.x * kThreads + threadIdx.x; at < quads; at += gridDim.x * kThreads)
+    store(args.out + 4 * at, __ldcv(from + at));
 }
 
 }  // namespace
@@ -68,7 +59,8 @@ void ask_for_ngram_rows(const Queue& queue, const NgramArgs& args) {
 void take_ngram_rows(const Queue& queue, const NgramArgs& args) {
   const auto blocks =
       static_cast<int>(std::min<int64_t>(ceil_div(int64_t{args.rows} * args.width, int64_t{4} * kThreads), 64));
-  launch(queue, take_ngrams_kernel, {.blocks = dim3(blocks), .threads = kThreads}, args);
+  wait_until_cleared(queue, &args.exchange.flags->pending);
+  launch(queue.fenced(), take_ngrams_kernel, {.blocks = dim3(blocks), .threads = kThreads}, args);
 }
 
 }  // namespace sluice::cuda

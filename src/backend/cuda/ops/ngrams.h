@@ -8,17 +8,15 @@
 
 namespace sluice::cuda {
 
-// In pinned memory, but for the count of questions.
+// In pinned memory.
 struct NgramExchange {
   struct Flags {
-    alignas(64) uint32_t asked = 0;
+    uint32_t pending = 0;  // the device sets it, and the host clears it once the rows are there
     int32_t rows = 0;
-    alignas(64) uint32_t answered = 0;
   };
   Flags* flags = nullptr;
   Ngram* ngrams = nullptr;
   float* rows = nullptr;
-  uint32_t* questions = nullptr;
 };
 
 struct NgramArgs {

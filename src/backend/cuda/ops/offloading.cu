@@ -1,5 +1,3 @@
-#include <cuda.h>
-
 #include <cuda/atomic>
 
 #include "backend/cuda/ops/gemv.cuh"
@@ -238,19 +236,6 @@ __global__ void count_kernel(const __grid_constant__ CountArgs args) {
   }
 }
 
-// The runtime does not offer it.
-decltype(&cuStreamWaitValue32) find_stream_wait() {
-  void* function = nullptr;
-#if CUDART_VERSION >= 12050
-  check(cudaGetDriverEntryPointByVersion("cuStreamWaitValue32", &function, 12000, cudaEnableDefault),
-        "waiting for the CPU");
-#else
-  check(cudaGetDriverEntryPoint("cuStreamWaitValue32", &function, cudaEnableDefault), "waiting for the CPU");
-#endif
-  if (function == nullptr) check(cudaErrorNotSupported, "waiting for the CPU");
-  return reinterpret_cast<decltype(&cuStreamWaitValue32)>(function);
-}
-
 }  // namespace
 
 void place_experts(const Queue& queue, const PlaceArgs& args) {
@@ -265,14 +250,6 @@ void share_matrix(const Queue& queue, const ShareArgs& args) {
 void join_shares(const Queue& queue, const JoinArgs& args) {
   const dim3 blocks(ceil_div(args.product.matrix.tile_count(), kJoinThreads / 32), ceil_div(args.product.tokens, 8));
   launch(queue, join_kernel, {.blocks = blocks, .threads = kJoinThreads}, args);
-}
-
-void wait_for_answer(const Queue& queue, const HostQuestion* question) {
-  static const auto stream_wait = find_stream_wait();
-  // The driver's codes are the runtime's.
-  const CUresult status =
-      stream_wait(queue.stream, reinterpret_cast<CUdeviceptr>(&question->pending), 0, CU_STREAM_WAIT_VALUE_EQ);
-  check(static_cast<cudaError_t>(status), "waiting for the CPU");
 }
 
 void count_assignments(const Queue& queue, const CountArgs& args) {

@@ -76,10 +76,6 @@ struct JoinArgs {
 };
 void join_shares(const Queue& queue, const JoinArgs& args);
 
-// Holds the stream until no question is pending. No kernel waits, so a CPU that is slow or suspended alarms no
-// watchdog. The next kernel must be fenced.
-void wait_for_answer(const Queue& queue, const HostQuestion* question);
-
 struct CountArgs {
   Assignments assignments;
   Sequences rows;
