@@ -72,6 +72,31 @@ TEST_P(Ops, AttendsWithTheSameBitsForEachTokenOfADraft) {
   }
 }
 
+// The tokens go through every row of a tile of keys, and beyond the first tile of a segment.
+TEST_P(Ops, TurnsOneTokensHeadsAsItDoesABatchs) {
+  using enum Rope::Pairing;
+  for (const auto& [heads, pairing, start] : {std::tuple{Heads{16, 2, 128}, HalfSplit, 50},
+                                              {Heads{3, 3, 64}, Adjacent, 0},
+                                              {Heads{10, 1, 256}, HalfSplit, 1075}}) {
+    SCOPED_TRACE(fmt::format("{} heads of {}", heads.queries, heads.size));
+    PlanBuilder builder;
+    const Value qkv = input(builder, random, (heads.queries + 2 * heads.kv) * heads.size, 3);
+    const HeadNorms norms{random.norm(heads.size), random.norm(heads.size), random.norm(heads.size)};
+    const Queries queries = builder.rope_and_store(qkv, heads, make_rope(64, pairing), builder.kv_cache(heads), norms);
+    const Plan plan = show(builder, passed_on(builder, random, builder.attention(queries)));
+    const Texts text{random.tokens(start + 48, kVocabulary)};
+    Driver one_by_one = drive(plan, text);
+    Driver together = drive(plan, text);
+    if (start > 0) {
+      one_by_one.prompt(0, start);
+      together.prompt(0, start);
+    }
+    std::vector<Logits> alone(48);
+    std::ranges::generate(alone, [&] { return one_by_one.run(Role::Generated, {{0, 1}}).front(); });
+    EXPECT_TRUE(same_bits(together.run(Role::Generated, {{0, 48}}), alone));
+  }
+}
+
 TEST_P(Ops, RunsAWholeDeltaLayer) {
   for (const auto& [heads, tap_count] : {std::pair{DeltaHeads{2, 4, 128, 128, true}, 4},
                                          {DeltaHeads{2, 4, 22, 32, false}, 2},

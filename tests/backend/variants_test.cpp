@@ -101,15 +101,17 @@ TEST_P(Ops, AttendsWithSinks) {
 }
 
 TEST_P(Ops, AttendsToAnEarlierLayersNormalisedValues) {
-  constexpr Heads kHeads{.queries = 4, .kv = 2, .size = 64};
-  PlanBuilder builder;
-  const KvViews cache = builder.kv_cache(kHeads);
-  builder.rope_and_store(input(builder, random, 512, 2), kHeads, make_rope(64), cache,
-                         {.key = random.norm(64), .value = random.norm(64)});
-  const Queries queries =
-      builder.rope_queries(input(builder, random, 256), kHeads, make_rope(64), cache, random.norm(64));
-  const Plan plan = show(builder, passed_on(builder, random, builder.attention(queries)));
-  check_texts(drive(plan, two_texts(random)));
+  for (const int size : {64, 256}) {
+    const Heads heads{.queries = 4, .kv = 2, .size = size};
+    PlanBuilder builder;
+    const KvViews cache = builder.kv_cache(heads);
+    builder.rope_and_store(input(builder, random, 8 * size, 2), heads, make_rope(size), cache,
+                           {.key = random.norm(size), .value = random.norm(size)});
+    const Queries queries =
+        builder.rope_queries(input(builder, random, 4 * size), heads, make_rope(size), cache, random.norm(size));
+    const Plan plan = show(builder, passed_on(builder, random, builder.attention(queries)));
+    check_texts(drive(plan, two_texts(random)));
+  }
 }
 
 TEST_P(Ops, AttendsWithTheWidestHeads) {

@@ -31,21 +31,13 @@ class Fuser {
     }
   }
 
-  // Attention, a Combine that gates it, and a Linear.
-  bool gate_attention(int at) {
-    const auto* attention = op<Attention>(at);
-    const auto* combine = op<Combine>(at + 1);
-    const auto* launch = parts<GatedAttention>(at);
-    if (launch == nullptr || combine == nullptr || !only_gates_by_sigmoid(*combine) ||
-        !hands_over(attention->out, combine->in) || !gates_each_column(*combine) ||
-        plan_[combine->out].width != plan_[combine->in].width || !multiplies(at + 2, combine->out))
-      return false;
-    replace(at, stages_[at].kernels.generated + " + gate",
-            [launch = *launch, gates = lowering_.floats(*combine->gate)](const Batch& batch) { launch(batch, gates); });
-    absorb(at + 1, at);
-    DenseProduct product = *parts<DenseProduct>(at + 2);
-    product.in = product.in.reading(lowering_.activations[attention->out]);
-    replace(at + 2, product);
+  bool fuse_attention(int at) {
+    if (parts<SplitAttention>(at) == nullptr) return false;
+    SplitAttention attention = *parts<SplitAttention>(at);
+    attention.rope = rope_before(at);
+    attention.gates = gates_after(at);
+    replace(at, stages_[at].kernels.generated + (is_absorbed(at + 1) ? " + gate" : ""),
+            [attention](const Batch& batch) { attention.launch(batch); });
     return true;
   }
 
@@ -143,7 +135,7 @@ class Fuser {
   void route_in_product(int at) {
     const auto* routing = parts<RouteArgs>(at);
     int last = at + 1;
-    while (last < std::ssize(stages_) && is_absorbed_[last]) ++last;
+    while (is_absorbed(last)) ++last;
     const auto* layer = parts<ExpertLayer>(last);
     if (routing == nullptr || layer == nullptr || !can_rank(*routing)) return;
     const Route& route = *op<Route>(at);
@@ -172,6 +164,39 @@ class Fuser {
   const Parts* parts(int at) const {
     return at >= 0 && at < std::ssize(stages_) && !taken_[at] ? std::any_cast<Parts>(&stages_[at].parts) : nullptr;
   }
+
+  // Takes the RopeAndStore that feeds an Attention, if there is one that it can do.
+  StatefulArgs<RopeArgs> rope_before(int at) {
+    const Attention& attention = *op<Attention>(at);
+    const auto* rope = op<RopeAndStore>(at - 1);
+    const auto* args = parts<StatefulArgs<RopeArgs>>(at - 1);
+    if (rope == nullptr || args == nullptr || !hands_over(rope->out, attention.queries) ||
+        rope->keys.slot != attention.keys.slot || rope->values.slot != attention.values.slot ||
+        attention.values.width != rope->heads.size)
+      return {};
+    replace(at - 1, fmt::format("{}, for one token in the kernel of op {}", stages_[at - 1].kernels.generated, at),
+            [alone = stages_[at - 1].launch](const Batch& batch) {
+              if (!SplitAttention::turns_in(batch)) alone(batch);
+            });
+    return *args;
+  }
+
+  // Takes the Combine that gates an Attention before a Linear, if there is one.
+  const float* gates_after(int at) {
+    const Value result = op<Attention>(at)->out;
+    const auto* combine = op<Combine>(at + 1);
+    if (combine == nullptr || !only_gates_by_sigmoid(*combine) || !hands_over(result, combine->in) ||
+        !gates_each_column(*combine) || plan_[combine->out].width != plan_[combine->in].width ||
+        !multiplies(at + 2, combine->out))
+      return nullptr;
+    absorb(at + 1, at);
+    DenseProduct product = *parts<DenseProduct>(at + 2);
+    product.in = product.in.reading(lowering_.activations[result]);
+    replace(at + 2, product);
+    return lowering_.floats(*combine->gate);
+  }
+
+  bool is_absorbed(int at) const { return at < std::ssize(stages_) && is_absorbed_[at]; }
 
   // Whether nothing else reads the value, so that it need not exist.
   bool hands_over(Value result, Value input) const { return result == input && readers_[result.id] == 1; }
@@ -233,10 +258,16 @@ class Fuser {
 
 }  // namespace
 
+void SplitAttention::launch(const Batch& batch) const {
+  if (!rope || !turns_in(batch)) return decode_attention(batch.queue, args(batch), workspace, gates);
+  const RopeArgs turning = rope(batch);
+  decode_attention(batch.queue, args(batch), workspace, gates, &turning);
+}
+
 void fuse_generated_steps(Lowering& lowering, std::vector<Stage>& stages) {
   Fuser fuser(lowering, stages);
   for (int at = 0; at < std::ssize(stages); ++at) {
-    if (fuser.is_taken(at) || fuser.gate_attention(at) || fuser.convolve_in_delta(at) || fuser.share_expert(at))
+    if (fuser.is_taken(at) || fuser.fuse_attention(at) || fuser.convolve_in_delta(at) || fuser.share_expert(at))
       continue;
     fuser.gate_in_prologue(at);
   }

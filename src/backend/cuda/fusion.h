@@ -20,12 +20,20 @@ struct DenseProduct {
   void launch(const Batch& batch) const { in.multiply(batch, kernel, matrix, epilogue); }
 };
 
-// Launches an Attention whose result is multiplied by the sigmoids of `gates`.
-using GatedAttention = std::function<void(const Batch& batch, const float* gates)>;
-
 // Gives a step's arguments of an op that keeps a state.
 template <class Args>
 using StatefulArgs = std::function<Args(const Batch&)>;
+
+// An Attention with split keys.
+struct SplitAttention {
+  StatefulArgs<AttentionArgs> args;
+  DecodeWorkspace workspace;
+  const float* gates = nullptr;  // whose sigmoids multiply the result
+  StatefulArgs<RopeArgs> rope;   // if it turns the heads of a step's only token
+
+  static bool turns_in(const Batch& batch) { return batch.shape.rows == 1; }
+  void launch(const Batch& batch) const;
+};
 
 // Rewrites what `stages` launch for generated tokens.
 void fuse_generated_steps(Lowering& lowering, std::vector<Stage>& stages);

@@ -77,19 +77,19 @@ Stage rope_stage(Lowering& lowering, RopeArgs fixed, const Rope& rope, const Lay
   const bool fused = lowering.options.enabled(Feature::Fusion) || fixed.transforms();
   const std::string name =
       fmt::format("{} RoPE{}", fused ? "fused" : "plain", fixed.stored > 0 ? " and store " + layer.formats : "");
-  const auto launch = [=, media = &lowering.media, pool = layer.pool, queries = result.operand()](const Batch& batch) {
+  const StatefulArgs<RopeArgs> args_of = [=, media = &lowering.media, pool = layer.pool,
+                                          queries = result.operand()](const Batch& batch) {
     RopeArgs args = fixed;
     args.sequences = batch.of(queries.extent, pool);
     args.queries = queries.operand(batch);
     if (queries.extent == ValueInfo::Rows::Tokens) args.rotation.turns = media->turns();
     args.rotation.rows = batch.shape.rows;
-    if (fused) {
-      rope_and_store(batch.queue, args);
-    } else {
-      rope_and_store_unfused(batch.queue, args);
-    }
+    return args;
   };
-  return result.deliver({{name, name}, launch});
+  const auto launch = [=](const Batch& batch) {
+    (fused ? rope_and_store : rope_and_store_unfused)(batch.queue, args_of(batch));
+  };
+  return result.deliver({{name, name}, launch, decode_attention_can_turn(fixed) ? std::any(args_of) : std::any()});
 }
 
 }  // namespace
@@ -145,7 +145,7 @@ Stage lower(Lowering& lowering, const Attention& op) {
   const std::string flash = fmt::format("{}paged flash {} {}", before, lowering.instruction(), layer.formats);
   const std::string few = splits ? fmt::format("{}paged split-key mma {}", before, layer.formats) : flash;
   const MediaPort* media = op.visibility == Visibility::Image ? &lowering.media : nullptr;
-  const GatedAttention launch = [=, pool = layer.pool](const Batch& batch, const float* gates) {
+  const StatefulArgs<AttentionArgs> prepare = [=, pool = layer.pool](const Batch& batch) {
     if (!given.is_operand)
       floats_to_operand(batch.queue, {queries.view(batch), fixed.cache.element, given.floats(), given.rows(batch)});
     AttentionArgs args = fixed;
@@ -153,16 +153,20 @@ Stage lower(Lowering& lowering, const Attention& op) {
     args.queries = queries.operand(batch);
     if (media != nullptr) args.bidirectional_runs = media->bidirectional_runs();
     args.out = out.operand_with_cleared_padding(batch);
+    return args;
+  };
+  const auto launch = [=](const Batch& batch) {
+    const AttentionArgs args = prepare(batch);
     if (choice.count > 0)
       return (out.is_prefill(batch) ? sparse_prompt_attention : sparse_decode_attention)(batch.queue, args, choice);
-    if (splits && !out.is_prefill(batch)) return decode_attention(batch.queue, args, workspace, gates);
+    if (splits && !out.is_prefill(batch)) return decode_attention(batch.queue, args, workspace);
     prompt_attention(batch.queue, args);
   };
-  const auto ungated = [launch](const Batch& batch) { launch(batch, nullptr); };
   if (op.blocks)
-    return result.deliver({{flash + ", sparse mma", fmt::format("{}sparse mma {}", before, layer.formats)}, ungated});
-  return result.deliver(
-      {{out.extent == ValueInfo::Rows::Tokens ? flash : few, few}, ungated, splits ? std::any(launch) : std::any()});
+    return result.deliver({{flash + ", sparse mma", fmt::format("{}sparse mma {}", before, layer.formats)}, launch});
+  return result.deliver({{out.extent == ValueInfo::Rows::Tokens ? flash : few, few},
+                         launch,
+                         splits ? std::any(SplitAttention{prepare, workspace}) : std::any()});
 }
 
 }  // namespace sluice::cuda

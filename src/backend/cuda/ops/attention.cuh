@@ -113,7 +113,12 @@ SLUICE_DEVICE void prefetch_rows(const PageRows& page, bool quantized, bool nibb
 template <class ElementType, bool kMayHaveNibbles = false>
 struct CacheTypes {
   using Element = ElementType;
+  SLUICE_DEVICE static bool quantized(const HeadCache& cache) { return cache.quantized; }
   SLUICE_DEVICE static bool nibbles(const HeadCache& cache) { return kMayHaveNibbles && cache.nibbles; }
+};
+
+struct HalfCache : CacheTypes<half> {
+  SLUICE_DEVICE static bool quantized(const HeadCache& /*cache*/) { return false; }
 };
 
 // Calls launch(the CacheTypes for these arguments).

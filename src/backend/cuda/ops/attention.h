@@ -2,7 +2,7 @@
 
 #include "backend/cuda/device/operand.h"
 #include "backend/cuda/device/runtime.h"
-#include "backend/cuda/ops/kv.h"
+#include "backend/cuda/ops/rope_and_store.h"
 #include "plan/ops.h"
 
 namespace sluice::cuda {
@@ -45,8 +45,10 @@ struct DecodeWorkspace {
   static int64_t ticket_bytes(const Heads& heads, int sequences);
   static int64_t partial_bytes(const Heads& heads, int sequences);
 };
-// With `gates`, a row for each token, each result is multiplied by the sigmoid of its own.
+// With `gates`, a row for each token, each result is multiplied by the sigmoid of its own. With `rope`, for a step of
+// one token, the queries and the token's key and value come from that.
 void decode_attention(const Queue& queue, const AttentionArgs& args, const DecodeWorkspace& workspace,
-                      const float* gates = nullptr);
+                      const float* gates = nullptr, const RopeArgs* rope = nullptr);
+bool decode_attention_can_turn(const RopeArgs& rope);
 
 }  // namespace sluice::cuda

@@ -41,7 +41,7 @@ SLUICE_DEVICE void copy_tile(std::byte* stage, const HeadCache& cache, const Pag
       return stage + tile_offset<T::kKeys>(row / 8 * 8, chunks_across(copy)) +
              tile_offset<T::kKeys>(row % 8 + own_row, own_chunk);
     };
-    if (!cache.quantized) {
+    if (!T::quantized(cache)) {
       const std::byte* from = page.elements(key, own_chunk * 8);
 #pragma unroll
       for (int copy = 0; copy < kCopies; ++copy)

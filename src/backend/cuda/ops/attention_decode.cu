@@ -126,37 +126,94 @@ class FirstChunks {
   PageRows page_;
 };
 
+// A warp's way through its chunks of a job. It looks up pages a turn ahead.
+template <class Types>
+class Chunks {
+ public:
+  SLUICE_DEVICE Chunks(const AttentionArgs& args, const Job& job)
+      : cache_(args.cache),
+        job_(job),
+        table_(args.sequences.table(job.sequence)),
+        chunk_(job.begin + warp_index() * kChunkKeys),
+        keys_(page(cache_.keys, chunk_)),
+        values_(page(cache_.values, chunk_)) {}
+
+  SLUICE_DEVICE int first_key() const { return chunk_; }
+  SLUICE_DEVICE bool has_ended() const { return chunk_ >= job_.end; }
+  SLUICE_DEVICE void advance() { chunk_ += JobShape::kKeys; }
+
+  // Once for each chunk. It also asks for the next.
+  SLUICE_DEVICE void read(const auto& share, auto& rows) {
+    const int next = chunk_ + JobShape::kKeys;
+    const PageRows next_keys = page(cache_.keys, next);
+    const PageRows next_values = page(cache_.values, next);
+    share.read(rows, chunk_, keys_, values_);
+    keys_ = next_keys;
+    values_ = next_values;
+    if (next >= job_.end || lane_index() != 0) return;
+    const int count = min(kChunkKeys, job_.end - next);
+    prefetch_rows(keys_, Types::quantized(cache_.keys), Types::nibbles(cache_.keys), next, count);
+    prefetch_rows(values_, Types::quantized(cache_.values), Types::nibbles(cache_.values), next, count);
+  }
+
+ private:
+  SLUICE_DEVICE PageRows page(const HeadCache& cache, int chunk) const {
+    return cache.page(table_, job_.sequence, job_.kv_head, min(chunk, job_.end - 1));
+  }
+
+  const KvCache& cache_;
+  const Job& job_;
+  const PageId* table_;
+  int chunk_;
+  PageRows keys_;
+  PageRows values_;
+};
+
+SLUICE_DEVICE float* own_partials(const DecodeArgs& args, const Job& job, float* warp_partials) {
+  return warp_partials + warp_index() * job.queries * partial_floats(args.attention.value_size);
+}
+
 template <class Types, int kWidth>
 SLUICE_DEVICE void attend(const DecodeArgs& args, const Job& job, float* warp_partials) {
-  const AttentionArgs& attention = args.attention;
-  const int turn = warp_index();
-  const PageId* table = attention.sequences.table(job.sequence);
-  const auto page = [&](const HeadCache& cache, int chunk) {
-    return cache.page(table, job.sequence, job.kv_head, min(chunk, job.end - 1));
-  };
-  const auto prefetch = [&](const PageRows& keys, const PageRows& values, int chunk) {
-    if (chunk >= job.end || threadIdx.x != 32 * turn) return;
-    const KvCache& cache = attention.cache;
-    const int rows = min(kChunkKeys, job.end - chunk);
-    prefetch_rows(keys, cache.keys.quantized, Types::nibbles(cache.keys), chunk, rows);
-    prefetch_rows(values, cache.values.quantized, Types::nibbles(cache.values), chunk, rows);
-  };
-  constexpr int kStride = JobShape::kKeys;
-  int chunk = job.begin + turn * kChunkKeys;
-  PageRows keys = page(attention.cache.keys, chunk);
-  PageRows values = page(attention.cache.values, chunk);
+  Chunks<Types> chunks(args.attention, job);
   WarpAttention<Types, kWidth> share(args, job);
   wait_for_previous_kernel();
 
   share.load_queries();
-  for (; chunk < job.end; chunk += kStride) {
-    const PageRows next_keys = page(attention.cache.keys, chunk + kStride);
-    const PageRows next_values = page(attention.cache.values, chunk + kStride);
-    share.add_chunk(chunk, keys, values, [&] { prefetch(next_keys, next_values, chunk + kStride); });
-    keys = next_keys;
-    values = next_values;
+  for (; !chunks.has_ended(); chunks.advance()) {
+    typename WarpAttention<Types, kWidth>::Rows rows;
+    chunks.read(share, rows);
+    share.add(rows, chunks.first_key());
   }
-  share.write(warp_partials + turn * job.queries * partial_floats(attention.value_size));
+  share.write(own_partials(args, job, warp_partials));
+}
+
+template <int kWidth>
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+    turning_kernel(const __grid_constant__ DecodeArgs args) {
+  let_next_kernel_start();
+  extern __shared__ __align__(16) float warp_partials[];
+  const Job job = OneTokensJobs<JobShape>::of_block(args);
+  if (job.begin >= job.end) return OneTokensJobs<JobShape>::leave();
+  Chunks<HalfCache> chunks(args.attention, job);
+  const NewHeads<kWidth> heads(args, job);
+  WarpAttention<HalfCache, kWidth> share(args, job);
+  // Earlier steps wrote all rows but the token's own, so the first chunk need not wait.
+  typename WarpAttention<HalfCache, kWidth>::Rows rows;
+  chunks.read(share, rows);
+  wait_for_previous_kernel();
+
+  heads.compute();
+  __syncthreads();
+  share.take(heads, rows, chunks.first_key());
+  while (!chunks.has_ended()) {
+    share.add(rows, chunks.first_key());
+    chunks.advance();
+    if (!chunks.has_ended()) chunks.read(share, rows);
+  }
+  share.write(own_partials(args, job, warp_partials));
+  __syncthreads();
+  finish(args, job, warp_partials);
 }
 
 template <class Types, int kWidth>
@@ -198,12 +255,14 @@ template <class Types>
 void launch_jobs(const Queue& queue, const DecodeArgs& args) {
   const Heads& heads = args.attention.heads;
   const int team_heads = std::min(args.sequences * args.group.value, JobShape::kTeamHeads);
-  launch(queue, heads.size <= 64 ? decode_kernel<Types, 64> : decode_kernel<Types, kWidestHead>,
-         {.blocks = dim3(std::min(args.sequences * args.teams * args.max_segments,
-                                  kBlocksPerMultiprocessor * queue.gpu.multiprocessors)),
-          .threads = kThreads,
-          .shared_bytes = kWarps * team_heads * partial_floats(heads.size) * 4},
-         args);
+  LaunchShape shape{.blocks = OneTokensJobs<JobShape>::blocks(args),
+                    .threads = kThreads,
+                    .shared_bytes = kWarps * team_heads * partial_floats(heads.size) * 4};
+  if (args.turns)
+    return launch(queue, heads.size <= 64 ? turning_kernel<64> : turning_kernel<kWidestHead>, shape, args);
+  shape.blocks =
+      std::min(args.sequences * args.teams * args.max_segments, kBlocksPerMultiprocessor * queue.gpu.multiprocessors);
+  launch(queue, heads.size <= 64 ? decode_kernel<Types, 64> : decode_kernel<Types, kWidestHead>, shape, args);
 }
 
 }  // namespace
@@ -216,8 +275,15 @@ int64_t DecodeWorkspace::partial_bytes(const Heads& heads, int sequences) {
   return int64_t{sequences} * heads.queries * max_segments(heads) * partial_floats(heads.size) * sizeof(float);
 }
 
+bool decode_attention_can_turn(const RopeArgs& rope) {
+  static_assert(JobShape::kTeamHeads <= kMostTurnedQueries);
+  const Heads& heads = rope.heads;
+  if (!rope.is_plain() || rope.cache.element != ElementType::F16 || heads.size < 64) return false;
+  return heads.size > kWidestHead ? heads.queries / heads.kv <= kMostTurnedQueries : rope.stored > 0;
+}
+
 void decode_attention(const Queue& queue, const AttentionArgs& attention, const DecodeWorkspace& workspace,
-                      const float* gates) {
+                      const float* gates, const RopeArgs* rope) {
   const Heads& heads = attention.heads;
   const bool stages = heads.size > kWidestHead || splits_head(attention);
   const int most = std::clamp(kMostJobs / (team_count(heads) * max_segments(heads)), 1, kMaxJobSequences);
@@ -229,7 +295,9 @@ void decode_attention(const Queue& queue, const AttentionArgs& attention, const 
                           .teams = stages ? team_count(heads, kStagedTeamHeads) : team_count(heads),
                           .max_segments = max_segments(heads),
                           .group = {heads.queries / heads.kv},
-                          .gates = gates};
+                          .gates = gates,
+                          .turns = rope != nullptr,
+                          .rope = rope != nullptr ? *rope : RopeArgs{}};
     if (stages) {
       staged_decode_attention(queue, args);
     } else {

@@ -3,7 +3,7 @@
 // of the columns, so the warps add their scores up and then mix their own values. A second kernel adds the segments.
 
 #include "backend/cuda/ops/attention_copy.cuh"
-#include "backend/cuda/ops/attention_jobs.cuh"
+#include "backend/cuda/ops/attention_rope.cuh"
 
 namespace sluice::cuda {
 namespace {
@@ -60,6 +60,16 @@ class TileStream {
     while (requested_ < T::kStages) request();
   }
 
+  // By the whole block, once the first tiles are there. Those may have been read with the token's own rows still empty.
+  SLUICE_DEVICE void renew(const NewHeads<kMaxWholeHeadSize>& heads) const {
+    const int newest = range_.end - 1 - first_key_;
+    const int is_value = warp_index();
+    const int tile = newest / T::kKeys * 2 + is_value;
+    if (is_value > 1 || tile >= T::kStages) return;
+    store(memory_ + tile * T::kStageBytes + tile_offset<T::kKeys>(newest % T::kKeys, lane_index()),
+          is_value ? heads.value(8 * lane_index()) : heads.key(8 * lane_index()));
+  }
+
   // By the whole block. The tile before it is given up.
   SLUICE_DEVICE const std::byte* take() {
     if (taken_ > 0) {
@@ -105,14 +115,14 @@ class ColumnShare {
   SLUICE_DEVICE ColumnShare(const DecodeArgs& decode, const Job& job)
       : args_(decode.attention), job_(job), rule_(args_), own_{job.query(decode, g()), job.query(decode, g() + 8)} {}
 
-  SLUICE_DEVICE void load_queries() {
+  // octet_of(query, its index in the job, column) gives eight elements.
+  SLUICE_DEVICE void load_queries(auto octet_of) {
 #pragma unroll
     for (int i = 0; i < 2 * T::kOwnPieces; ++i) {
-      const Query& query = own_[i % 2];
+      const int index = g() + i % 2 * 8;
       const int column = 8 * key_chunk(i / 2);
-      const bool present = g() + i % 2 * 8 < job_.queries && column < args_.heads.size;
-      queries_[i / 2][i % 2] =
-          present ? load<uint4>(args_.queries.at(query.row, query.head * args_.heads.size + column)) : uint4{};
+      const bool present = index < job_.queries && column < args_.heads.size;
+      queries_[i / 2][i % 2] = present ? octet_of(own_[i % 2], index, column) : uint4{};
     }
   }
 
@@ -206,6 +216,21 @@ class ColumnShare {
   SumTile<8 * T::kOwnChunks> sums_ = {};  // [query][column of the values]
 };
 
+// Once the tiles have been started.
+template <class T>
+SLUICE_DEVICE void attend(const DecodeArgs& args, const Job& job, TileStream<T>& tiles, ColumnShare<T>& share) {
+  const int turns_per_tile = values_are_in_keys<T>(args.attention) ? 1 : 2;
+#pragma unroll 1
+  for (int key = tiles.first_key(), turn = 0; key < job.end; turn = (turn + 1) % turns_per_tile) {
+    const std::byte* tile = tiles.take();
+    if (turn == 0) share.weigh(tile, key);
+    if (turn + 1 < turns_per_tile) continue;
+    share.mix(tile);
+    key += T::kKeys;
+  }
+  share.write(args);
+}
+
 template <class T>
 __global__ void __launch_bounds__(kCopiers, T::kSplitsHead ? 2 : 3)
     segment_kernel(const __grid_constant__ DecodeArgs args) {
@@ -218,21 +243,38 @@ __global__ void __launch_bounds__(kCopiers, T::kSplitsHead ? 2 : 3)
     tiles.prefetch();
     ColumnShare<T> share(args, job);
     wait_for_previous_kernel();
-    share.load_queries();
+    share.load_queries([&](const Query& query, int, int column) {
+      return load<uint4>(args.attention.queries.at(query.row, query.head * args.attention.heads.size + column));
+    });
     tiles.start();
-    const int turns_per_tile = values_are_in_keys<T>(args.attention) ? 1 : 2;
-#pragma unroll 1
-    for (int key = tiles.first_key(), turn = 0; key < job.end; turn = (turn + 1) % turns_per_tile) {
-      const std::byte* tile = tiles.take();
-      if (turn == 0) share.weigh(tile, key);
-      if (turn + 1 < turns_per_tile) continue;
-      share.mix(tile);
-      key += T::kKeys;
-    }
-    share.write(args);
+    attend(args, job, tiles, share);
     __syncthreads();
   }
   if (blockIdx.x == 0) wait_for_previous_kernel();
+}
+
+using TurningShape = Shape<HalfCache, kMaxWholeHeadSize>;
+
+__global__ void __launch_bounds__(kCopiers, 3) turning_segment_kernel(const __grid_constant__ DecodeArgs args) {
+  extern __shared__ __align__(128) std::byte memory[];
+  let_next_kernel_start();
+  const Job job = OneTokensJobs<TurningShape>::of_block(args);
+  if (job.begin >= job.end) return OneTokensJobs<TurningShape>::leave();
+  TileStream<TurningShape> tiles(args.attention, job, memory);
+  tiles.prefetch();
+  const NewHeads<kMaxWholeHeadSize> heads(args, job);
+  ColumnShare<TurningShape> share(args, job);
+  // Earlier steps wrote all rows but the token's own, which an earlier layer stores if this one does not.
+  if (args.rope.stored == 0) wait_for_previous_kernel();
+  tiles.start();
+  wait_for_previous_kernel();
+
+  heads.compute();
+  if (heads.has_key_and_value()) wait_for_copies<0>();
+  __syncthreads();
+  if (heads.has_key_and_value()) tiles.renew(heads);
+  share.load_queries([&](const Query&, int index, int column) { return heads.query(index, column); });
+  attend(args, job, tiles, share);
 }
 
 // A thread takes four columns of one head of one token. Lane l works out the shares of segments l and l + 32.
@@ -281,9 +323,11 @@ __global__ void merge_kernel(const __grid_constant__ DecodeArgs args) {
 
 template <class T>
 void launch_shape(const Queue& queue, const DecodeArgs& args) {
-  const int blocks = std::min(args.sequences * args.teams * args.max_segments, 2 * queue.gpu.multiprocessors);
-  launch(queue, segment_kernel<T>,
-         {.blocks = dim3(blocks), .threads = kCopiers, .shared_bytes = T::kStages * T::kStageBytes}, args);
+  const dim3 blocks = args.turns
+                          ? OneTokensJobs<T>::blocks(args)
+                          : std::min(args.sequences * args.teams * args.max_segments, 2 * queue.gpu.multiprocessors);
+  launch(queue, args.turns ? turning_segment_kernel : segment_kernel<T>,
+         {.blocks = blocks, .threads = kCopiers, .shared_bytes = T::kStages * T::kStageBytes}, args);
   launch(queue, merge_kernel<T>,
          {.blocks = dim3(args.attention.heads.queries, args.sequences),
           .threads = round_up(args.attention.value_size / 4, 32)},

@@ -13,7 +13,8 @@ namespace sluice::cuda {
 constexpr int kMaxJobSequences = 64;  // of one launch
 constexpr int kMostJobs = 32768;      // the same
 constexpr int kMostSegments = 64;
-constexpr int kSegmentKeys = 128;  // until there would be too many segments
+constexpr int kMostTurnedQueries = 10;  // of a team
+constexpr int kSegmentKeys = 128;       // until there would be too many segments
 
 // Divides numbers below 2^16 with one product.
 struct Divisor {
@@ -32,6 +33,8 @@ struct DecodeArgs {
   int max_segments;
   Divisor group;       // query heads for each KV head
   const float* gates;  // null, or a row for each token, whose sigmoids multiply the result
+  bool turns;          // the kernel does `rope` too
+  RopeArgs rope;
 };
 
 // For heads that are too wide for one warp's registers.
@@ -174,6 +177,38 @@ class JobList {
   int tokens_[2] = {};
   unsigned ends_[2] = {UINT32_MAX, UINT32_MAX};
   unsigned sizes_ = 0;
+};
+
+// A step of one token needs no list. It has a block for each job that it may have, of which the later ones are idle.
+template <class Shape>
+struct OneTokensJobs {
+  static dim3 blocks(const DecodeArgs& args) {
+    return dim3(ceil_div(args.group.value, Shape::kTeamHeads), args.attention.heads.kv, args.max_segments);
+  }
+
+  // It has no keys if the block is idle.
+  SLUICE_DEVICE static Job of_block(const DecodeArgs& args) {
+    const NewTokens span = args.attention.sequences[0];
+    const Segments<Shape> segments(args, max(span.total(), 1));
+    const int first_query = blockIdx.x * Shape::kTeamHeads;
+    const int begin = segments.origin + blockIdx.z * segments.length;
+    return {.sequence = 0,
+            .total = span.total(),
+            .team = static_cast<int>(blockIdx.y * gridDim.x + blockIdx.x),
+            .kv_head = static_cast<int>(blockIdx.y),
+            .first_query = first_query,
+            .queries = min(Shape::kTeamHeads, args.group.value - first_query),
+            .segment = static_cast<int>(blockIdx.z),
+            .segments = segments.count(),
+            .first_key = segments.first_key,
+            .begin = begin,
+            .end = span.count > 0 ? min(begin + segments.length, span.total()) : 0};
+  }
+
+  // By an idle block.
+  SLUICE_DEVICE static void leave() {
+    if (blockIdx.x + blockIdx.y + blockIdx.z == 0) wait_for_previous_kernel();
+  }
 };
 
 // Four columns of a partial result.

@@ -2,7 +2,7 @@
 
 // What one warp of the decode kernel does.
 
-#include "backend/cuda/ops/attention_jobs.cuh"
+#include "backend/cuda/ops/attention_rope.cuh"
 
 namespace sluice::cuda {
 
@@ -21,7 +21,7 @@ SLUICE_DEVICE void read_rows(uint4 (&octets)[kKeys][kOctets], const PageRows& pa
       }
     }
   };
-  if (!cache.quantized) {
+  if (!Types::quantized(cache)) {
     return for_each([&](int i, int j, bool present) {
       octets[i][j] = present ? __ldcs(reinterpret_cast<const uint4*>(page.elements(key_of(i), column_of(j)))) : uint4{};
     });
@@ -50,6 +50,12 @@ class WarpAttention {
         loaded_(job.query(decode, g())),
         own_{job.query(decode, 2 * t()), job.query(decode, 2 * t() + 1)} {}
 
+  // A lane's share of a chunk's keys and values.
+  struct Rows {
+    uint4 keys[2][kWidth / 32];
+    uint4 values[4][kWidth / 64];
+  };
+
   SLUICE_DEVICE void load_queries() {
 #pragma unroll
     for (int j = 0; j < kWidth / 32; ++j) {
@@ -60,18 +66,31 @@ class WarpAttention {
     }
   }
 
-  SLUICE_DEVICE void add_chunk(int chunk, const PageRows& key_page, const PageRows& value_page, auto while_loading) {
-    uint4 keys[2][kWidth / 32];
-    uint4 values[4][kWidth / 64];
+  SLUICE_DEVICE void read(Rows& rows, int chunk, const PageRows& key_page, const PageRows& value_page) const {
     read_rows<Types>(
-        keys, key_page, args_.cache.keys, args_.heads.size, job_, [&](int i) { return chunk + g() + 8 * i; },
+        rows.keys, key_page, args_.cache.keys, args_.heads.size, job_, [&](int i) { return chunk + key_row(i); },
         [&](int j) { return key_column(j); });
     read_rows<Types>(
-        values, value_page, args_.cache.values, args_.value_size, job_,
-        [&](int i) { return chunk + 2 * t() + i % 2 + i / 2 * 8; }, [&](int j) { return value_column(j); });
+        rows.values, value_page, args_.cache.values, args_.value_size, job_,
+        [&](int i) { return chunk + value_row(i); }, [&](int j) { return value_column(j); });
+  }
 
-    while_loading();
+  // Takes the queries, and the token's own key and value if the chunk was read with their place still empty.
+  SLUICE_DEVICE void take(const NewHeads<kWidth>& heads, Rows& rows, int chunk) {
+#pragma unroll
+    for (int j = 0; j < kWidth / 32; ++j) queries_[j] = g() < job_.queries ? heads.query(g(), key_column(j)) : uint4{};
+    const int newest = job_.total - 1 - chunk;
+    if (!heads.has_key_and_value() || newest < 0 || newest >= kChunkKeys) return;
+#pragma unroll
+    for (int at = 0; at < 2 * kWidth / 32; ++at) {
+      if (key_row(at % 2) == newest) rows.keys[at % 2][at / 2] = heads.key(key_column(at / 2));
+      if (value_row(at % 4) == newest) rows.values[at % 4][at / 4] = heads.value(value_column(at / 4));
+    }
+  }
 
+  SLUICE_DEVICE void add(const Rows& rows, int chunk) {
+    const auto& keys = rows.keys;
+    const auto& values = rows.values;
     Tile tile = {};  // [key][query]
     Sums& scores = tile.groups[0];
     Sums more = {};  // a second chain, so that the products need not wait for each other
@@ -130,6 +149,8 @@ class WarpAttention {
  private:
   SLUICE_DEVICE static int g() { return lane_index() / 4; }
   SLUICE_DEVICE static int t() { return lane_index() % 4; }
+  SLUICE_DEVICE static int key_row(int i) { return g() + 8 * i; }
+  SLUICE_DEVICE static int value_row(int i) { return 2 * t() + i % 2 + i / 2 * 8; }
   SLUICE_DEVICE static int key_column(int j) { return 32 * j + 8 * t(); }
   SLUICE_DEVICE static int value_column(int j) { return 64 * j + 8 * g(); }
 

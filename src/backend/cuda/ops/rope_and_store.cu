@@ -1,8 +1,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "backend/cuda/device/octet.cuh"
-#include "backend/cuda/ops/rope_and_store.h"
+#include "backend/cuda/ops/rope.cuh"
 #include "base/arithmetic.h"
 #include "plan/nibble_rounding.h"
 
@@ -10,53 +9,6 @@ namespace sluice::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-enum Kind { kQuery, kKey, kValue };
-
-// One new token, as a block sees it.
-struct NewToken {
-  int sequence;
-  int position;
-  int64_t row;
-  bool padding;
-  int rope_shift;
-
-  SLUICE_DEVICE static NewToken of_block(const Sequences& sequences) {
-    const int sequence = blockIdx.x / sequences.tokens;
-    const int token = blockIdx.x % sequences.tokens;
-    const NewTokens span = sequences[sequence];
-    return {sequence, span.past + token, span.first_row + token, token >= span.count,
-            sequences.rope_shifts != nullptr ? sequences.rope_shifts[sequence] : 0};
-  }
-};
-
-template <class Source>
-SLUICE_DEVICE float2 cos_and_sin(const Rotation& rotation, const NewToken& token, int pair) {
-  int64_t position = rotation.positions != nullptr ? rotation.positions[token.row] : token.position + token.rope_shift;
-  if (rotation.turns != nullptr) {
-    const int axis = rotation.axes != nullptr ? static_cast<int>(rotation.axes[pair]) : 0;
-    position = rotation.turns[axis * rotation.rows + token.row];
-  }
-  if (rotation.frequencies == nullptr) {
-    const int64_t index = position * rotation.pairs + pair;
-    return {static_cast<const Source*>(rotation.cos)[index], static_cast<const Source*>(rotation.sin)[index]};
-  }
-  float2 turn;
-  sincosf(static_cast<float>(position) * rotation.frequencies[pair], &turn.y, &turn.x);
-  return {turn.x * rotation.magnitude, turn.y * rotation.magnitude};
-}
-
-// A rotated element is own * cos + partner * sign * sin.
-struct Pairing {
-  int pair;
-  int partner;
-  float sign;
-
-  SLUICE_DEVICE static Pairing of(const Rotation& rotation, int column) {
-    if (rotation.adjacent) return {column / 2, column ^ 1, column % 2 == 0 ? -1.0F : 1.0F};
-    if (column < rotation.pairs) return {column, column + rotation.pairs, -1};
-    return {column - rotation.pairs, column - rotation.pairs, 1};
-  }
-};
 
 SLUICE_DEVICE int quantize(float value, float scale) { return scale > 0 ? __float2int_rn(value / scale) : 0; }
 
@@ -244,26 +196,17 @@ __global__ void __launch_bounds__(kThreads) fused_kernel(const __grid_constant__
 
 // The usual case of a prompt, at the speed of memory and with the bits of fused_kernel. A block takes a token, and a
 // thread asks for its octets of several heads at once.
-bool is_plain(const RopeArgs& args, int lanes) {
-  const Rotation& rotation = args.rotation;
-  return 8 * lanes == args.heads.size && lanes <= 32 && rotation.first_column == 0 && rotation.pairs % 8 == 0 &&
-         !args.transforms() && !args.cache.keys.quantized && !args.cache.values.quantized;
-}
-
 template <class Source, class Element>
 __global__ void __launch_bounds__(kThreads) plain_kernel(const __grid_constant__ FusedArgs fused) {
   constexpr int kHeadsAtOnce = 6;
-  __shared__ float2 turns[8][32];  // [element of the octet][lane]
   let_next_kernel_start();
   const RopeArgs& args = fused.rope;
   const Heads& heads = args.heads;
   const NewToken token = NewToken::of_block(args.sequences);
   if (token.padding) return clear_padding(args, token);
-  const int lane = threadIdx.x & (fused.lanes - 1);
-  const int column = lane * 8;
+  const int column = (threadIdx.x & (fused.lanes - 1)) * 8;
   const int heads_per_turn = kThreads / fused.lanes;
   const int all_heads = heads.queries + args.stored * heads.kv;
-  const int rotated = 2 * args.rotation.pairs;
   const auto kind_of = [&](int index) {
     return index < heads.queries ? kQuery : index < heads.queries + heads.kv ? kKey : kValue;
   };
@@ -286,42 +229,19 @@ __global__ void __launch_bounds__(kThreads) plain_kernel(const __grid_constant__
           static_cast<const Source*>(source.rows) + token.row * source.pitch + head_of(index) * heads.size + column);
       for (int part = 0; part < sizeof(Source) / 2; ++part) raw[turn][part] = from[part];
     }
-    if (base == 0) {
-      for (int at = threadIdx.x; at < rotated; at += kThreads) {
-        const Pairing pairing = Pairing::of(args.rotation, at);
-        const float2 turn = cos_and_sin<Source>(args.rotation, token, pairing.pair);
-        turns[at % 8][at / 8] = {turn.x, turn.y * pairing.sign};
-      }
-      __syncthreads();
-    }
-    float2 own_turns[8];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) own_turns[i] = column < rotated ? turns[i][lane] : float2{};
-    const int partner_lane = lane_index() - lane + Pairing::of(args.rotation, column).partner / 8;
+    if (base == 0) HeadTurner::work_out_angles<Source>(args.rotation, token);
+    const HeadTurner turner(args.rotation, fused.lanes);
 
 #pragma unroll
     for (int turn = 0; turn < kHeadsAtOnce; ++turn) {
       if (base + turn * heads_per_turn >= all_heads) break;
       const int index = first + turn * heads_per_turn;
-      const int kind = kind_of(index);
+      const Kind kind = kind_of(index);
       const HeadSource& source = args.sources[kind];
       Octet x = load_octet(reinterpret_cast<const Source*>(raw[turn]));
-      const bool normalizes = source.norm != nullptr && column < source.norm_size;
-      if (__any_sync(kAllLanes, normalizes)) {
-        const Octet weights = normalizes ? load_octet(static_cast<const Source*>(source.norm) + column) : Octet{};
-        const float squares = across_lanes(normalizes ? x.sum_of_squares() : 0, Plus{}, 1, fused.lanes);
-        const float factor = rsqrtf(squares / source.norm_size + source.epsilon);
-#pragma unroll
-        for (int i = 0; i < 8; ++i) x[i] = normalizes ? x[i] * factor * weights[i] : x[i];
-      }
-      Octet partners;
-#pragma unroll
-      for (int i = 0; i < 8; ++i)
-        partners[i] = __shfl_sync(kAllLanes, args.rotation.adjacent ? x[i ^ 1] : x[i], partner_lane);
-      if (kind != kValue && column < rotated) {
-#pragma unroll
-        for (int i = 0; i < 8; ++i) x[i] = fmaf(x[i], own_turns[i].x, partners[i] * own_turns[i].y);
-      }
+      if (__any_sync(kAllLanes, turner.normalizes(source)))
+        turner.normalize(x, source, turner.norm_weights<Source>(source));
+      turner.turn(x, kind);
       const int head = head_of(index);
       std::byte* to = kind == kQuery ? args.queries.at(token.row, head * heads.size + column)
                       : kind == kKey ? keys + head * args.cache.keys.head_stride
@@ -406,7 +326,7 @@ void rope_and_store(const Queue& queue, const RopeArgs& args) {
   const int turns = ceil_div(args.heads.queries + args.stored * args.heads.kv, kThreads / lanes);
   const dim3 blocks(tokens, std::clamp(8 * queue.gpu.multiprocessors / tokens, 1, turns));
   with_types(args, [&]<class Source, class Element>() {
-    if (tokens >= 2 * queue.gpu.multiprocessors && is_plain(args, lanes))
+    if (tokens >= 2 * queue.gpu.multiprocessors && args.is_plain())
       return launch(queue, plain_kernel<Source, Element>, {.blocks = dim3(tokens), .threads = kThreads},
                     FusedArgs{args, lanes});
     auto* kernel = fused_kernel<Source, Element, false>;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 
 #include "backend/cuda/device/operand.h"
 #include "backend/cuda/device/runtime.h"
@@ -55,6 +56,12 @@ struct RopeArgs {
 
   // Only the fused kernel does these.
   bool transforms() const { return query_period > 0 || key_hadamard > 0 || value_hadamard > 0; }
+  // The usual case, in which a warp holds whole heads, and stores them as they are.
+  bool is_plain() const {
+    return std::has_single_bit(static_cast<unsigned>(heads.size)) && heads.size <= kMaxWholeHeadSize &&
+           rotation.first_column == 0 && rotation.pairs % 8 == 0 && !transforms() && !cache.keys.quantized &&
+           !cache.values.quantized;
+  }
 };
 
 // Unpacks, normalises, rotates and appends in one kernel.
