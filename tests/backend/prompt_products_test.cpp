@@ -57,6 +57,22 @@ TEST_P(Ops, JoinsPartsOfEveryKindInALongPrompt) {
   EXPECT_TRUE(same_bits(driver.prompt(0, kTokens, Keep::All, 50), whole));
 }
 
+// The parts share the rings, whose stages suit the largest and the smallest of them. Even numbers of blocks of tokens
+// share their reads of the weights.
+TEST_P(Ops, JoinsLargeAndSmallSlabsInTheLargestTiles) {
+  if (GetParam().device.starts_with("cpu")) GTEST_SKIP() << "only GPUs choose tiles";
+  constexpr int kTokens = 1000;
+  for (const auto& [first, second] : {std::pair{Q6_K, F16}, {Q5_K, F32}, {Q8_0, Q6_K}, {IQ3_S, Q6_K}, {Q2_0, F16}}) {
+    SCOPED_TRACE(fmt::format("{} and {}", traits(first).name, traits(second).name));
+    PlanBuilder builder;
+    const Input in = builder.norm(builder.embed(random.table(kTokens, 512)), random.norm(512));
+    const Plan plan =
+        show(builder, builder.linear(in, {{random.matrix(first, 3800, 512)}, {random.matrix(second, 200, 512)}}));
+    Driver driver = drive(plan, distinct_texts({kTokens}), {.prompt_rows = kTokens});
+    EXPECT_TRUE(driver.right(a_few(driver.prompt(0, kTokens, Keep::All))));
+  }
+}
+
 // A long prompt has a RoPE kernel of its own, and a block of its attention takes several tiles.
 TEST_P(Ops, AttendsInALongPromptAsInShortOnes) {
   if (GetParam().device.starts_with("cpu")) GTEST_SKIP() << "only GPUs choose tiles";

@@ -24,7 +24,7 @@ class Ring {
   SLUICE_DEVICE void init(int arrivals_to_fill, int reading_warps) {
     if (const uint32_t own = first_gates_ + warp_index() * sizeof(Gates); own < end_of_gates_ && lane_index() == 0) {
       shared_pointer<Gates>(own)->filled.init(arrivals_to_fill);
-      shared_pointer<Gates>(own)->emptied.init(reading_warps);
+      shared_pointer<Gates>(own)->emptied.init(32 * reading_warps);
       publish_shared_writes();
     }
     __syncthreads();
@@ -38,16 +38,18 @@ class Ring {
     advance();
   }
 
+  // Of the stage that is being filled.
+  SLUICE_DEVICE int index() const { return (gates_ - first_gates_) / sizeof(Gates); }
+  SLUICE_DEVICE int parity() const { return parity_; }
+
   // Readers take stages in order, and may hold several.
   struct Lease {
     uint32_t address;
     uint32_t gates;
 
     SLUICE_DEVICE const std::byte* data() const { return shared_pointer(address); }
-    SLUICE_DEVICE void release() const {
-      __syncwarp();
-      if (lane_index() == 0) shared_pointer<Gates>(gates)->emptied.arrive();
-    }
+    // By the whole warp. One lane could arrive for all, but that is no faster, and the race checker cannot follow it.
+    SLUICE_DEVICE void release() const { shared_pointer<Gates>(gates)->emptied.arrive(); }
   };
 
   SLUICE_DEVICE Lease acquire() {

@@ -186,7 +186,7 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_kernel(const __grid_consta
     if (lane_index() == 0) {
       const auto open = [](Gates& gates, int readers) {
         gates.filled.init(1);
-        gates.emptied.init(readers);
+        gates.emptied.init(32 * readers);
       };
       if (warp < kMostStages) {
         open(control().weights[warp], multipliers);
@@ -198,6 +198,7 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_kernel(const __grid_consta
       publish_shared_writes();
     }
     __syncthreads();
+    if (args.pairs) control().pair.meet();
 
     // Five warpgroups start with 96 registers a thread.
     if (const int helper = warp - kWarpgroups * kWarpgroupTiles; helper >= 0) {
@@ -248,7 +249,9 @@ void plan_rings(HopperArgs& args, int bytes) {
     slabs = std::min(slabs, stage_slabs(part.geometry));
   }
   const int weight_bytes = tiles * args.tile_bytes;
-  const int weight_stages = std::clamp(ceil_div(bytes, weight_bytes + slabs * activation_bytes), 2, kMostStages);
+  // A warp waits for the next stage of activations before it gives one up, so with a single one it would wait forever.
+  const int most = std::min((bytes - 2 * activation_bytes) / weight_bytes, kMostStages);
+  const int weight_stages = std::min(std::max(ceil_div(bytes, weight_bytes + slabs * activation_bytes), 2), most);
   const int activation_stages = std::min((bytes - weight_stages * weight_bytes) / activation_bytes, kMostStages);
   args.activations = {0, activation_stages, activation_bytes};
   args.weights = {activation_stages * activation_bytes, weight_stages, weight_bytes};
@@ -259,6 +262,8 @@ void plan_rings(HopperArgs& args, int bytes) {
 void hopper_gemm(const Queue& queue, const ProductArgs& product) {
   const int token_blocks = ceil_div(product.tokens, kGemmBlockRows);
   HopperArgs args{.product = product, .reads_weights_once = token_blocks == 1 || product.blocks.experts != nullptr};
+  // Neighbouring jobs of a band differ in their tokens alone.
+  args.pairs = product.blocks.experts == nullptr && token_blocks % 2 == 0 && queue.gpu.multiprocessors % 2 == 0;
   cut_into_jobs(args, token_blocks, queue.gpu.multiprocessors);
   // The rest is for Control. Taking it all keeps two blocks from landing on one multiprocessor.
   const int shared_bytes = queue.gpu.shared_bytes - 1024;
@@ -267,7 +272,8 @@ void hopper_gemm(const Queue& queue, const ProductArgs& product) {
   launch(queue, hopper_kernel,
          {.blocks = dim3(std::min(args.all_row_blocks * token_blocks, queue.gpu.multiprocessors)),
           .threads = kThreads,
-          .shared_bytes = shared_bytes},
+          .shared_bytes = shared_bytes,
+          .pairs = args.pairs},
          args);
 }
 

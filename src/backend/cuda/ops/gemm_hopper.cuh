@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "backend/cuda/device/pair.cuh"
 #include "backend/cuda/ops/epilogue.cuh"
 #include "base/arithmetic.h"
 
@@ -13,9 +14,9 @@ constexpr int kWarpgroups = 4;
 constexpr int kWarpgroupTiles = 4;
 constexpr int kThreads = (kWarpgroups + 1) * 128;
 constexpr int kJobStages = 4;
-constexpr int kMostStages = 16;
+constexpr int kMostStages = Ring::kMaxStages;
 // Jobs that run together cover this many blocks of tokens and many of rows, so that both stay in L2.
-constexpr int kBand = 8;
+constexpr int kBand = 16;
 
 // How many slabs of each tile a stage of weights holds: a span, unless there is no header and a span is large.
 constexpr int stage_slabs(TileGeometry geometry) {
@@ -46,6 +47,7 @@ struct HopperArgs {
   RingShape weights;
   RingShape activations;
   bool reads_weights_once;
+  bool pairs;  // each two blocks have the same rows in every job, and share their reads of the weights
 };
 
 struct Job {
@@ -64,6 +66,7 @@ struct Control {
   Gates jobs[kJobStages];
   Gates weights[kMostStages];
   Gates activations[kMostStages];
+  Pair pair;
   alignas(Job) std::byte job_bytes[kJobStages][sizeof(Job)];
 };
 
@@ -72,10 +75,8 @@ SLUICE_DEVICE Control& control() {
   return memory;
 }
 
-SLUICE_DEVICE void release(Gates& gates) {
-  __syncwarp();
-  if (lane_index() == 0) gates.emptied.arrive();
-}
+// By the whole warp.
+SLUICE_DEVICE void release(Gates& gates) { gates.emptied.arrive(); }
 
 // A warp's place in a ring. It has fewer registers than Ring, since the multiplying warps can spare no more.
 class Turn {
@@ -87,6 +88,9 @@ class Turn {
   }
 
   SLUICE_DEVICE uint32_t stage() const { return first_stage_ + index_ * shape_.stage_bytes; }
+
+  SLUICE_DEVICE int index() const { return index_; }
+  SLUICE_DEVICE int parity() const { return parity_; }
 
   // Calls copy(barrier) once the stage's readers have left it.
   SLUICE_DEVICE void fill(auto copy) {
@@ -128,7 +132,10 @@ class Jobs {
   SLUICE_DEVICE const Job& current() const {
     return *reinterpret_cast<const Job*>(control().job_bytes[count_ % kJobStages]);
   }
-  SLUICE_DEVICE void finish() { release(control().jobs[count_++ % kJobStages]); }
+  SLUICE_DEVICE void finish() {
+    __syncwarp();
+    release(control().jobs[count_++ % kJobStages]);
+  }
 
  private:
   uint32_t count_ = 0;
@@ -192,9 +199,12 @@ SLUICE_DEVICE void stream_weights(const HopperArgs& args) {
       turn.fill([&](Barrier& filled) {
         const int bytes = min(left, most);
         if (lane == 0) filled.arrive_expecting(tiles * bytes);
+        if (lane == 0 && args.pairs) control().pair.agree(turn.index(), turn.parity());
         __syncwarp();
         std::byte* to = shared_pointer(turn.stage() + lane * args.tile_bytes);
-        if (lane < tiles) filled.copy_bulk(to, from, bytes, args.reads_weights_once);
+        if (lane >= tiles) return;
+        if (!args.pairs) return filled.copy_bulk(to, from, bytes, args.reads_weights_once);
+        if (lane % 2 == Pair::rank()) Pair::copy(filled, to, from, bytes);
       });
     }
   }

@@ -8,174 +8,17 @@
 // Whatever follows the wait for the previous kernel delays the whole step, so the multiplying warps do not wait for it:
 // they get as far as the ring, which holds them until their data is there.
 
-#include "backend/cuda/device/ring.cuh"
-#include "backend/cuda/ops/epilogue.cuh"
-#include "backend/cuda/ops/gemv_plan.h"
+#include "backend/cuda/ops/gemv_feed.cuh"
 #include "backend/cuda/ops/held_row.cuh"
-#include "backend/cuda/ops/route.cuh"
 #include "backend/cuda/weights/slab.cuh"
 #include "base/arithmetic.h"
 
 namespace sluice::cuda {
 
-constexpr int kWeightWarp = kGemvWarps;
 static_assert(kGemvMostStages <= Ring::kMaxStages && HeldRow::kThreads == kGemvWarps * 32);
 
 // For a few tokens, registers are left for the attention kernels, so that the next product can start beside them.
 constexpr int register_limit(int groups) { return groups == 1 ? 64 : 96; }
-
-// The tiles that a block's teams multiply at once, and by which tokens.
-struct Pass {
-  TokenBlock tokens;
-  int token_block;
-  int first_tile;
-  int tiles;
-};
-
-// A block's tiles, which are all of one part. A batch fills more or fewer of its experts' blocks of tokens, so those
-// are laid end to end and shared out evenly here, where their number is known.
-template <bool kDense>
-class Share {
- public:
-  SLUICE_DEVICE explicit Share(const GemvArgs& args) : args_(args) {
-    for (; index_ >= args.blocks[part_]; ++part_) index_ -= args.blocks[part_];
-  }
-
-  SLUICE_DEVICE int part() const { return part_; }
-
-  SLUICE_DEVICE void for_each_pass(auto visit) const {
-    const ProductArgs& product = args_.product;
-    const int tile_count = product.matrix.parts[part_].tile_count;
-    int token_block = blockIdx.y;
-    int tile = index_ * args_.tiles_per_block;
-    int left = min(args_.tiles_per_block, tile_count - tile);
-    if constexpr (kDense)
-      return over_tiles(TokenBlock(product, token_block, kDense), token_block, tile, tile + left, visit);
-    if (product.blocks.filled != nullptr) {
-      if (!product.blocks.settled) wait_for_previous_kernel();
-      const unsigned total = __ldcg(product.blocks.filled) * tile_count;
-      const unsigned own = ceil_div(total, static_cast<unsigned>(args_.blocks[part_]));
-      token_block = index_ * own / tile_count;
-      tile = index_ * own % tile_count;
-      left = min(static_cast<int>(own), static_cast<int>(total - index_ * own));
-    }
-#pragma unroll 1
-    for (; left > 0; ++token_block, tile = 0) {
-      const TokenBlock tokens(product, token_block, args_.routing.logits != nullptr);
-      const int end = min(tile + left, tile_count);
-      left -= end - tile;
-      if (!tokens.empty()) over_tiles(tokens, token_block, tile, end, visit);
-    }
-  }
-
- private:
-  SLUICE_DEVICE void over_tiles(const TokenBlock& tokens, int token_block, int tile, int end, auto visit) const {
-    int full_passes = args_.full_passes;
-#pragma unroll 1
-    do {
-      const int tiles = args_.tiles_per_pass - (full_passes-- > 0 ? 0 : 1);
-      visit(Pass{tokens, token_block, tile, min(tiles, end - tile)});
-      tile += tiles;
-    } while (tile < end);
-  }
-
-  const GemvArgs& args_;
-  int part_ = 0;
-  int index_ = blockIdx.x;  // among the part's blocks
-};
-
-// Until a block that normalises has its row, it asks for weights no faster than memory
-// delivers them. A ring's worth at once would queue up, and hold back the loads that the step is waiting for by
-// microseconds.
-class Brake {
- public:
-  static constexpr int kBytesPerClock = 16;
-
-  SLUICE_DEVICE void apply() { released_ = 0; }
-  SLUICE_DEVICE void release() { atomicExch(&released_, 1); }
-
-  // By a whole warp. Returns whether it is still on.
-  SLUICE_DEVICE bool pause(unsigned clocks) {
-    const unsigned start = clock();
-    do {
-      if (__any_sync(kAllLanes, lane_index() == 0 && atomicOr(&released_, 0) != 0)) return false;
-    } while (__any_sync(kAllLanes, static_cast<unsigned>(clock()) - start < clocks));
-    return true;
-  }
-
- private:
-  int released_;
-};
-
-// By one warp of a block that has one route.
-SLUICE_DEVICE int find_expert(const GemvArgs& args) {
-  const RouteArgs& routing = args.routing;
-  const int token = kept_uniform(blockIdx.y / routing.used);
-  wait_for_previous_kernel();
-  return expert_of_rank(routing, routing.logits + token * routing.experts, blockIdx.y - token * routing.used);
-}
-
-// The next kernel starts only after this, and may then read the expert without waiting.
-SLUICE_DEVICE void hand_on(const GemvArgs& args, int expert) {
-  const RouteArgs& routing = args.routing;
-  if (blockIdx.x == 0) {
-    routing.routes[blockIdx.y + blockIdx.y / routing.used * routing.used] = static_cast<float>(expert);
-    __threadfence();
-  }
-  let_next_kernel_start();
-}
-
-// Streams the weights, or else the activations, by one warp.
-template <bool kDense>
-SLUICE_DEVICE void fill_ring(const GemvArgs& args, const Share<kDense>& share, Ring ring, Brake& brake, bool weights) {
-  const Matrix& matrix = args.product.matrix;
-  const Part& part = matrix.parts[share.part()];
-  const Staging staging = args.staging[share.part()];
-  const TileGeometry geometry = weights ? part.geometry : TileGeometry{.slab_bytes = args.product.in.slab_bytes()};
-  const int offset = weights ? 0 : staging.activations_offset;
-  const int stride = geometry.bytes(matrix.slabs);
-  const int lane = lane_index();
-  bool is_braked = kDense && args.source.rows != nullptr;
-  const bool routes = !kDense && args.routing.logits != nullptr;
-  int expert = routes ? find_expert(args) : 0;
-  share.for_each_pass([&](const Pass& pass) {
-    if (!routes) expert = pass.tokens.expert;
-    const int pieces = weights ? pass.tiles : 1;
-    const std::byte* from = !weights                                 ? args.product.in.block(pass.token_block)
-                            : kDense && part.expert_tiles == nullptr ? part.tiles + int64_t{stride} * pass.first_tile
-                                                                     : matrix.tile(part, pass.first_tile, expert);
-    if (!weights) wait_for_previous_kernel();
-#pragma unroll 1
-    for (int left = stride; left > 0;) {
-      const int bytes = min(left, geometry.bytes(staging.slabs));
-      ring.fill([&](std::byte* stage, Barrier& filled) {
-        if (args.bulk_copy) {
-          if (lane == 0) filled.arrive_expecting(pieces * bytes);
-          __syncwarp();
-          if (lane < pieces)
-            filled.copy_bulk(stage + offset + lane * staging.tile_bytes, from + lane * stride, bytes, weights);
-          return;
-        }
-#pragma unroll 1
-        for (int piece = 0; piece < pieces; ++piece) {
-          std::byte* to = stage + offset + piece * staging.tile_bytes;
-          const std::byte* source = from + piece * stride;
-#pragma unroll 4
-          for (int at = lane * 16; at < bytes; at += 512) copy_async(to + at, source + at);
-        }
-        filled.arrive_after_copies();
-      });
-      if (is_braked) is_braked = brake.pause(pieces * bytes / Brake::kBytesPerClock);
-      from += bytes;
-      left -= bytes;
-    }
-  });
-  if (routes && lane == 0) hand_on(args, expert);
-  if (!weights) wait_for_previous_kernel();  // in a block with nothing to do as well
-  // A warp must not exit with copies pending.
-  commit_copies();
-  wait_for_copies<0>();
-}
 
 // One of the warps that multiply. All that stays the same from pass to pass is worked out once, before its data is
 // there.
@@ -325,6 +168,7 @@ __global__ void __maxnreg__(register_limit(kGroups)) gemv_kernel(const __grid_co
   extern __shared__ __align__(128) std::byte memory[];  // the exchange, the ring, a normalised row, a codebook
   __shared__ Ring::Gates gates[Ring::kMaxStages];
   __shared__ Brake brake;
+  __shared__ Pair pair;
   const ProductArgs& product = args.product;
   // A later kernel may count on the experts being settled.
   const bool awaits_experts = !kDense && product.blocks.experts != nullptr && !product.blocks.settled;
@@ -333,14 +177,18 @@ __global__ void __maxnreg__(register_limit(kGroups)) gemv_kernel(const __grid_co
   const int warp = warp_index();
   HeldRow row(args.source);
   if (normalizes && warp < kGemvWarps) row.load_weights();
-  const Share<kDense> share(args);
+  const Share<kDense, (kGroups > 1)> share(args);
   const Part& part = product.matrix.parts[share.part()];
   const Staging& staging = args.staging[share.part()];
   const auto make_ring = [&] { return Ring(gates, memory + kGemvExchangeBytes, staging.stages, staging.stage_bytes); };
   if (threadIdx.x == kGemvThreads - 1) brake.apply();
-  make_ring().init((normalizes ? 1 : 2) * (args.bulk_copy ? 1 : 32), kGemvWarps);
+  make_ring().init(!args.bulk_copy ? 2 * 32 : normalizes ? 1 : 2, kGemvWarps);
+  if (kGroups > 1 && args.pairs) pair.meet();
   if (warp >= kGemvWarps) {
-    if (warp == kWeightWarp || !normalizes) fill_ring(args, share, make_ring(), brake, warp == kWeightWarp);
+    Feeder feeder(args, share, make_ring(), brake);
+    if (!args.bulk_copy) return feeder.stream_by_lanes(warp - kGemvWarps);
+    if (warp == kGemvWarps) return feeder.stream_weights_in_bulk();
+    if (!normalizes) feeder.stream_activations_in_bulk(pair);
     return;
   }
 

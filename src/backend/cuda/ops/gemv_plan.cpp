@@ -41,6 +41,18 @@ dim3 share_out(GemvArgs& args, int multiprocessors) {
   return dim3(blocks, token_blocks);
 }
 
+// Every block reads all of the activations, which for a wide batch are several times its weights. A part may get a
+// block without tiles, to make up a pair.
+void pair_up(GemvArgs& args, dim3& grid, int multiprocessors) {
+  auto blocks = args.blocks;
+  int total = 0;
+  for (int& count : blocks) total += count = round_up(count, 2);
+  if (total > multiprocessors) return;
+  args.pairs = true;
+  args.blocks = blocks;
+  grid.x = total;
+}
+
 // Passes differ by one tile at most: a pass of one or two would leave the card's memory waiting for a few warps.
 void plan_passes(GemvArgs& args, int most_tiles) {
   args.tiles_per_pass = most_tiles;
@@ -110,10 +122,11 @@ GemvPlan plan_gemv(const Gpu& gpu, const ProductArgs& product, const NormSource&
   const Matrix& matrix = product.matrix;
 
   // As many teams as a block has tiles. This fixes the order of the sums, so it must not depend on the tokens.
-  const dim3 grid = share_out(args, gpu.multiprocessors);
+  dim3 grid = share_out(args, gpu.multiprocessors);
   const bool is_narrow = product.blocks.experts == nullptr && args.tiles_per_block <= 2;
   const int teams = is_narrow && fits_teams_of_eight(gpu, matrix) ? 2 : 4;
   args.split_shift = std::countr_zero(static_cast<unsigned>(kGemvWarps / teams));
+  if (gpu.wgmma && plan.groups > 1) pair_up(args, grid, gpu.multiprocessors);
 
   const int fixed_bytes = kGemvExchangeBytes + (source.rows != nullptr ? matrix.slabs * kSlabRowBytes : 0);
   // A block takes over half of a multiprocessor's memory, or two could land on one and double the kernel's time. For a
@@ -127,8 +140,10 @@ GemvPlan plan_gemv(const Gpu& gpu, const ProductArgs& product, const NormSource&
     plan_passes(args, tiles);
     used_bytes = plan_rings(args, ring_bytes);
   }
-  plan.shape = {
-      .blocks = grid, .threads = kGemvThreads, .shared_bytes = std::max(fixed_bytes + used_bytes, exclusive_bytes)};
+  plan.shape = {.blocks = grid,
+                .threads = kGemvThreads,
+                .shared_bytes = std::max(fixed_bytes + used_bytes, exclusive_bytes),
+                .pairs = args.pairs};
   return plan;
 }
 

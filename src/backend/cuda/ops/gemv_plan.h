@@ -27,6 +27,7 @@ struct GemvArgs {
   int full_passes;  // a block's later passes have one tile fewer
   int split_shift;  // a team has this power of two of warps
   bool bulk_copy;   // the copy engine fills the ring; without it, lanes copy 16 bytes at a time
+  bool pairs;       // each two blocks share their reads of the activations
   std::array<int, Matrix::kMaxParts> blocks;  // of the grid's x, for each part
   NormSource source;  // with rows: the block normalises its one token into shared memory, and streams no activations
   std::array<Staging, Matrix::kMaxParts> staging;
