@@ -15,14 +15,8 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
-from serve import Address, fetch_all, serving
-
-
-def fetch(address: Address, path: str, body: dict[str, Any] | None = None) -> Any:
-    answer = b"".join(data for _, data in fetch_all(address, path, [body])[0])
-    return json.loads(answer.partition(b"\r\n\r\n")[2])
+from serve import Address, fetch, serving
 
 
 def complete(address: Address, prompt: list[int], tokens: int = 1) -> tuple[float, int]:

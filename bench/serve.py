@@ -68,6 +68,11 @@ def fetch_all(address: Address, path: str, bodies: list[dict[str, Any] | None]) 
     return list(connections.values())
 
 
+def fetch(address: Address, path: str, body: dict[str, Any] | None = None) -> Any:
+    answer = b"".join(data for _, data in fetch_all(address, path, [body])[0])
+    return json.loads(answer.partition(b"\r\n\r\n")[2])
+
+
 def progress(arrivals: Arrivals) -> list[tuple[float, int]]:
     """How many tokens a stream had delivered at each time."""
     counts, unread = [], b""
