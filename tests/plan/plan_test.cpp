@@ -67,8 +67,8 @@ void expect_sound_buffers(const Plan& plan, int64_t piece = INT64_MAX) {
 TEST(Buffers, DoNotGrowWithDepth) {
   const Plan deep = transformer(std::vector<Retention>(32));
   expect_sound_buffers(deep);
-  // The most that is live at once: the stream, QKV and the queries.
-  EXPECT_EQ(pack_rows(deep).size, kWidth + kQkvWidth + 128);
+  // The most that is live at once: the stream, QKV, the queries and the result of an attention that may do their RoPE.
+  EXPECT_EQ(pack_rows(deep).size, kWidth + kQkvWidth + 2 * 128);
   EXPECT_EQ(deep.vocabulary(), 100);
 }
 
