@@ -18,13 +18,14 @@ std::vector<OpRange> lifetimes(const Plan& plan) {
     for (const Value read : op.reads) lives[plan[read].buffer].end = index + 1;
     if (op.result.value && !op.result.residual) lives[plan[*op.result.value].buffer] = {index, index + 1};
   }
-  // A back end may leave a gate, or RoPE, to the op that takes its result.
+  // A back end may leave a gate, RoPE or a product by head to the op that takes its result.
   const auto keep = [&](Value read, Value result) {
     int& end = lives[plan[read].buffer].end;
     end = std::max(end, lives[plan[result].buffer].end);
   };
   for (const Op& op : plan.ops) {
     if (const auto* rope = std::get_if<RopeAndStore>(&op)) keep(rope->qkv, rope->out);
+    if (const auto* by_head = std::get_if<HeadLinear>(&op)) keep(by_head->in, by_head->out);
     const auto* combine = std::get_if<Combine>(&op);
     if (combine == nullptr || !combine->gate || combine->residual) continue;
     for (const Value read : {combine->in, *combine->gate}) keep(read, combine->out);

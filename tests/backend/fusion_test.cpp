@@ -119,10 +119,34 @@ TEST_P(Ops, RunsAWholeDeltaLayer) {
   }
 }
 
-// Every expert is used, so that no rounding can change the choice.
+// The first has DeepSeek's sizes, and enough keys for several segments.
+TEST_P(Ops, RunsAWholeLatentLayer) {
+  using enum Rope::Pairing;
+  for (const auto& [heads, key_size, rank, turned, pairing, length] :
+       {std::tuple{3, 128, 512, 64, Adjacent, 300}, {18, 24, 40, 8, HalfSplit, 70}, {2, 32, 288, 96, HalfSplit, 70}}) {
+    SCOPED_TRACE(fmt::format("a latent of {} and {}", rank, turned));
+    PlanBuilder builder;
+    const auto by_head = [&, count = heads](int rows, int columns) {
+      std::vector<Weight> matrices(count);
+      for (Weight& matrix : matrices)
+        matrix = random.matrix(columns % 32 == 0 ? Format::Q8_0 : Format::F16, rows, columns);
+      return matrices;
+    };
+    const Value latent = input(builder, random, rank + turned);
+    const Value absorbed =
+        builder.head_linear(input(builder, random, heads * (key_size + turned)), by_head(rank, key_size));
+    const Queries queries =
+        builder.rope_and_store_latent(absorbed, latent, random.norm(rank), make_rope(turned, pairing));
+    const Plan plan = show(builder, builder.head_linear(builder.attention(queries), by_head(72, rank)));
+    check_texts(drive(plan, two_texts(random, length)), length);
+  }
+}
+
+// Every expert is used, so that no rounding can change the choice. The widest gives a block several tiles.
 TEST_P(Ops, WeightsASharedExpert) {
   constexpr int kExperts = 4;
-  for (const bool weighted : {true, false}) {
+  for (const auto& [weighted, width, length] : {std::tuple{true, 64, 96}, {false, 64, 1216}, {true, 4352, 352}}) {
+    SCOPED_TRACE(fmt::format("{} by {}", width, length));
     PlanBuilder builder;
     const auto experts = [&](int rows, int columns) {
       ExpertWeights weights;
@@ -130,17 +154,18 @@ TEST_P(Ops, WeightsASharedExpert) {
         weights.matrices.push_back(random.matrix(Format::F16, rows, columns));
       return weights;
     };
-    const Value x = input(builder, random, kWidth);
-    const Input in = builder.norm(x, random.norm(kWidth));
-    const Value share = weighted ? builder.linear(in, {{random.matrix(Format::F32, 1, kWidth, 2)}}) : Value{};
+    const Value x = input(builder, random, width);
+    const Input in = builder.norm(x, random.norm(width));
+    const Value share = weighted ? builder.linear(in, {{random.matrix(Format::F32, 1, width, 2)}}) : Value{};
     const Value routes =
-        builder.route(builder.linear(in, {{random.matrix(Format::F32, kExperts, kWidth)}}), {.used = kExperts});
-    Value hidden =
-        builder.gated_linear(in, random.matrix(Format::Q8_0, 96, kWidth), random.matrix(Format::Q8_0, 96, kWidth));
+        builder.route(builder.linear(in, {{random.matrix(Format::F32, kExperts, width)}}), {.used = kExperts});
+    Value hidden = builder.gated_linear(in, random.matrix(Format::Q8_0, length, width),
+                                        random.matrix(Format::Q8_0, length, width));
     if (weighted) hidden = builder.combine(hidden, {.gate = share, .gating = {Activation::Sigmoid}});
     const Value mixed =
-        builder.experts(in, routes, experts(32, kWidth), experts(32, kWidth), experts(kWidth, 32), {.residual = x});
-    const Plan plan = show(builder, projected(builder, random, hidden, mixed));
+        builder.experts(in, routes, experts(32, width), experts(32, width), experts(width, 32), {.residual = x});
+    const Plan plan =
+        show(builder, builder.linear({hidden}, {{random.matrix(Format::F16, width, length)}}, {.residual = mixed}));
     check_texts(drive(plan, two_texts(random, 8)), 8, 3);
   }
 }

@@ -20,7 +20,9 @@ class ExpertLayer {
 
   // Whether the step needs no kernel for the Route before it, if launch_two_kernels is given that.
   bool can_route(const Batch& batch) const;
-  void launch_two_kernels(const Batch& batch, const RouteArgs& routing = {}) const;
+  // Whether those then have room for a shared expert's down product too.
+  bool can_mix(const Batch& batch, const ProductArgs& shared) const;
+  void launch_two_kernels(const Batch& batch, const RouteArgs& routing = {}, const ProductArgs& shared = {}) const;
 
  private:
   void launch_prefill(const Batch& batch) const;

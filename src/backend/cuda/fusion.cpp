@@ -1,9 +1,11 @@
 #include "backend/cuda/fusion.h"
 
 #include <bit>
+#include <map>
 
 #include "backend/cuda/expert_layer.h"
 #include "backend/cuda/ops/few_experts.h"
+#include "backend/cuda/ops/latent.h"
 #include "backend/cuda/ops/recurrent.h"
 #include "plan/properties.h"
 
@@ -11,6 +13,8 @@ namespace sluice::cuda {
 namespace {
 
 using Launch = std::function<void(const Batch&)>;
+
+bool has_one_token(const Batch& batch) { return batch.shape.rows == 1; }
 
 bool only_gates(const Combine& op) {
   return op.gate && op.activation == Activation::Identity && !op.gating.clamped && is_sigmoidal(op.gating.activation) &&
@@ -38,6 +42,40 @@ class Fuser {
     attention.gates = gates_after(at);
     replace(at, stages_[at].kernels.generated + (is_absorbed(at + 1) ? " + gate" : ""),
             [attention](const Batch& batch) { attention.launch(batch); });
+    return true;
+  }
+
+  // HeadLinear and RopeAndStoreLatent.
+  bool turn_in_head_product(int at) {
+    const auto* product = parts<ProductByHead>(at);
+    const auto* rope = op<RopeAndStoreLatent>(at + 1);
+    const auto* turning = parts<StatefulArgs<RopeArgs>>(at + 1);
+    if (product == nullptr || rope == nullptr || turning == nullptr ||
+        !hands_over(op<HeadLinear>(at)->out, rope->queries) || product->fixed.rows != std::ssize(rope->norm.weight) ||
+        product->fixed.heads * rope->keys.width != plan_[rope->out].width)
+      return false;
+    replace(at, stages_[at].kernels.generated + " + RoPE and store",
+            [product = *product, turning = *turning](const Batch& batch) {
+              head_gemv_and_rope(batch.queue, product.matrix, product.lines(batch), turning(batch));
+            });
+    absorb(at + 1, at);
+    return true;
+  }
+
+  // Attention whose values are the start of its keys, and a HeadLinear.
+  bool merge_in_head_product(int at) {
+    const auto* split = parts<SplitAttention>(at);
+    const auto* product = parts<ProductByHead>(at + 1);
+    if (split == nullptr || product == nullptr) return false;
+    const Attention& attention = *op<Attention>(at);
+    if (attention.values.width == attention.heads.size || !hands_over(attention.out, op<HeadLinear>(at + 1)->in) ||
+        product->fixed.heads != attention.heads.queries || product->fixed.columns != attention.values.width)
+      return false;
+    replace(at, stages_[at].kernels.generated, [split = *split, product = *product](const Batch& batch) {
+      if (!has_one_token(batch)) return split.launch(batch);
+      attention_and_head_gemv(batch.queue, split.args(batch), split.workspace, product.matrix, product.lines(batch));
+    });
+    absorb_for_one_token(at + 1, at);
     return true;
   }
 
@@ -127,6 +165,8 @@ class Fuser {
       absorb(at + 2, last);
     }
     replace(last, down);
+    if (op<Linear>(last)->residual && hands_over(op<Experts>(last - 1)->out, *op<Linear>(last)->residual))
+      shared_downs_.emplace(last - 1, down);
     return true;
   }
 
@@ -146,10 +186,17 @@ class Fuser {
               args.tokens = logits.rows(batch);
               if (!may_join || !layer.can_route(batch)) route_by_rank(batch.queue, args);
             });
-    replace(last, stages_[last].kernels.generated, [may_join, routing = *routing, layer = *layer](const Batch& batch) {
-      if (may_join && layer.can_route(batch)) return layer.launch_two_kernels(batch, routing);
-      layer.launch(batch);
+    if (!may_join) return;
+    const auto shared = shared_downs_.contains(last) ? std::optional(shared_downs_.at(last)) : std::nullopt;
+    const auto mixes_shared = [shared, layer = *layer](const Batch& batch) {
+      return shared && layer.can_mix(batch, shared->args(batch));
+    };
+    replace(last, stages_[last].kernels.generated, [=, routing = *routing, layer = *layer](const Batch& batch) {
+      if (!layer.can_route(batch)) return layer.launch(batch);
+      layer.launch_two_kernels(batch, routing, mixes_shared(batch) ? shared->args(batch) : ProductArgs{});
     });
+    if (shared)
+      absorb_in_some_steps(last + 1, fmt::format("where it fits in the kernels of op {}", last), mixes_shared);
   }
 
   bool is_taken(int at) const { return taken_[at]; }
@@ -174,10 +221,7 @@ class Fuser {
         rope->keys.slot != attention.keys.slot || rope->values.slot != attention.values.slot ||
         attention.values.width != rope->heads.size)
       return {};
-    replace(at - 1, fmt::format("{}, for one token in the kernel of op {}", stages_[at - 1].kernels.generated, at),
-            [alone = stages_[at - 1].launch](const Batch& batch) {
-              if (!SplitAttention::turns_in(batch)) alone(batch);
-            });
+    absorb_for_one_token(at - 1, at);
     return *args;
   }
 
@@ -248,18 +292,31 @@ class Fuser {
     is_absorbed_[at] = true;
   }
 
+  // Leaves out the op's own kernels in the steps for which `is_absorbed` holds.
+  void absorb_in_some_steps(int at, const std::string& note, std::function<bool(const Batch&)> is_absorbed) {
+    replace(at, fmt::format("{}, {}", stages_[at].kernels.generated, note),
+            [is_absorbed = std::move(is_absorbed), alone = stages_[at].launch](const Batch& batch) {
+              if (!is_absorbed(batch)) alone(batch);
+            });
+  }
+
+  void absorb_for_one_token(int at, int by) {
+    absorb_in_some_steps(at, fmt::format("for one token in the kernel of op {}", by), has_one_token);
+  }
+
   Lowering& lowering_;
   const Plan& plan_;
   std::vector<Stage>& stages_;
   std::vector<int> readers_;  // of each value
   std::vector<bool> taken_ = std::vector<bool>(stages_.size());
   std::vector<bool> is_absorbed_ = taken_;
+  std::map<int, DenseProduct> shared_downs_;  // by the Experts whose result they add to
 };
 
 }  // namespace
 
 void SplitAttention::launch(const Batch& batch) const {
-  if (!rope || !turns_in(batch)) return decode_attention(batch.queue, args(batch), workspace, gates);
+  if (!rope || !has_one_token(batch)) return decode_attention(batch.queue, args(batch), workspace, gates);
   const RopeArgs turning = rope(batch);
   decode_attention(batch.queue, args(batch), workspace, gates, &turning);
 }
@@ -267,7 +324,8 @@ void SplitAttention::launch(const Batch& batch) const {
 void fuse_generated_steps(Lowering& lowering, std::vector<Stage>& stages) {
   Fuser fuser(lowering, stages);
   for (int at = 0; at < std::ssize(stages); ++at) {
-    if (fuser.is_taken(at) || fuser.fuse_attention(at) || fuser.convolve_in_delta(at) || fuser.share_expert(at))
+    if (fuser.is_taken(at) || fuser.turn_in_head_product(at) || fuser.merge_in_head_product(at) ||
+        fuser.fuse_attention(at) || fuser.convolve_in_delta(at) || fuser.share_expert(at))
       continue;
     fuser.gate_in_prologue(at);
   }

@@ -6,6 +6,7 @@
 #include <functional>
 #include <vector>
 
+#include "backend/cuda/ops/head_linear.h"
 #include "backend/cuda/product.h"
 
 namespace sluice::cuda {
@@ -17,7 +18,22 @@ struct DenseProduct {
   Matrix matrix;
   Epilogue epilogue;
 
+  ProductArgs args(const Batch& batch) const { return in.product(batch, matrix, epilogue); }
   void launch(const Batch& batch) const { in.multiply(batch, kernel, matrix, epilogue); }
+};
+
+// A HeadLinear that is one kernel for generated tokens.
+struct ProductByHead {
+  Matrix matrix;
+  HeadLines fixed;
+  DeviceValue in;
+
+  HeadLines lines(const Batch& batch) const {
+    HeadLines step = fixed;
+    step.in = in.view(batch);
+    step.tokens = in.rows(batch);
+    return step;
+  }
 };
 
 // Gives a step's arguments of an op that keeps a state.
@@ -31,7 +47,6 @@ struct SplitAttention {
   const float* gates = nullptr;  // whose sigmoids multiply the result
   StatefulArgs<RopeArgs> rope;   // if it turns the heads of a step's only token
 
-  static bool turns_in(const Batch& batch) { return batch.shape.rows == 1; }
   void launch(const Batch& batch) const;
 };
 

@@ -3,6 +3,7 @@
 #include "backend/cuda/fusion.h"
 #include "backend/cuda/lower_sparse.h"
 #include "backend/cuda/ops/convert.h"
+#include "backend/cuda/ops/latent.h"
 #include "backend/cuda/ops/rope_and_store.h"
 #include "base/error.h"
 
@@ -89,7 +90,8 @@ Stage rope_stage(Lowering& lowering, RopeArgs fixed, const Rope& rope, const Lay
   const auto launch = [=](const Batch& batch) {
     (fused ? rope_and_store : rope_and_store_unfused)(batch.queue, args_of(batch));
   };
-  return result.deliver({{name, name}, launch, decode_attention_can_turn(fixed) ? std::any(args_of) : std::any()});
+  const bool may_be_fused = decode_attention_can_turn(fixed) || head_gemv_can_turn(fixed);
+  return result.deliver({{name, name}, launch, may_be_fused ? std::any(args_of) : std::any()});
 }
 
 }  // namespace

@@ -1,7 +1,6 @@
 #include <algorithm>
 
-#include "backend/cuda/ops/head_linear.h"
-#include "backend/cuda/product.h"
+#include "backend/cuda/fusion.h"
 
 namespace sluice::cuda {
 
@@ -33,24 +32,23 @@ Stage lower(Lowering& lowering, const HeadLinear& op) {
   const ProductKernel kernel = choose_product(lowering, {in.extent, {&op.matrices.front(), 1}, false, lines});
   const bool in_one_kernel =
       lowering.options.enabled(Feature::Fusion) && matrix.offloaded < 0 && fixed.columns <= kMostHeadGemvColumns;
-  return {kernel.names(" by head"), [=](const Batch& batch) {
-            HeadLines args = fixed;
-            args.in = in.view(batch);
-            args.tokens = in.rows(batch);
-            if (in_one_kernel && !in.is_prefill(batch)) return head_gemv(batch.queue, matrix, args);
-            args.inputs.block_shift = out.operand(batch).block_shift;
-            if (!in.is_prefill(batch))
-              args.inputs.block_shift = std::min(args.inputs.block_shift, kMostExpertBlockShift);
-            args.lines_per_head = round_up(args.tokens, args.inputs.block_rows());
-            split_heads(batch.queue, args);
-            const ProductArgs product{matrix,
-                                      args.inputs,
-                                      args.heads * args.lines_per_head,
-                                      {.token_scales = args.scales, .out = products, .width = args.rows},
-                                      {args.block_heads, args.block_tokens}};
-            kernel.launch(batch, product);
-            join_heads(batch.queue, args);
-          }};
+  const ProductByHead by_head{matrix, fixed, in};
+  const auto launch = [=](const Batch& batch) {
+    HeadLines args = by_head.lines(batch);
+    if (in_one_kernel && !in.is_prefill(batch)) return head_gemv(batch.queue, matrix, args);
+    args.inputs.block_shift = out.operand(batch).block_shift;
+    if (!in.is_prefill(batch)) args.inputs.block_shift = std::min(args.inputs.block_shift, kMostExpertBlockShift);
+    args.lines_per_head = round_up(args.tokens, args.inputs.block_rows());
+    split_heads(batch.queue, args);
+    const ProductArgs product{matrix,
+                              args.inputs,
+                              args.heads * args.lines_per_head,
+                              {.token_scales = args.scales, .out = products, .width = args.rows},
+                              {args.block_heads, args.block_tokens}};
+    kernel.launch(batch, product);
+    join_heads(batch.queue, args);
+  };
+  return {kernel.names(" by head"), launch, in_one_kernel ? std::any(by_head) : std::any()};
 }
 
 }  // namespace sluice::cuda

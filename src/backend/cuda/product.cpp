@@ -167,11 +167,15 @@ void ProductInput::prepare(const Batch& batch) const {
   norm(batch.queue, args);
 }
 
-void ProductInput::multiply(const Batch& batch, const ProductKernel& kernel, const Matrix& matrix,
-                            Epilogue epilogue) const {
+ProductArgs ProductInput::product(const Batch& batch, const Matrix& matrix, Epilogue epilogue) const {
   epilogue.scale = 1 / operand_.scale;
   epilogue.token_scales = operand_.token_scales;
-  const ProductArgs args{matrix, operand_.operand(batch), operand_.rows(batch), epilogue};
+  return {matrix, operand_.operand(batch), operand_.rows(batch), epilogue};
+}
+
+void ProductInput::multiply(const Batch& batch, const ProductKernel& kernel, const Matrix& matrix,
+                            const Epilogue& epilogue) const {
+  const ProductArgs args = product(batch, matrix, epilogue);
   if (matrix.offloaded >= 0 && !operand_.is_prefill(batch)) {
     // An earlier product may have kept the operand to itself.
     ProductInput afresh = *this;

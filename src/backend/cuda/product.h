@@ -65,8 +65,9 @@ class ProductInput {
   // Fills the operand, unless an earlier op did.
   void prepare(const Batch& batch) const;
 
-  // The whole of a dense product.
-  void multiply(const Batch& batch, const ProductKernel& kernel, const Matrix& matrix, Epilogue epilogue) const;
+  // A dense product's arguments, and the whole of it.
+  ProductArgs product(const Batch& batch, const Matrix& matrix, Epilogue epilogue) const;
+  void multiply(const Batch& batch, const ProductKernel& kernel, const Matrix& matrix, const Epilogue& epilogue) const;
 
  private:
   DeviceValue operand_;

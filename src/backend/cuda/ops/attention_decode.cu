@@ -19,6 +19,8 @@ struct JobShape {
   static constexpr int kFewestSegments = 1;
 };
 
+bool is_staged(const AttentionArgs& args) { return args.heads.size > kWidestHead || splits_head(args); }
+
 int team_count(const Heads& heads, int team_heads = JobShape::kTeamHeads) {
   return heads.kv * ceil_div(heads.queries / heads.kv, team_heads);
 }
@@ -62,15 +64,15 @@ SLUICE_DEVICE Merged merge(const float* partial, int stride, int count, int colu
   return merged;
 }
 
-SLUICE_DEVICE void merge_segments(const DecodeArgs& args, int row, int head, int column, int segments) {
+SLUICE_DEVICE void deliver_segments(const DecodeArgs& args, int row, int head, int column, int segments) {
   const int size = args.attention.value_size;
   const float4 gates = gates_of(args, row, head, column);
   const auto in_batches = [&]<int kBatch>() {
     return merge<kBatch>(partials_of(args, row, head), partial_floats(size), segments, column, size,
                          ScoreRule(args.attention).gain, [](const auto* from) { return __ldcg(from); });
   };
-  deliver(args, row, head, column, gates,
-          segments <= 8 ? in_batches.template operator()<8>() : in_batches.template operator()<24>());
+  const Merged merged = segments <= 8 ? in_batches.template operator()<8>() : in_batches.template operator()<24>();
+  deliver(args.attention, row, head, column, result_of(args, head, gates, merged));
 }
 
 // Merges the warps' results, and then, if the job turns out to be its team's last, the segments'. A warp takes one
@@ -88,8 +90,10 @@ SLUICE_DEVICE void finish(const DecodeArgs& args, const Job& job, const float* w
   for_each_query([&](int index, const Query& query) {
     const Merged merged = merge<kWarps>(warp_partials + index * floats, job.queries * floats, kWarps, column, size,
                                         gain, [](const auto* from) { return *from; });
-    if (job.segments == 1)
-      return deliver(args, query.row, query.head, column, gates_of(args, query.row, query.head, column), merged);
+    if (job.segments == 1) {
+      const float4 gates = gates_of(args, query.row, query.head, column);
+      return deliver(args.attention, query.row, query.head, column, result_of(args, query.head, gates, merged));
+    }
     float* partial = partials_of(args, query.row, query.head) + job.segment * floats;
     store(partial + column, merged.sums);
     if (column == 0) store(partial + size, float2{merged.maximum.largest, merged.total});
@@ -99,7 +103,7 @@ SLUICE_DEVICE void finish(const DecodeArgs& args, const Job& job, const float* w
 
   auto* ticket = reinterpret_cast<unsigned*>(args.workspace.tickets) + job.sequence * args.teams + job.team;
   if (!__syncthreads_or(threadIdx.x == 0 && draw_ticket(ticket, job.segments))) return;
-  for_each_query([&](int, const Query& query) { merge_segments(args, query.row, query.head, column, job.segments); });
+  for_each_query([&](int, const Query& query) { deliver_segments(args, query.row, query.head, column, job.segments); });
 }
 
 // The start of a job's keys and values, for a warp to ask for. Lane 0 has the keys, and lane 1 the values.
@@ -282,27 +286,32 @@ bool decode_attention_can_turn(const RopeArgs& rope) {
   return heads.size > kWidestHead ? heads.queries / heads.kv <= kMostTurnedQueries : rope.stored > 0;
 }
 
+DecodeArgs decode_args(const AttentionArgs& attention, const DecodeWorkspace& workspace, int first) {
+  const Heads& heads = attention.heads;
+  const int most = std::clamp(kMostJobs / (team_count(heads) * max_segments(heads)), 1, kMaxJobSequences);
+  return {.attention = attention,
+          .workspace = workspace,
+          .first_sequence = first,
+          .sequences = std::min(attention.sequences.count - first, most),
+          .teams = is_staged(attention) ? team_count(heads, kStagedTeamHeads) : team_count(heads),
+          .max_segments = max_segments(heads),
+          .group = {heads.queries / heads.kv}};
+}
+
 void decode_attention(const Queue& queue, const AttentionArgs& attention, const DecodeWorkspace& workspace,
                       const float* gates, const RopeArgs* rope) {
-  const Heads& heads = attention.heads;
-  const bool stages = heads.size > kWidestHead || splits_head(attention);
-  const int most = std::clamp(kMostJobs / (team_count(heads) * max_segments(heads)), 1, kMaxJobSequences);
-  for (int first = 0; first < attention.sequences.count; first += most) {
-    const DecodeArgs args{.attention = attention,
-                          .workspace = workspace,
-                          .first_sequence = first,
-                          .sequences = std::min(attention.sequences.count - first, most),
-                          .teams = stages ? team_count(heads, kStagedTeamHeads) : team_count(heads),
-                          .max_segments = max_segments(heads),
-                          .group = {heads.queries / heads.kv},
-                          .gates = gates,
-                          .turns = rope != nullptr,
-                          .rope = rope != nullptr ? *rope : RopeArgs{}};
-    if (stages) {
-      staged_decode_attention(queue, args);
+  for (int first = 0; first < attention.sequences.count;) {
+    DecodeArgs args = decode_args(attention, workspace, first);
+    args.gates = gates;
+    args.turns = rope != nullptr;
+    if (args.turns) args.rope = *rope;
+    if (is_staged(attention)) {
+      attend_to_segments(queue, args);
+      merge_segments(queue, args);
     } else {
       with_cache_types(attention, [&]<class Types>(Types) { launch_jobs<Types>(queue, args); });
     }
+    first += args.sequences;
   }
 }
 

@@ -3,6 +3,7 @@
 // of the columns, so the warps add their scores up and then mix their own values. A second kernel adds the segments.
 
 #include "backend/cuda/ops/attention_copy.cuh"
+#include "backend/cuda/ops/attention_merge.cuh"
 #include "backend/cuda/ops/attention_rope.cuh"
 
 namespace sluice::cuda {
@@ -11,15 +12,12 @@ namespace {
 constexpr int kWarps = kCopiers / 32;
 
 template <class Types, int kWidth>
-struct Shape : Types {
+struct Shape : Types, StagedJobs<(kWidth > kMaxWholeHeadSize)> {
   static constexpr bool kSplitsHead = kWidth > kMaxWholeHeadSize;
-  static constexpr int kTeamHeads = kStagedTeamHeads;
-  static constexpr int kKeys = 32;
-  static constexpr int kFewestSegments = kSplitsHead ? 32 : 16;
   static constexpr int kChunks = kWidth / 8;
   static constexpr int kChunksAtOnce = kSplitsHead ? 8 : kChunks;
   static constexpr int kStages = kSplitsHead ? 2 : 4;
-  static constexpr int kStageBytes = kKeys * kWidth * 2;
+  static constexpr int kStageBytes = Shape::kKeys * kWidth * 2;
   static constexpr int kOwnPieces = ceil_div(kWidth / 32, kWarps);                 // of 32 columns of the keys
   static constexpr int kOwnChunks = std::min(kWidth, kMaxValueSize) / 8 / kWarps;  // of the values
 };
@@ -277,48 +275,15 @@ __global__ void __launch_bounds__(kCopiers, 3) turning_segment_kernel(const __gr
   attend(args, job, tiles, share);
 }
 
-// A thread takes four columns of one head of one token. Lane l works out the shares of segments l and l + 32.
-template <class T>
+template <bool kSplitsHead>
 __global__ void merge_kernel(const __grid_constant__ DecodeArgs args) {
-  constexpr int kBatch = 8;
   let_next_kernel_start();
-  const AttentionArgs& attention = args.attention;
   const int row = args.first_sequence + blockIdx.y;
-  const NewTokens span = attention.sequences[row];
-  if (span.count == 0) return wait_for_previous_kernel();
-  const int segments = kept_uniform(Segments<T>(args, span.total()).count());
-  const int column = min(4 * static_cast<int>(threadIdx.x), attention.value_size - 4);
-  const float gain = ScoreRule(attention).gain;
-  const float* partials = partials_of(args, row, blockIdx.x);
-  const auto read = [&]<class Part>(Part& into, int segment, int at) {
-    into = __ldcg(reinterpret_cast<const Part*>(
-        partials + min(segment, segments - 1) * partial_floats(attention.value_size) + at));
-  };
+  const SegmentMerger<kSplitsHead> merger(args, row, blockIdx.x);
   wait_for_previous_kernel();
-
-  const float4 gates = gates_of(args, row, blockIdx.x, column);
-  float2 stats[2];
-  float4 sums[kBatch];
-  for (int i = 0; i < 2; ++i) read(stats[i], 32 * i + lane_index(), attention.value_size);
-#pragma unroll
-  for (int i = 0; i < kBatch; ++i) read(sums[i], i, column);
-  Merged merged;
-  merged.maximum.largest = unordered(__reduce_max_sync(kAllLanes, ordered(fmaxf(stats[0].x, stats[1].x))));
-  float shares[2];
-  for (int i = 0; i < 2; ++i)
-    shares[i] = 32 * i + lane_index() < segments ? fast_exp2((stats[i].x - merged.maximum.reference()) * gain) : 0;
-  merged.total = across_lanes(fmaf(shares[0], stats[0].y, shares[1] * stats[1].y), Plus{});
-#pragma unroll 1
-  for (int first = 0; first < segments; first += kBatch) {
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const float share = __shfl_sync(kAllLanes, first < 32 ? shares[0] : shares[1], first + i);
-      merged.sums = {fmaf(sums[i].x, share, merged.sums.x), fmaf(sums[i].y, share, merged.sums.y),
-                     fmaf(sums[i].z, share, merged.sums.z), fmaf(sums[i].w, share, merged.sums.w)};
-      if (first + kBatch < segments) read(sums[i], first + kBatch + i, column);
-    }
-  }
-  if (column == 4 * threadIdx.x) deliver(args, row, blockIdx.x, column, gates, merged);
+  if (merger.is_idle()) return;
+  const uint2 result = merger.merge();
+  if (merger.has_columns()) deliver(args.attention, row, blockIdx.x, merger.column(), result);
 }
 
 template <class T>
@@ -328,10 +293,6 @@ void launch_shape(const Queue& queue, const DecodeArgs& args) {
                           : std::min(args.sequences * args.teams * args.max_segments, 2 * queue.gpu.multiprocessors);
   launch(queue, args.turns ? turning_segment_kernel : segment_kernel<T>,
          {.blocks = blocks, .threads = kCopiers, .shared_bytes = T::kStages * T::kStageBytes}, args);
-  launch(queue, merge_kernel<T>,
-         {.blocks = dim3(args.attention.heads.queries, args.sequences),
-          .threads = round_up(args.attention.value_size / 4, 32)},
-         args);
 }
 
 template <class Types>
@@ -342,8 +303,15 @@ void launch_types(const Queue& queue, const DecodeArgs& args) {
 
 }  // namespace
 
-void staged_decode_attention(const Queue& queue, const DecodeArgs& args) {
+void attend_to_segments(const Queue& queue, const DecodeArgs& args) {
   with_cache_types(args.attention, [&]<class Types>(Types) { launch_types<Types>(queue, args); });
+}
+
+void merge_segments(const Queue& queue, const DecodeArgs& args) {
+  launch(queue, splits_head(args.attention) ? merge_kernel<true> : merge_kernel<false>,
+         {.blocks = dim3(args.attention.heads.queries, args.sequences),
+          .threads = round_up(args.attention.value_size / 4, 32)},
+         args);
 }
 
 }  // namespace sluice::cuda

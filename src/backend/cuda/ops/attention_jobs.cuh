@@ -37,9 +37,19 @@ struct DecodeArgs {
   RopeArgs rope;
 };
 
+// For as many sequences, from `first` on, as one launch takes.
+DecodeArgs decode_args(const AttentionArgs& attention, const DecodeWorkspace& workspace, int first = 0);
+
 // For heads that are too wide for one warp's registers.
 constexpr int kStagedTeamHeads = 16;
-void staged_decode_attention(const Queue& queue, const DecodeArgs& args);
+template <bool kSplitsHead>
+struct StagedJobs {
+  static constexpr int kTeamHeads = kStagedTeamHeads;
+  static constexpr int kKeys = 32;
+  static constexpr int kFewestSegments = kSplitsHead ? 32 : 16;
+};
+void attend_to_segments(const Queue& queue, const DecodeArgs& args);
+void merge_segments(const Queue& queue, const DecodeArgs& args);
 
 struct Query {
   int row;
@@ -230,8 +240,8 @@ SLUICE_DEVICE float4 gates_of(const DecodeArgs& args, int64_t row, int head, int
   return load<float4>(args.gates + (row * args.attention.heads.queries + head) * args.attention.value_size + column);
 }
 
-SLUICE_DEVICE void deliver(const DecodeArgs& decode, int64_t row, int head, int column, const float4& gates,
-                           const Merged& merged) {
+// In 16 bits.
+SLUICE_DEVICE uint2 result_of(const DecodeArgs& decode, int head, const float4& gates, const Merged& merged) {
   const AttentionArgs& args = decode.attention;
   const float share = 1 / (merged.total + sink_weight(args, head, merged.maximum, ScoreRule(args).gain));
   float4 out{merged.sums.x * share, merged.sums.y * share, merged.sums.z * share, merged.sums.w * share};
@@ -239,8 +249,11 @@ SLUICE_DEVICE void deliver(const DecodeArgs& decode, int64_t row, int head, int 
     out = {sigmoid_share(out.x, gates.x), sigmoid_share(out.y, gates.y), sigmoid_share(out.z, gates.z),
            sigmoid_share(out.w, gates.w)};
   }
-  store(args.out.at(row, head * args.value_size + column),
-        uint2{pack_as(args.out_element, out.x, out.y), pack_as(args.out_element, out.z, out.w)});
+  return {pack_as(args.out_element, out.x, out.y), pack_as(args.out_element, out.z, out.w)};
+}
+
+SLUICE_DEVICE void deliver(const AttentionArgs& args, int64_t row, int head, int column, uint2 result) {
+  store(args.out.at(row, head * args.value_size + column), result);
 }
 
 }  // namespace sluice::cuda

@@ -29,6 +29,8 @@ struct MixingArgs {
   RouteArgs routing;
 };
 bool can_mix_in_product(const Gpu& gpu, const Matrix& down, const Assignments& assignments);
-void mixing_gemv(const Queue& queue, const MixingArgs& args);
+// `shared`, unless it has no parts, is a shared expert's gemv(), which adds to the same result afterwards.
+bool can_mix_shared(const Gpu& gpu, const Matrix& down, const Assignments& assignments, const ProductArgs& shared);
+void mixing_gemv(const Queue& queue, const MixingArgs& args, const ProductArgs& shared);
 
 }  // namespace sluice::cuda

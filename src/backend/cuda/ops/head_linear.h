@@ -26,6 +26,8 @@ struct HeadLines {
 
   const float* products = nullptr;
   float* out = nullptr;
+
+  constexpr int head_size() const { return in.width / heads; }
 };
 void split_heads(const Queue& queue, const HeadLines& args);
 void join_heads(const Queue& queue, const HeadLines& args);
