@@ -97,7 +97,8 @@ def test_a_model_takes_more_cards_only_as_it_needs_them(sluice, tiny, tmp_path, 
 
     whole = planned()
     assert whole["device"] == "vulkan:0"
-    tight = ("--vram", whole["memory"]["total"] * 3 // 4 >> 20)
+    assert whole["memory"]["driver"] > 0
+    tight = ("--vram", (whole["memory"]["total"] * 3 // 4 + whole["memory"]["driver"]) >> 20)
     assert planned(*tight)["device"] == "vulkan:0,vulkan:1"
     assert planned(*tight, "-mg", 2)["device"] == "vulkan:2,vulkan:0"
     assert planned("-ts", "0,1,1")["device"] == "vulkan:1,vulkan:2"

@@ -17,6 +17,9 @@
 namespace sluice::vulkan {
 namespace {
 
+// For its context, pipelines and command buffers, which Vulkan does not report. NVIDIA's took 216 MiB.
+constexpr int64_t kDriverBytes = 320 << 20;
+
 double measure_reading(Gpu& gpu) {
   constexpr int kThreads = 256;
   constexpr int64_t kGroupBytes = 64 << 10;
@@ -75,6 +78,7 @@ class VulkanBackend final : public Backend {
                                 fmt::join(adapter.properties.pipelineCacheUUID, "")),
         .total_bytes = capacity.total_bytes,
         .free_bytes = capacity.free_bytes,
+        .driver_bytes = adapter.is_discrete() ? kDriverBytes : 0,
         // An integrated GPU already has the host's memory. A software device offloads so that it can be tested.
         .offloads = (adapter.is_discrete() || adapter.is_software()) && !tuning_.textures,
         .preferred_prompt_rows = adapter.is_discrete() ? 1024 : 512};
