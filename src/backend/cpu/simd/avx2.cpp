@@ -16,6 +16,7 @@ struct Avx2 : Avx2Vectors<Avx2> {
   static constexpr std::string_view kName = "AVX2";
   static constexpr int kTileTokens = 4;
   static constexpr bool kSignedBytes = true;
+  static constexpr bool kPrefetchesBytes = false;  // Zen 3 reads them 6 to 11% faster without
 
   // Partial sums are 16 bits wide, and one quad of 8-bit codes fills them.
   static constexpr int partial_quads(int bits) { return bits == 8 ? 1 : 128 >> bits; }

@@ -18,6 +18,7 @@ struct Avx512 {
   static constexpr std::string_view kName = "AVX-512 VNNI";
   static constexpr int kLanes = 16, kProductRows = 6, kSums = 24, kTileTokens = 8, kTilePanels = 2;
   static constexpr bool kSignedBytes = false;
+  static constexpr bool kPrefetchesBytes = true;
 
   static Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
   static Ints widen(const int8_t* from) { return reinterpret_cast<Ints>(_mm512_cvtepi8_epi32(load<__m128i>(from))); }

@@ -18,6 +18,7 @@ struct AvxVnni : Avx2Vectors<AvxVnni> {
   // Twelve chains of sums, since two dot products can start each clock and each takes five.
   static constexpr int kTileTokens = 6;
   static constexpr bool kSignedBytes = false;
+  static constexpr bool kPrefetchesBytes = true;
 
   static constexpr int partial_quads(int /*bits*/) { return 8; }
 

@@ -74,13 +74,14 @@ template <class S, class Decoded>
 }
 
 // Span `span` of a panel. Asks for the weights that will be needed soon.
-template <class S, class Tile>
+template <class S, class Tile, bool kOneToken = false>
 [[gnu::always_inline]] inline PackedSpan<S, Tile> fetch_span(const PanelSet& panels, int panel, size_t span) {
   constexpr int kSpans = Tile::kColumns / kSpan;
   constexpr int kSpanBytes = sizeof(Tile) / kSpans;
   const std::byte* tile = panels.first + panel * panels.stride + span / kSpans * sizeof(Tile);
   const int within = span % kSpans;
-  prefetch<S>(tile, panels.prefetch + within * kSpanBytes, kSpanBytes);
+  if constexpr (!kOneToken || S::kPrefetchesBytes || kSpanBytes < kPanelRows * kSpan)
+    prefetch<S>(tile, panels.prefetch + within * kSpanBytes, kSpanBytes);
   return {*reinterpret_cast<const Tile*>(tile), within};
 }
 
@@ -89,7 +90,7 @@ template <class S, class Tile, bool kOneToken, int kPanels>
 [[gnu::always_inline]] inline void multiply_at(const IntProduct& product, int panel, size_t span) {
   const Rows sums{product.out.data + panel * kPanelRows, product.out.stride};
   if constexpr (kOneToken) {
-    multiply_span<S, 1>(fetch_span<S, Tile>(product.panels, panel, span), product.in + span, sums);
+    multiply_span<S, 1>(fetch_span<S, Tile, true>(product.panels, panel, span), product.in + span, sums);
   } else {
     DecodedSpan<S, PackedSpan<S, Tile>::kShape, kPanels> decoded;
 #pragma GCC unroll 2

@@ -23,6 +23,7 @@ struct Neon {
   static constexpr std::string_view kName = "NEON";
   static constexpr int kLanes = 4, kProductRows = 6, kSums = 24, kTileTokens = 2, kTilePanels = 1;
   static constexpr bool kSignedBytes = true;
+  static constexpr bool kPrefetchesBytes = true;
 
   static Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
   static Ints widen(const int8_t* from) {

@@ -14,6 +14,7 @@ struct Portable {
   static constexpr std::string_view kName = "portable";
   static constexpr int kLanes = 4, kProductRows = 2, kSums = 8, kTileTokens = 1, kTilePanels = 1;
   static constexpr bool kSignedBytes = true;
+  static constexpr bool kPrefetchesBytes = true;
 
   static Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
   static Ints widen(const int8_t* from) { return Ints{from[0], from[1], from[2], from[3]}; }

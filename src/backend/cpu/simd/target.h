@@ -13,6 +13,7 @@
 //   load_f16, store_f16, store_low_bytes
 // and for the integer product
 //   kSignedBytes             whether 8-bit codes are taken as signed or as unsigned
+//   kPrefetchesBytes         whether one token's product asks ahead for 8-bit codes too
 //   pick_bytes(table, at)    for each byte of `at`, that one of a table of 16
 //   load_lanes(address)      the words at address(lane), unless the set reads codebooks in its own way
 //   kTileTokens, kTilePanels for how many tokens and panels it keeps sums in registers
