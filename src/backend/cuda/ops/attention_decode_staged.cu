@@ -17,6 +17,7 @@ struct Shape : Types, StagedJobs<(kWidth > kMaxWholeHeadSize)> {
   static constexpr int kChunks = kWidth / 8;
   static constexpr int kChunksAtOnce = kSplitsHead ? 8 : kChunks;
   static constexpr int kStages = kSplitsHead ? 2 : 4;
+  static constexpr int kPrefetchedTiles = kSplitsHead ? 10 : 4;  // to the L2 cache
   static constexpr int kStageBytes = Shape::kKeys * kWidth * 2;
   static constexpr int kOwnPieces = ceil_div(kWidth / 32, kWarps);                 // of 32 columns of the keys
   static constexpr int kOwnChunks = std::min(kWidth, kMaxValueSize) / 8 / kWarps;  // of the values
@@ -47,7 +48,7 @@ class TileStream {
       table_ = near_pages - first_page;
     }
     const int tile = threadIdx.x;
-    if (tile >= 4 || key_of(tile) >= range_.end) return;
+    if (tile >= T::kPrefetchedTiles || key_of(tile) >= range_.end) return;
     const HeadCache& cache = cache_of(tile);
     const PageRows page = cache.page(table_, range_.sequence, range_.kv_head, key_of(tile));
     prefetch_rows(page, cache.quantized, T::nibbles(cache), key_of(tile), min(T::kKeys, range_.end - key_of(tile)));
@@ -66,6 +67,22 @@ class TileStream {
     if (is_value > 1 || tile >= T::kStages) return;
     store(memory_ + tile * T::kStageBytes + tile_offset<T::kKeys>(newest % T::kKeys, lane_index()),
           is_value ? heads.value(8 * lane_index()) : heads.key(8 * lane_index()));
+  }
+
+  // The same for a latent, whose row the previous kernel has stored in the cache.
+  SLUICE_DEVICE void renew_from_cache() const {
+    const int newest = range_.end - 1 - first_key_;
+    if (newest >= T::kStages * T::kKeys) return;
+    const HeadCache& cache = args_.cache.keys;
+    const int chunk = threadIdx.x;
+    const PageRows page = cache.page(table_, range_.sequence, range_.kv_head, range_.end - 1);
+    const bool present = 8 * chunk < cache.size;
+    const uint4 octet =
+        present ? __ldcg(reinterpret_cast<const uint4*>(page.elements(range_.end - 1, 8 * chunk))) : uint4{};
+    wait_for_copies<0>();
+    __syncthreads();
+    if (present)
+      store(memory_ + newest / T::kKeys * T::kStageBytes + tile_offset<T::kKeys>(newest % T::kKeys, chunk), octet);
   }
 
   // By the whole block. The tile before it is given up.
@@ -122,6 +139,12 @@ class ColumnShare {
       const bool present = index < job_.queries && column < args_.heads.size;
       queries_[i / 2][i % 2] = present ? octet_of(own_[i % 2], index, column) : uint4{};
     }
+  }
+
+  SLUICE_DEVICE void load_queries() {
+    load_queries([&](const Query& query, int, int column) {
+      return load<uint4>(args_.queries.at(query.row, query.head * args_.heads.size + column));
+    });
   }
 
   // Within a product the order of a head's elements is free, so each lane takes those of its own 16-byte loads.
@@ -241,9 +264,7 @@ __global__ void __launch_bounds__(kCopiers, T::kSplitsHead ? 2 : 3)
     tiles.prefetch();
     ColumnShare<T> share(args, job);
     wait_for_previous_kernel();
-    share.load_queries([&](const Query& query, int, int column) {
-      return load<uint4>(args.attention.queries.at(query.row, query.head * args.attention.heads.size + column));
-    });
+    share.load_queries();
     tiles.start();
     attend(args, job, tiles, share);
     __syncthreads();
@@ -272,6 +293,25 @@ __global__ void __launch_bounds__(kCopiers, 3) turning_segment_kernel(const __gr
   __syncthreads();
   if (heads.has_key_and_value()) tiles.renew(heads);
   share.load_queries([&](const Query&, int index, int column) { return heads.query(index, column); });
+  attend(args, job, tiles, share);
+}
+
+using LatentShape = Shape<HalfCache, kMaxKeySize>;
+
+// For a step's only token. Earlier steps wrote all rows but its own, so the first tiles need not wait.
+__global__ void __launch_bounds__(kCopiers, 2) latent_segment_kernel(const __grid_constant__ DecodeArgs args) {
+  extern __shared__ __align__(128) std::byte memory[];
+  let_next_kernel_start();
+  const Job job = OneTokensJobs<LatentShape>::of_block(args);
+  if (job.begin >= job.end) return OneTokensJobs<LatentShape>::leave();
+  TileStream<LatentShape> tiles(args.attention, job, memory);
+  tiles.prefetch();
+  tiles.start();
+  ColumnShare<LatentShape> share(args, job);
+  wait_for_previous_kernel();
+
+  share.load_queries();
+  if (job.end == job.total) tiles.renew_from_cache();
   attend(args, job, tiles, share);
 }
 
@@ -305,6 +345,17 @@ void launch_types(const Queue& queue, const DecodeArgs& args) {
 
 void attend_to_segments(const Queue& queue, const DecodeArgs& args) {
   with_cache_types(args.attention, [&]<class Types>(Types) { launch_types<Types>(queue, args); });
+}
+
+void attend_to_one_tokens_segments(const Queue& queue, const DecodeArgs& args) {
+  const KvCache& cache = args.attention.cache;
+  if (cache.keys.quantized || cache.element != ElementType::F16 || cache.values.data != cache.keys.data)
+    return attend_to_segments(queue, args);
+  launch(queue, latent_segment_kernel,
+         {.blocks = OneTokensJobs<LatentShape>::blocks(args),
+          .threads = kCopiers,
+          .shared_bytes = LatentShape::kStages * LatentShape::kStageBytes},
+         args);
 }
 
 void merge_segments(const Queue& queue, const DecodeArgs& args) {

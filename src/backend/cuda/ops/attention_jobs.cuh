@@ -49,6 +49,7 @@ struct StagedJobs {
   static constexpr int kFewestSegments = kSplitsHead ? 32 : 16;
 };
 void attend_to_segments(const Queue& queue, const DecodeArgs& args);
+void attend_to_one_tokens_segments(const Queue& queue, const DecodeArgs& args);  // where values are shorter than keys
 void merge_segments(const Queue& queue, const DecodeArgs& args);
 
 struct Query {

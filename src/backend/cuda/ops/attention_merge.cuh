@@ -22,8 +22,12 @@ class SegmentMerger {
   SLUICE_DEVICE int column() const { return min(4 * static_cast<int>(threadIdx.x), args_.attention.value_size - 4); }
 
   // By whole warps. Returns the four results in 16 bits.
-  SLUICE_DEVICE uint2 merge() const {
-    constexpr int kBatch = 8;
+  SLUICE_DEVICE uint2 merge() const { return segments_ <= 8 ? merge_in_batches<8>() : merge_in_batches<16>(); }
+
+ private:
+  // A batch of segments is loaded at once.
+  template <int kBatch>
+  SLUICE_DEVICE uint2 merge_in_batches() const {
     const float gain = ScoreRule(args_.attention).gain;
     const float4 gates = gates_of(args_, row_, head_, column());
     float2 stats[2];
@@ -50,7 +54,6 @@ class SegmentMerger {
     return result_of(args_, head_, gates, merged);
   }
 
- private:
   template <class Floats>
   SLUICE_DEVICE Floats read(int segment, int at) const {
     const int first = min(segment, segments_ - 1) * partial_floats(args_.attention.value_size);

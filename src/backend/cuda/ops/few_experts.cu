@@ -137,7 +137,7 @@ SLUICE_DEVICE void stage_hidden(const KernelArgs& args, std::byte* memory) {
 }
 
 // By those warps too. The experts were settled before the previous kernel let this one start.
-template <bool kShares>
+template <bool kShares, class Known>
 SLUICE_DEVICE void multiply_routes(const KernelArgs& args, int first_tile, int tiles, std::byte* memory) {
   const Sharing& sharing = args.sharing;
   const Matrix& matrix = args.mixing.down.matrix;
@@ -167,7 +167,7 @@ SLUICE_DEVICE void multiply_routes(const KernelArgs& args, int first_tile, int t
   if (const int skipped = lane == 0 && sharing.staged_offset != 0 ? 1 : 0;
       member == 0 && lane < experts && tiles > skipped)
     prefetch_bulk(tile_of(expert, skipped), (tiles - skipped) * tile_bytes);
-  if (threadIdx.x < kFewestThreads) stage_codebook<kFewestThreads>(matrix.parts[0]);
+  if (threadIdx.x < kFewestThreads) stage_codebook<kFewestThreads, Known>(matrix.parts[0]);
   wait_for_previous_kernel();
   stage_hidden<kShares>(args, memory);
 
@@ -183,7 +183,7 @@ SLUICE_DEVICE void multiply_routes(const KernelArgs& args, int first_tile, int t
       const std::byte* in_memory = tile_of(__shfl_sync(kAllLanes, expert, token), index);
       const bool is_staged = index == 0 && (token == 0 || is_shared) && sharing.staged_offset != 0;
       Sums sums[2] = {};
-      with_slab_type(part.format, [&]<class Slab>(std::type_identity<Slab>) {
+      with_slab_of<Known>(part, [&]<class Slab>(std::type_identity<Slab>) {
         multiply<Slab>(is_staged ? staged : in_memory, member, warps, slabs, row, sums);
       });
       if (lane % 4 != 0) continue;
@@ -204,7 +204,8 @@ SLUICE_DEVICE float shared_result(const SharedExpert& shared, const float4* memb
   return fmaf(shared.token_gates != nullptr ? sigmoid_share(sum, *gate) : sum, shared.scale, 0);
 }
 
-template <bool kShares>
+// Known is the slab type of the experts and of the shared one, or AnySlab if theirs differ.
+template <bool kShares, class Known>
 __global__ void __launch_bounds__(kMostThreads) mixing_kernel(const __grid_constant__ KernelArgs args) {
   extern __shared__ __align__(128) std::byte memory[];
   let_next_kernel_start();
@@ -215,7 +216,7 @@ __global__ void __launch_bounds__(kMostThreads) mixing_kernel(const __grid_const
   const int tiles = min(args.sharing.tiles_per_block, part.tile_count - first_tile);
   auto* weights = reinterpret_cast<float*>(memory + args.sharing.weights_offset);
   if (threadIdx.x < blockDim.x - 32) {
-    multiply_routes<kShares>(args, first_tile, tiles, memory);
+    multiply_routes<kShares, Known>(args, first_tile, tiles, memory);
   } else {
     find_weights(args.mixing, kShares ? args.shared.token_gates : nullptr, weights);
   }
@@ -291,7 +292,14 @@ bool can_mix_shared(const Gpu& gpu, const Matrix& down, const Assignments& assig
 void mixing_gemv(const Queue& queue, const MixingArgs& args, const ProductArgs& shared_product) {
   const SharedExpert shared = shared_expert(queue.gpu, shared_product);
   const Sharing sharing = share_memory(queue.gpu, args.down.matrix, args.mix.assignments, shared);
-  launch(queue, shared.warps > 0 ? mixing_kernel<true> : mixing_kernel<false>,
+  const Format format = args.down.matrix.parts.front().format;
+  auto* kernel = mixing_kernel<true, AnySlab>;
+  if (shared.warps == 0 || shared.part.format == format) {
+    with_slab_type(format, [&]<class Slab>(std::type_identity<Slab>) {
+      kernel = shared.warps > 0 ? mixing_kernel<true, Slab> : mixing_kernel<false, Slab>;
+    });
+  }
+  launch(queue, kernel,
          {.blocks = dim3(ceil_div(args.down.matrix.parts.front().tile_count, sharing.tiles_per_block)),
           .threads = std::max(32 * (2 * args.mix.assignments.used + shared.warps), kFewestThreads) + 32,
           // As for the GEMV, so that two never land on one multiprocessor.

@@ -7,7 +7,7 @@ __global__ void __launch_bounds__(kHeadGemvThreads) head_gemv_kernel(const __gri
   extern __shared__ __align__(128) std::byte memory[];
   let_next_kernel_start();
   const HeadLines& lines = args.lines;
-  const HeadGemv product(args, memory);
+  const HeadGemv<AnySlab> product(args, memory);
   const int first_passed = product.head() * lines.head_size() + lines.columns;
   const int passed = lines.head_size() - lines.columns;
   const int64_t out_width = int64_t{lines.heads} * (lines.rows + passed);

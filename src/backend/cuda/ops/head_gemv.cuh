@@ -38,6 +38,8 @@ struct HeadGemvArgs {
 };
 
 // A block's share: some tiles of one head, for eight tokens. Tokens are counted from the block's first.
+// Known is the slab type, or AnySlab.
+template <class Known>
 class HeadGemv {
  public:
   // By the whole block. It copies the tiles during the previous kernel. `memory` has the operand, them and a codebook.
@@ -53,7 +55,7 @@ class HeadGemv {
     const std::byte* from = part.tiles + (int64_t{head()} * part.tile_count + tile_) * tile_bytes;
     for (int at = lane_index() * 16; at < tile_bytes && has_tile_; at += 512) copy_async(staged_ + at, from + at);
     commit_copies();
-    stage_codebook<kHeadGemvThreads>(part);
+    stage_codebook<kHeadGemvThreads, Known>(part);
     scale_ = part.scale * (args.lines.head_scales != nullptr ? args.lines.head_scales[head()] : 1);
   }
 
@@ -103,7 +105,7 @@ class HeadGemv {
     __syncthreads();
     if (!has_tile_) return;
     Sums sums = {};
-    with_slab_type(args_.part.format, [&]<class Slab>(std::type_identity<Slab>) { add_slabs<Slab>(sums); });
+    with_slab_of<Known>(args_.part, [&]<class Slab>(std::type_identity<Slab>) { add_slabs<Slab>(sums); });
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int row = tile_ * kTileRows + lane_index() / 4 + i / 2 * 8;

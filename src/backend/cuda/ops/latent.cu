@@ -70,19 +70,20 @@ struct TurningArgs {
 };
 
 // The grid has one head more than the queries, for the latent.
+template <class Slab>
 __global__ void __launch_bounds__(kHeadGemvThreads) turning_kernel(const __grid_constant__ TurningArgs args) {
   extern __shared__ __align__(128) std::byte memory[];
   let_next_kernel_start();
   const HeadLines& lines = args.product.lines;
   const RopeArgs& rope = args.rope;
-  const int first_token = HeadGemv::first_token();
-  if (HeadGemv::head() == lines.heads) {
+  const int first_token = HeadGemv<Slab>::first_token();
+  if (HeadGemv<Slab>::head() == lines.heads) {
     if (blockIdx.x != 0 || first_token + warp_index() >= lines.tokens) return;
     if (const NewToken token = NewToken::of(rope.sequences, first_token + warp_index(), 0); !token.padding)
       store_latent(rope, token);
     return;
   }
-  const HeadGemv product(args.product, memory);
+  const HeadGemv<Slab> product(args.product, memory);
   const auto query = [&](int token, int column) {
     return rope.queries.at(first_token + token, product.head() * rope.heads.size + column);
   };
@@ -104,12 +105,13 @@ struct MergingArgs {
 };
 
 // Each of a head's blocks adds its segments up.
+template <class Slab>
 __global__ void __launch_bounds__(kHeadGemvThreads) merging_kernel(const __grid_constant__ MergingArgs args) {
   extern __shared__ __align__(128) std::byte memory[];
   __shared__ __align__(16) half result[kMaxValueSize];
   let_next_kernel_start();
   const HeadLines& lines = args.product.lines;
-  const HeadGemv product(args.product, memory);
+  const HeadGemv<Slab> product(args.product, memory);
   const SegmentMerger<true> merger(args.attention, 0, product.head());
   wait_for_previous_kernel();
 
@@ -134,14 +136,18 @@ void head_gemv_and_rope(const Queue& queue, const Matrix& matrix, const HeadLine
   const HeadGemvArgs product = HeadGemvArgs::of(matrix, lines);
   LaunchShape shape = product.shape();
   ++shape.blocks.y;
-  launch(queue, turning_kernel, shape, {product, rope});
+  with_slab_type(product.part.format, [&]<class Slab>(std::type_identity<Slab>) {
+    launch(queue, turning_kernel<Slab>, shape, {product, rope});
+  });
 }
 
 void attention_and_head_gemv(const Queue& queue, const AttentionArgs& attention, const DecodeWorkspace& workspace,
                              const Matrix& matrix, const HeadLines& lines) {
   const MergingArgs args{HeadGemvArgs::of(matrix, lines), decode_args(attention, workspace)};
-  attend_to_segments(queue, args.attention);
-  launch(queue, merging_kernel, args.product.shape(), args);
+  attend_to_one_tokens_segments(queue, args.attention);
+  with_slab_type(args.product.part.format, [&]<class Slab>(std::type_identity<Slab>) {
+    launch(queue, merging_kernel<Slab>, args.product.shape(), args);
+  });
 }
 
 }  // namespace sluice::cuda
