@@ -58,7 +58,7 @@ std::string show(const Combine& combine, int width) {
   if (combine.activation != Activation::Identity) text += fmt::format(", {}", show(combine.activation));
   if (combine.gate) text += fmt::format(", {} gate", show(combine.gating));
   if (combine.residual) text += ", residual";
-  if (combine.scale != 1) text += fmt::format(", times {}", combine.scale);
+  if (combine.scale != 1) text += ", scaled";  // by a weight, which may differ in every layer
   if (combine.softcap != 0) text += fmt::format(", capped at {}", combine.softcap);
   return text;
 }
