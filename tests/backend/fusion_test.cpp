@@ -142,6 +142,34 @@ TEST_P(Ops, RunsAWholeLatentLayer) {
   }
 }
 
+// Gemma's. A reader beside the next product breaks the run of sums, and the widest rows are too long for a prologue.
+TEST_P(Ops, AddsNormalisedRowsToTheResidualStream) {
+  for (const auto& [width, has_other_reader] : {std::pair{2560, false}, {4096, true}, {68, false}, {4100, false}}) {
+    SCOPED_TRACE(fmt::format("{} columns", width));
+    PlanBuilder builder;
+    const auto matrix = [&](int rows, int columns) { return random.matrix(Format::F16, rows, columns); };
+    Value x = input(builder, random, width, 3);
+    Value hidden = input(builder, random, kWidth);
+    const auto add = [&, rows = width](float scale) {
+      const Value update = builder.linear({hidden}, {{matrix(rows, kWidth)}});
+      x = builder.combine(update, {.norm = random.norm(rows), .residual = x, .scale = scale});
+    };
+    for (int layer = 0; layer < 2; ++layer) {
+      add(1);
+      hidden = builder.gated_linear(builder.norm(x, random.norm(width)), matrix(kWidth, width), matrix(kWidth, width));
+      add(1);
+      hidden = projected(builder, random, x);
+      if (has_other_reader && layer == 0) hidden = projected(builder, random, x, hidden);
+      add(0.75F);
+      const Input in = builder.norm(x, random.norm(width));
+      const Value gate = builder.linear(in, {{matrix(kWidth, width)}});
+      hidden = builder.combine(builder.linear(in, {{matrix(kWidth, width)}}), {.gate = gate});
+    }
+    const Plan plan = show(builder, builder.linear({hidden}, {{matrix(width, kWidth)}}, {.residual = x}));
+    check_texts(drive(plan, two_texts(random, 8)), 8, 3);
+  }
+}
+
 // Every expert is used, so that no rounding can change the choice. The widest gives a block several tiles.
 TEST_P(Ops, WeightsASharedExpert) {
   constexpr int kExperts = 4;

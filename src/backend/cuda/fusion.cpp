@@ -7,12 +7,11 @@
 #include "backend/cuda/ops/few_experts.h"
 #include "backend/cuda/ops/latent.h"
 #include "backend/cuda/ops/recurrent.h"
+#include "backend/cuda/residual_sums.h"
 #include "plan/properties.h"
 
 namespace sluice::cuda {
 namespace {
-
-using Launch = std::function<void(const Batch&)>;
 
 bool has_one_token(const Batch& batch) { return batch.shape.rows == 1; }
 
@@ -29,11 +28,7 @@ bool only_gates_by_sigmoid(const Combine& op) {
 class Fuser {
  public:
   Fuser(Lowering& lowering, std::vector<Stage>& stages)
-      : lowering_(lowering), plan_(lowering.plan), stages_(stages), readers_(plan_.values.size()) {
-    for (const Op& op : plan_.ops) {
-      for (const Value read : properties(op).reads) ++readers_[read.id];
-    }
-  }
+      : lowering_(lowering), plan_(lowering.plan), stages_(stages), readers_(count_readers(plan_)) {}
 
   bool fuse_attention(int at) {
     if (parts<SplitAttention>(at) == nullptr) return false;
@@ -151,11 +146,8 @@ class Fuser {
     router.epilogue.out = nullptr;
     router.epilogue.gated_scale = hidden->epilogue.gated_scale;
     router.epilogue.gate_activation = hidden->epilogue.gate_activation;
-    replace(first, stages_[first].kernels.generated, [router, operand](const Batch& batch) {
-      DenseProduct both = router;
-      both.epilogue.gated = operand.operand(batch);
-      both.launch(batch);
-    });
+    router.gated = operand;
+    replace(first, router);
     absorb(at + 1, first);
 
     DenseProduct down = *parts<DenseProduct>(last);
@@ -273,12 +265,7 @@ class Fuser {
   }
 
   void replace(int at, std::string name, Launch generated) {
-    Stage& stage = stages_[at];
-    stage.kernels.generated = std::move(name);
-    stage.launch = [prompt = std::move(stage.launch), generated = std::move(generated)](const Batch& batch) {
-      if (batch.shape.role == Role::Prompt) return prompt(batch);
-      generated(batch);
-    };
+    replace_generated(stages_[at], std::move(name), std::move(generated));
     taken_[at] = true;
   }
 
@@ -321,7 +308,24 @@ void SplitAttention::launch(const Batch& batch) const {
   decode_attention(batch.queue, args(batch), workspace, gates, &turning);
 }
 
+std::vector<int> count_readers(const Plan& plan) {
+  std::vector<int> readers(plan.values.size());
+  for (const Op& op : plan.ops) {
+    for (const Value read : properties(op).reads) ++readers[read.id];
+  }
+  return readers;
+}
+
+void replace_generated(Stage& stage, std::string name, Launch generated) {
+  stage.kernels.generated = std::move(name);
+  stage.launch = [prompt = std::move(stage.launch), generated = std::move(generated)](const Batch& batch) {
+    if (batch.shape.role == Role::Prompt) return prompt(batch);
+    generated(batch);
+  };
+}
+
 void fuse_generated_steps(Lowering& lowering, std::vector<Stage>& stages) {
+  fuse_residual_sums(lowering, stages);
   Fuser fuser(lowering, stages);
   for (int at = 0; at < std::ssize(stages); ++at) {
     if (fuser.is_taken(at) || fuser.turn_in_head_product(at) || fuser.merge_in_head_product(at) ||

@@ -17,9 +17,16 @@ struct DenseProduct {
   ProductKernel kernel;
   Matrix matrix;
   Epilogue epilogue;
+  DeviceValue gated;  // where a gate's results go, in a layout that depends on the step
 
-  ProductArgs args(const Batch& batch) const { return in.product(batch, matrix, epilogue); }
-  void launch(const Batch& batch) const { in.multiply(batch, kernel, matrix, epilogue); }
+  ProductArgs args(const Batch& batch) const { return in.product(batch, matrix, epilogue_for(batch)); }
+  void launch(const Batch& batch) const { in.multiply(batch, kernel, matrix, epilogue_for(batch)); }
+
+  Epilogue epilogue_for(const Batch& batch) const {
+    Epilogue own = epilogue;
+    if (gated.is_operand) own.gated = gated.operand(batch);
+    return own;
+  }
 };
 
 // A HeadLinear that is one kernel for generated tokens.
@@ -49,6 +56,13 @@ struct SplitAttention {
 
   void launch(const Batch& batch) const;
 };
+
+// How many ops read each value.
+std::vector<int> count_readers(const Plan& plan);
+
+// Changes what a stage launches for generated tokens, and the name that `inspect` gives that.
+using Launch = std::function<void(const Batch&)>;
+void replace_generated(Stage& stage, std::string name, Launch generated);
 
 // Rewrites what `stages` launch for generated tokens.
 void fuse_generated_steps(Lowering& lowering, std::vector<Stage>& stages);

@@ -96,15 +96,13 @@ Stage lower(Lowering& lowering, const GatedLinear& op) {
     out.token_scales = range.inverses();
     const Epilogue gate{
         .gated_scale = out.scale, .gated_scales = range.token_scales(), .gate_activation = gating.activation};
+    const DenseProduct product{in, kernel, matrix, gate, out};
     const auto launch = [=](const Batch& batch) {
-      Epilogue epilogue = gate;
-      epilogue.gated = out.operand(batch);
-      range.prepare(batch.queue, out.rows(batch));
-      in.multiply(batch, kernel, matrix, epilogue);
+      range.prepare(batch.queue, product.gated.rows(batch));
+      product.launch(batch);
     };
     // A fused product would leave out the kernel that finds the tokens' scales.
-    return result.deliver({kernel.names(" + gate"), launch,
-                           gate.gated_scales != nullptr ? std::any() : DenseProduct{in, kernel, matrix, gate}});
+    return result.deliver({kernel.names(" + gate"), launch, gate.gated_scales != nullptr ? std::any() : product});
   }
   const Matrix matrix = lowering.weights.stacked(weights);
   const int64_t rows = lowering.activations.capacity(out.extent);

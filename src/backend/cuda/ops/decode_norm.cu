@@ -5,20 +5,23 @@
 namespace sluice::cuda {
 namespace {
 
-__global__ void __launch_bounds__(HeldRow::kThreads) decode_norm_kernel(const __grid_constant__ NormArgs args) {
+template <bool kHasSum>
+__global__ void __launch_bounds__(kHeldRowThreads) decode_norm_kernel(const __grid_constant__ NormArgs args) {
   let_next_kernel_start();
-  HeldRow row(args.source);
+  HeldRow<kHasSum> row(args.source);
   row.load_weights();
   wait_for_previous_kernel();
   row.load(blockIdx.x);
-  const float scale = row.write(args.out.pitch, [&](int column) { return args.out.at(blockIdx.x, column); });
+  const float scale =
+      row.write(blockIdx.x, true, args.out.pitch, [&](int column) { return args.out.at(blockIdx.x, column); });
   if (threadIdx.x == 0 && args.token_scales != nullptr) args.token_scales[blockIdx.x] = scale;
 }
 
 }  // namespace
 
 void decode_norm(const Queue& queue, const NormArgs& args) {
-  launch(queue, decode_norm_kernel, {.blocks = dim3(args.tokens), .threads = HeldRow::kThreads}, args);
+  launch(queue, args.source.sum.residual != nullptr ? decode_norm_kernel<true> : decode_norm_kernel<false>,
+         {.blocks = dim3(args.tokens), .threads = kHeldRowThreads}, args);
 }
 
 }  // namespace sluice::cuda

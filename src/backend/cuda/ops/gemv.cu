@@ -6,6 +6,7 @@ namespace {
 GemvKernel kernel_for(const GemvPlan& plan) {
   const Matrix& matrix = plan.args.product.matrix;
   if (plan.args.product.blocks.experts != nullptr) return gemv_for_experts(matrix);
+  if (plan.args.source.sum.residual != nullptr) return gemv_with_sum(matrix);
   if (plan.groups == 8) return gemv_kernel<8, AnySlab, true>;
   if (plan.groups == 4) return gemv_kernel<4, AnySlab, true>;
   if (plan.groups == 2) return gemv_kernel<2, AnySlab, true>;

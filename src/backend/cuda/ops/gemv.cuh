@@ -15,7 +15,7 @@
 
 namespace sluice::cuda {
 
-static_assert(kGemvMostStages <= Ring::kMaxStages && HeldRow::kThreads == kGemvWarps * 32);
+static_assert(kGemvMostStages <= Ring::kMaxStages && kHeldRowThreads == kGemvWarps * 32);
 
 // For a few tokens, registers are left for the attention kernels, so that the next product can start beside them.
 constexpr int register_limit(int groups) { return groups == 1 ? 64 : 96; }
@@ -163,7 +163,7 @@ SLUICE_DEVICE void deliver(const Destination& to, Sums (&sums)[1]) {
 }
 
 // Known is the slab type of every part, or AnySlab. With kDense there are no experts, and the tiles follow one another.
-template <int kGroups, class Known, bool kDense>
+template <int kGroups, class Known, bool kDense, bool kHasSum = false>
 __global__ void __maxnreg__(register_limit(kGroups)) gemv_kernel(const __grid_constant__ GemvArgs args) {
   extern __shared__ __align__(128) std::byte memory[];  // the exchange, the ring, a normalised row, a codebook
   __shared__ Ring::Gates gates[Ring::kMaxStages];
@@ -175,7 +175,7 @@ __global__ void __maxnreg__(register_limit(kGroups)) gemv_kernel(const __grid_co
   if (!awaits_experts) let_next_kernel_start();
   const bool normalizes = kGroups == 1 && args.source.rows != nullptr;
   const int warp = warp_index();
-  HeldRow row(args.source);
+  HeldRow<kHasSum> row(args.source);
   if (normalizes && warp < kGemvWarps) row.load_weights();
   const Share<kDense, (kGroups > 1)> share(args);
   const Part& part = product.matrix.parts[share.part()];
@@ -202,11 +202,12 @@ __global__ void __maxnreg__(register_limit(kGroups)) gemv_kernel(const __grid_co
   const Member<kGroups, Known> member(args, part, staging, warp, normalizes ? shared_address(normalized) : 0);
   float row_scale = 1;
   if (normalizes) {
-    row_scale = row.write(product.matrix.slabs * kSlabColumns, [&](int column) { return normalized + 2 * column; });
+    row_scale = row.write(token, blockIdx.x == 0, product.matrix.slabs * kSlabColumns,
+                          [&](int column) { return normalized + 2 * column; });
     if (threadIdx.x == 0) brake.release();
   }
   Ring ring = make_ring();
-  if (normalizes) sync_first<HeldRow::kThreads>();
+  if (normalizes) sync_first<kHeldRowThreads>();
   if (awaits_experts && args.routing.logits == nullptr) {
     wait_for_previous_kernel();
     let_next_kernel_start();
@@ -237,7 +238,8 @@ GemvKernel instance_for_format(const Matrix& matrix, auto pick) {
   return kernel;
 }
 
-// It has a file of its own, since instances are slow to compile.
+// These have files of their own, since instances are slow to compile.
 GemvKernel gemv_for_experts(const Matrix& matrix);
+GemvKernel gemv_with_sum(const Matrix& matrix);
 
 }  // namespace sluice::cuda

@@ -8,15 +8,20 @@
 
 namespace sluice::cuda {
 
-// One row on its way to an F16 operand, in the first kThreads threads of a block.
+constexpr int kHeldRowThreads = 512;
+
+// One row on its way to an F16 operand, in the first threads of a block. A residual sum has kernel instances of its
+// own, so that other rows pay nothing for it.
+template <bool kMayHaveSum>
 class HeldRow {
  public:
-  static constexpr int kThreads = 512;
+  static constexpr int kThreads = kHeldRowThreads;
 
   SLUICE_DEVICE explicit HeldRow(const NormSource& source) : source_(source) {}
 
   // They come from memory, and need no wait for the previous kernel, so this goes first.
   SLUICE_DEVICE void load_weights() {
+    if (has_sum()) read_spare(weights_, source_.sum.weight);
     if (source_.weight == nullptr) return;
     const int mask = source_.group - 1;  // all ones without groups
     read(weights_, [&](int column) { return source_.weight + (column & mask); });
@@ -25,14 +30,19 @@ class HeldRow {
   SLUICE_DEVICE void load(int64_t row) {
     const float* from = source_.rows + row * (source_.pitch > 0 ? source_.pitch : source_.width);
     read(held_, [&](int column) { return from + column; });
+    if (has_sum()) read_spare(held_, source_.sum.residual + row * source_.width);
     if (source_.gates != nullptr) load_gates(row);
   }
 
   // `destination(column)` is where four elements go. Columns from the width up to `pitch` become zeros. Returns what
-  // undoes the row's own scale.
-  SLUICE_DEVICE float write(int pitch, auto destination) {
+  // undoes the row's own scale. One of a row's blocks `keeps` its residual sum.
+  SLUICE_DEVICE float write(int64_t row, bool keeps, int pitch, auto destination) {
     const bool has_norm = source_.weight != nullptr && source_.gates == nullptr;
-    if (source_.gates != nullptr) apply_gates();
+    if (has_sum()) {
+      add_residual(row, keeps);
+    } else if (source_.gates != nullptr) {
+      apply_gates();
+    }
     float factor = 0;
     float undo = 1;
     if (has_norm) {
@@ -63,7 +73,11 @@ class HeldRow {
  private:
   static constexpr int kTurnColumns = 4 * kThreads;
   static constexpr int kTurns = NormSource::kMostHeldColumns / kTurnColumns;
+  static constexpr int kSumTurns = ResidualSum::kMostColumns / kTurnColumns;
+  static_assert(2 * kSumTurns <= kTurns);
   using Quads = float4[kTurns];
+
+  SLUICE_DEVICE bool has_sum() const { return kMayHaveSum && source_.sum.residual != nullptr; }
 
   SLUICE_DEVICE static int column(int turn) { return turn * kTurnColumns + 4 * static_cast<int>(threadIdx.x); }
 
@@ -86,6 +100,41 @@ class HeldRow {
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
       if (column(turn) < source_.width) quads[turn] = cuda::load<float4>(place(column(turn)));
+    }
+  }
+
+  // A row with a sum leaves the later turns' registers spare. Those take the residual, and the sum's weights.
+  SLUICE_DEVICE void read_spare(Quads& quads, const float* from) const {
+#pragma unroll
+    for (int turn = 0; turn < kSumTurns; ++turn) {
+      if (column(turn) < source_.width) quads[kSumTurns + turn] = cuda::load<float4>(from + column(turn));
+    }
+  }
+
+  // The squares are added in the order of across_threads() in a block with a thread for each quad.
+  SLUICE_DEVICE void add_residual(int64_t row, bool keeps) {
+    __shared__ float of_warps[kSumTurns][kThreads / 32];
+    static_assert(sizeof of_warps == 32 * sizeof(float));
+    const ResidualSum& sum = source_.sum;
+#pragma unroll
+    for (int turn = 0; turn < kSumTurns; ++turn) {
+      const float squares = across_lanes(sum_of_squares(held_[turn]), Plus{});
+      if (lane_index() == 0) of_warps[turn][threadIdx.x / 32] = squares;
+    }
+    sync_first<kThreads>();
+    const float squares = across_lanes(of_warps[lane_index() / 16][lane_index() % 16], Plus{});
+    const float factor = rsqrtf(fmaf(squares, sum.reciprocal_width, sum.epsilon));
+    const auto add = [&](float x, float weight, float residual) {
+      return (x * (factor * weight) + residual) * sum.scale;
+    };
+#pragma unroll
+    for (int turn = 0; turn < kSumTurns; ++turn) {
+      if (column(turn) >= source_.width) break;
+      float4& x = held_[turn];
+      const float4 &weights = weights_[kSumTurns + turn], &residual = held_[kSumTurns + turn];
+      x = {add(x.x, weights.x, residual.x), add(x.y, weights.y, residual.y), add(x.z, weights.z, residual.z),
+           add(x.w, weights.w, residual.w)};
+      if (keeps) store(sum.out + row * source_.width + column(turn), x);
     }
   }
 

@@ -10,6 +10,19 @@
 
 namespace sluice::cuda {
 
+// Makes a row (its RMS norm + residual) * scale, with the bits that combine() gives, and writes that to `out` too.
+// Every block of a GEMV reads the residual, so `out` must be another place.
+struct ResidualSum {
+  const float* residual = nullptr;  // null: no sum
+  float* out = nullptr;
+  const float* weight = nullptr;
+  float reciprocal_width = 0;
+  float epsilon = 0;
+  float scale = 1;
+
+  static constexpr int kMostColumns = 4096;
+};
+
 // Rows of floats with the RMS norm that makes them an operand. Without a weight there is no norm, and nothing bounds a
 // row, so each gets the power of two that suits its own largest element.
 struct NormSource {
@@ -25,7 +38,9 @@ struct NormSource {
   int group = 0;
   int pitch = 0;  // of `rows`, unless it is their width
 
-  // Whether decode_norm and a GEMV's prologue take it, which they need for `gates`. They keep a row in registers.
+  ResidualSum sum;  // comes before the norm, and never with `gates`
+
+  // Whether decode_norm and a GEMV's prologue take it, which `gates` and `sum` need. They keep a row in registers.
   static constexpr int kMostHeldColumns = 8192;
   static constexpr int kLargestGroup = 128;
   static constexpr bool can_be_held(int width) { return width % 4 == 0 && width <= kMostHeldColumns; }
