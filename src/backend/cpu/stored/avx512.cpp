@@ -1,4 +1,4 @@
-// Only the formats with a codebook gain from wider vectors. Memory limits the others.
+// AVX-512 for the formats with a codebook. The others take the AVX2 kernels.
 
 #ifdef __x86_64__
 

@@ -32,21 +32,15 @@ inline constexpr auto kLevelCodes = [] {
 template <class Block>
 SLUICE_INLINE __m256i codes_of_span(const Block& block, int span) {
   using namespace blocks;
-  if constexpr (OneOf<Block, Q4_0, Q4_1, IQ4_NL, MXFP4>) {
-    return nibbles(block.low.data());
-  } else if constexpr (OneOf<Block, Q5_0, Q5_1>) {
+  if constexpr (OneOf<Block, Q5_0, Q5_1>) {
     return nibbles(block.low.data()) | (spread(load<uint32_t>(block.high.data())) & each_byte(16));
   } else if constexpr (OneOf<Block, Q8_0>) {
     return load32(block.values.data());
-  } else if constexpr (OneOf<Block, IQ4_XS>) {
-    return nibbles(block.low[span].data());
   } else if constexpr (OneOf<Block, NVFP4>) {
     const __m256i twice = _mm256_permute4x64_epi64(_mm256_castsi128_si256(load16(&block.low[16 * span])), 0x50);
     return _mm256_srlv_epi64(twice, _mm256_setr_epi64x(0, 4, 0, 4)) & each_byte(15);
-  } else if constexpr (OneOf<Block, Q4_K, Q5_K>) {
-    __m256i codes = field(load32(&block.low[span / 2 * 32]), span % 2 * 4, 4);
-    if constexpr (Block::kBits == 5) codes |= field(load32(block.high.data()), span, 1, 4);
-    return codes;
+  } else if constexpr (OneOf<Block, Q5_K>) {
+    return field(load32(&block.low[span / 2 * 32]), span % 2 * 4, 4) | field(load32(block.high.data()), span, 1, 4);
   } else if constexpr (OneOf<Block, Q6_K>) {
     return field(load32(&block.low[span / 4 * 64 + span % 2 * 32]), span % 4 / 2 * 4, 4) |
            field(load32(&block.high[span / 4 * 32]), span % 4 * 2, 2, 4);
@@ -54,9 +48,6 @@ SLUICE_INLINE __m256i codes_of_span(const Block& block, int span) {
     __m256i codes = field(load32(&block.low[span / 4 * 32]), span % 4 * 2, 2);
     if constexpr (Block::kBits == 3) codes |= field(load32(block.high.data()), span, 1, 2);
     return codes;
-  } else if constexpr (OneOf<Block, Q2_0>) {  // in the order of Strip::dealt
-    const __m256i bytes = _mm256_set1_epi64x(load<int64_t>(&block.low[8 * span]));
-    return _mm256_srlv_epi64(bytes, _mm256_setr_epi64x(0, 2, 4, 6)) & each_byte(3);
   } else if constexpr (OneOf<Block, Q1_0>) {
     return spread(load<uint32_t>(&block.signs[4 * span])) & each_byte(2);
   } else {
@@ -67,6 +58,24 @@ SLUICE_INLINE __m256i codes_of_span(const Block& block, int span) {
 }
 
 template <class Block>
+SLUICE_INLINE __m256i with_levels(__m256i codes) {
+  if constexpr (blocks::HasLevels<Block>)
+    return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load16(&kLevelCodes<Block>)), codes);
+  return codes;
+}
+
+// The products of codes and values, added in pairs.
+template <class Block>
+SLUICE_INLINE __m256i paired_products(__m256i codes, const Strip::Span& span) {
+  const __m256i values = load32(span.data());
+  if constexpr (CodeRange<Block>::kBits == 8)
+    return _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(values, codes));
+  return _mm256_maddubs_epi16(codes, values);
+}
+
+SLUICE_INLINE __m256i widened_pairs(__m256i halves) { return _mm256_madd_epi16(halves, _mm256_set1_epi16(1)); }
+
+template <class Block>
 struct StripCodes {
   __m256i codes[int8::kStripSpans];
 
@@ -75,11 +84,8 @@ struct StripCodes {
       decode_entries(strip.of_span(0), codes);
     } else {
 #pragma GCC unroll 8
-      for (int span = 0; span < int8::kStripSpans; ++span) {
-        codes[span] = codes_of_span(strip.of_span(span), span % strip.kBlockSpans);
-        if constexpr (blocks::HasLevels<Block>)
-          codes[span] = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load16(&kLevelCodes<Block>)), codes[span]);
-      }
+      for (int span = 0; span < int8::kStripSpans; ++span)
+        codes[span] = with_levels<Block>(codes_of_span(strip.of_span(span), span % strip.kBlockSpans));
     }
   }
 
@@ -89,11 +95,8 @@ struct StripCodes {
     __m256i pairs[int8::kStripSpans];
 #pragma GCC unroll 8
     for (int span = 0; span < int8::kStripSpans; ++span) {
-      const __m256i values = load32((std::is_same_v<Block, blocks::Q2_0> ? in.dealt : in.rounded)[span].data());
-      pairs[span] = kBits == 8
-                        ? _mm256_maddubs_epi16(_mm256_abs_epi8(codes[span]), _mm256_sign_epi8(values, codes[span]))
-                        : _mm256_maddubs_epi16(codes[span], values);
-      if constexpr (kBits > 4) pairs[span] = _mm256_madd_epi16(pairs[span], _mm256_set1_epi16(1));
+      pairs[span] = paired_products<Block>(codes[span], in.rounded[span]);
+      if constexpr (kBits > 4) pairs[span] = widened_pairs(pairs[span]);
     }
     if constexpr (kBits > 4) {
       const __m256i first =

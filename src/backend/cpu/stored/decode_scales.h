@@ -48,7 +48,7 @@ struct StripScales {
     for (int span = 0; span < int8::kStripSpans; ++span) {
       const Block& block = strip.of_span(span);
       if constexpr (requires { block.d; }) {
-        bases[span] = static_cast<int16_t>(block.d);
+        if (span % strip.kBlockSpans == 0) bases[span] = static_cast<int16_t>(block.d);
         if constexpr (kHasOffsets<Block>) minimums[span] = static_cast<int16_t>(block.m);
       } else {
         const int group = span % strip.kBlockSpans * kHalves;
@@ -56,9 +56,17 @@ struct StripScales {
         if constexpr (kHalves == 2) second_bases[span] = block.scale_byte(group + 1);
       }
     }
+    if constexpr (requires { strip.first->d; } && StripBlocks<Block>::kBlockSpans > 1) bases = repeated(bases);
     scales[0] = widen(bases);
     if constexpr (kHalves == 2) scales[1] = widen(second_bases);
     if constexpr (kHasOffsets<Block>) offsets[0] = widen(minimums);
+  }
+
+  // Gives each span the lane of its block's first.
+  SLUICE_INLINE static __v8hi repeated(__v8hi firsts) {
+    constexpr int kFirst = ~(StripBlocks<Block>::kBlockSpans - 1);
+    return __builtin_shufflevector(firsts, firsts, 0, 0, 2 & kFirst, 3 & kFirst, 4 & kFirst, 5 & kFirst, 6 & kFirst,
+                                   7 & kFirst);
   }
 
   // F16s, or as the block widens its scale bytes.

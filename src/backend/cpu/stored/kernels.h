@@ -18,7 +18,9 @@ namespace sluice::cpu {
 struct alignas(64) Strip {
   using Span = std::array<int8_t, int8::kSpanColumns>;
   std::array<Span, int8::kStripSpans> rounded;
-  std::array<Span, int8::kStripSpans> dealt;  // the same, with every fourth column together, as Q2_0's codes come
+  // The same in the orders of decode_fields.h.
+  std::array<std::array<Span, 2>, int8::kStripSpans / 2> paired;
+  std::array<Span, int8::kStripSpans> dealt;
   std::array<float, int8::kStripSpans> scales;
   std::array<std::array<int32_t, int8::kStripSpans>, 2> half_sums;
   alignas(64) std::array<float, int8::kStripColumns> values;
@@ -68,11 +70,15 @@ SLUICE_EVERYWHERE void round_span(const float* values, int count, Strip* row, in
   const int8::SpanRounding rounding(largest);
   Strip::Span rounded;
   for (int i = 0; i < int8::kSpanColumns; ++i) rounded[i] = rounding(own[i]);
-  for (int i = 0; i < int8::kSpanColumns; ++i) strip.dealt[span][i] = rounded[i % 8 * 4 + i / 8];
+  for (int field = 0; field < 4; ++field) {
+    int8_t* dealt = &strip.dealt[span / 2 % 2 * 4 + field][span / 4 * 16 + span % 2 * 8];
+    for (int byte = 0; byte < 8; ++byte) dealt[byte] = rounded[4 * byte + field];
+  }
   for (int half = 0; half < 2; ++half) {
     int32_t sum = 0;
     for (int i = 0; i < 16; ++i) sum += rounded[16 * half + i];
     strip.half_sums[half][span] = sum;
+    std::copy_n(&rounded[16 * half], 16, &strip.paired[span % 4][half][span / 4 * 16]);
   }
   strip.rounded[span] = rounded;
   strip.scales[span] = rounding.scale;

@@ -2,7 +2,7 @@
 
 // The loops over rows and strips. `Codes` is StripCodes, or another reader with its dot_halves.
 
-#include "backend/cpu/stored/decode_codes.h"
+#include "backend/cpu/stored/decode_fields.h"
 #include "backend/cpu/stored/decode_scales.h"
 
 namespace sluice::cpu::stored {
@@ -63,21 +63,47 @@ struct QuantizedRow {
   }
 };
 
-SLUICE_INLINE float total_of(const __m256 (&chains)[kChains]) {
-  const __m256 fours = _mm256_hadd_ps(_mm256_hadd_ps(chains[0], chains[1]), _mm256_hadd_ps(chains[2], chains[3]));
-  const __m128 eights = _mm256_castps256_ps128(fours) + _mm256_extractf128_ps(fours, 1);
-  return 0.0F + eights[0] + eights[1] + eights[2] + eights[3];
+// The sums of neighbouring lanes, of a and then of b, in each half.
+SLUICE_INLINE __m256 add_neighbours(__m256 a, __m256 b) {
+  return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd);
+}
+
+// The sums of the first four lanes of each of four rows, and then of their last four. It clears them.
+SLUICE_INLINE __m256 take_four_rows(RowSums* rows, int token, int chain) {
+  const __m256 fours = add_neighbours(add_neighbours(rows[0][token][chain], rows[1][token][chain]),
+                                      add_neighbours(rows[2][token][chain], rows[3][token][chain]));
+  for (int row = 0; row < 4; ++row) rows[row][token][chain] = _mm256_setzero_ps();
+  return fours;
+}
+
+// Writes the totals of a run of rows, a lane a row. Chains that no strip reaches add nothing.
+[[gnu::noinline]] static void finish_run(RowSums (&sums)[kRunRows], const StoredProduct& product, int first_row) {
+  const int chains = std::min(int8::strips_in(product.columns), kChains);
+  const __m256i is_present =
+      _mm256_cmpgt_epi32(_mm256_set1_epi32(product.rows - first_row), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+  for (int token = 0; token < product.tokens; ++token) {
+    __m256 totals = _mm256_setzero_ps();
+    for (int chain = 0; chain < chains; ++chain) {
+      const __m256 first = take_four_rows(sums, token, chain);
+      const __m256 second = take_four_rows(sums + 4, token, chain);
+      totals += _mm256_permute2f128_ps(first, second, 0x20) + _mm256_permute2f128_ps(first, second, 0x31);
+    }
+    _mm256_maskstore_ps(product.out[token] + first_row, is_present, totals);
+  }
 }
 
 template <class Row>
 [[gnu::noinline]] void multiply_rows(const StoredProduct& product) {
-  RowSums sums = {};
-  for (int row = 0; row < product.rows; ++row) {
-    Row::add(product, product.data + row * product.row_bytes, sums);
-    for (int token = 0; token < product.tokens; ++token) {
-      product.out[token][row] = total_of(sums[token]);
-      for (__m256& sum : sums[token]) sum = _mm256_setzero_ps();
-    }
+  static_assert(kRunRows == 8);
+  RowSums sums[kRunRows];
+  for (RowSums& of_row : sums) {
+    for (int token = 0; token < product.tokens; ++token)
+      for (__m256& sum : of_row[token]) sum = _mm256_setzero_ps();
+  }
+  for (int first = 0; first < product.rows; first += kRunRows) {
+    for (int row = first; row < std::min(first + kRunRows, product.rows); ++row)
+      Row::add(product, product.data + row * product.row_bytes, sums[row - first]);
+    finish_run(sums, product, first);
   }
 }
 

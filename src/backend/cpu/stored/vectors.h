@@ -12,6 +12,9 @@ concept OneOf = (std::is_same_v<Block, Any> || ...);
 SLUICE_INLINE __m256i load32(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i*>(from)); }
 SLUICE_INLINE void store32(void* to, __m256i bytes) { _mm256_storeu_si256(static_cast<__m256i*>(to), bytes); }
 SLUICE_INLINE __m128i load16(const void* from) { return _mm_loadu_si128(static_cast<const __m128i*>(from)); }
+SLUICE_INLINE __m256i load_halves(const void* low, const void* high) {
+  return _mm256_set_m128i(load16(high), load16(low));
+}
 template <class T>
 SLUICE_INLINE T load(const void* from) {
   T value;
