@@ -193,20 +193,19 @@ bool ModelPool::evict(const Model& newcomer, const Filter& qualifies, Lock& lock
   return true;
 }
 
+// Nothing is left of its process by the time that the model counts as unloaded.
 void ModelPool::stop(Model& model, Lock& lock) {
   model.is_unwanted = true;
-  if (const std::shared_ptr<Worker> worker = model.worker) {
+  if (std::shared_ptr<Worker> worker = std::move(model.worker)) {
     const std::chrono::seconds patience = model.entry.stop_timeout;
-    const Unlocked unlocked(lock);
+    const Unlocked unlocked(lock);  // its thread takes the lock to tell of the end
     worker->stop(patience);
+    worker.reset();
   }
-  std::shared_ptr<Worker> ended = std::move(model.worker);
   model.state = ModelState::Unloaded;
   model.description = nullptr;
   model.is_unwanted = false;
   changed_.notify_all();
-  const Unlocked unlocked(lock);  // its thread may still be calling
-  ended.reset();
 }
 
 nlohmann::json ModelPool::ask(const Model& model, const nlohmann::json& question, Lock& lock) {
