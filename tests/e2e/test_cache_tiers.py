@@ -72,6 +72,7 @@ def test_a_conversation_outlasts_another_and_a_restart(serve, model_of, tmp_path
 
     restarted = serve("--slot-save-path", tmp_path, "-ub", 100, "-t", 2, model=model_of(kind))
     assert ask(restarted, A) == (cold, WHOLE_PAGES)
+    restarted.stop()  # it writes in the background
     for path in tmp_path.rglob("*"):
         assert stat.S_IMODE(path.stat().st_mode) == (0o700 if path.is_dir() else 0o600)
 
