@@ -178,9 +178,15 @@ class Parser {
     switch (type) {
       case ValueType::F32: return collect([this] { return read<float>(); });
       case ValueType::F64: return collect([this] { return static_cast<float>(read<double>()); });
-      case ValueType::String: return collect([this] { return take(read<uint64_t>()); });
+      case ValueType::String: return read_strings(count);
       default: return collect([&] { return read_integer(type, key); });
     }
+  }
+
+  StoredStrings read_strings(uint64_t count) {
+    const uint64_t start = at_;
+    for (uint64_t i = 0; i < count; ++i) take(read<uint64_t>());
+    return {file_.substr(start, at_ - start), count};
   }
 
   Extent read_tensor(Tensors& tensors) {

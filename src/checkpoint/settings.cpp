@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <limits>
 #include <utility>
 
@@ -71,6 +72,27 @@ struct As<std::vector<int>> {
     const auto* values = std::get_if<std::vector<int64_t>>(&entry);
     if (values == nullptr || !std::ranges::all_of(*values, std::in_range<int, int64_t>)) return std::nullopt;
     return std::vector<int>(values->begin(), values->end());
+  }
+};
+
+// The lengths are checked again, since the file may have changed after it was parsed.
+template <>
+struct As<std::vector<std::string_view>> {
+  static std::optional<std::vector<std::string_view>> from(const Entry& entry) {
+    const auto* stored = std::get_if<StoredStrings>(&entry);
+    if (stored == nullptr) return std::nullopt;
+    std::vector<std::string_view> strings(stored->count);
+    std::string_view rest = stored->bytes;
+    for (std::string_view& string : strings) {
+      uint64_t length = 0;
+      if (rest.size() < sizeof length) return std::nullopt;
+      std::memcpy(&length, rest.data(), sizeof length);
+      rest.remove_prefix(sizeof length);
+      if (rest.size() < length) return std::nullopt;
+      string = rest.substr(0, length);
+      rest.remove_prefix(length);
+    }
+    return strings;
   }
 };
 

@@ -12,12 +12,21 @@
 
 namespace sluice {
 
+// An array of strings where a GGUF file has it, so that a vocabulary takes no memory once the tokenizer is built.
+struct StoredStrings {
+  std::string_view bytes;  // each string after its 64-bit length
+  size_t count = 0;
+
+  size_t size() const { return count; }
+  bool operator==(const StoredStrings&) const = default;
+};
+
 // A checkpoint's settings, under GGUF's keys.
 class Settings {
  public:
-  // The strings of an array point into the checkpoint. The monostate is JSON's null, which lookups take as absent.
+  // The monostate is JSON's null, which lookups take as absent.
   using Entry = std::variant<std::monostate, bool, int64_t, double, std::string, std::vector<int64_t>,
-                             std::vector<float>, std::vector<std::string_view>>;
+                             std::vector<float>, StoredStrings>;
   using Entries = std::map<std::string, Entry, std::less<>>;
 
   // T is bool, int, int64_t, float, std::string, or a std::vector of int, int64_t, float or std::string_view.

@@ -79,6 +79,15 @@ TEST_F(Gguf, ReadsEveryTypeOfSetting) {
   EXPECT_THAT([&] { settings.find<float>("f64"); }, fails_with("f64 is not a finite number"));
 }
 
+TEST(StoredStrings, AreRefusedIfTheirLengthsNoLongerFit) {
+  const std::string bytes = pack_text("a") + pack_text("bc");
+  for (size_t size = 0; size < bytes.size(); ++size) {
+    Settings settings;
+    settings.set("texts", StoredStrings{std::string_view(bytes).substr(0, size), 2});
+    EXPECT_THAT([&] { settings.find<std::vector<std::string_view>>("texts"); }, fails_with("not an array of strings"));
+  }
+}
+
 TEST_F(Gguf, FindsWeightsAtAnyAlignmentAndKeepsThemWhenMoved) {
   for (const int alignment : {8, 32, 4096}) {
     file_.alignment = alignment;

@@ -34,7 +34,7 @@ void add_file(Fingerprint& fingerprint, const MappedFile& file, ThreadPool& thre
 
 // Flags may have changed what the files say. Lists of strings are vocabularies, which change no arithmetic.
 void add_settings(Fingerprint& fingerprint, const Settings::Entries& settings) {
-  const Overloaded add{[](std::monostate) {}, [](const std::vector<std::string_view>&) {},
+  const Overloaded add{[](std::monostate) {}, [](const StoredStrings&) {},
                        [&](const std::string& text) { fingerprint.add_text(text); },
                        [&]<class T>(const std::vector<T>& numbers) { fingerprint.add_bytes(bytes_of(numbers)); },
                        [&](auto number) { fingerprint.add(number); }};
