@@ -17,11 +17,6 @@ Count less(Count count, size_t items) {
   return {reduce(count.min), count.max == Count::kUnlimited ? count.max : reduce(count.max)};
 }
 
-// No writer of JSON escapes these, so a literal can stand for them.
-bool is_never_escaped(char c) {
-  return c >= ' ' && c <= '~' && std::string_view("\"'\\/<>&").find(c) == std::string::npos;
-}
-
 }  // namespace
 
 const Language& bare_names() {
@@ -86,7 +81,7 @@ Rule Notation::member(const std::string& name, Rule value) {
   const std::u32string characters = to_characters(name);
   std::vector<Rule> ways;
   if (kind_ == Kind::Raw && bare_names().contains(characters)) ways.push_back(rules_.literal(name));
-  if (std::all_of(name.begin(), name.end(), is_never_escaped)) {
+  if (std::ranges::none_of(characters, is_ever_escaped)) {
     for (const Quote& quote : quotes_) ways.push_back(rules_.literal(quote.text + name + quote.text));
   } else {
     ways.push_back(string({Language::of({characters})}));

@@ -9,8 +9,8 @@ namespace {
 
 // A model cannot run on in digits for ever, but 2^256 can be written out.
 constexpr size_t kMaxDigits = 80;
-// A number that only an exponent can bring into range gets no more digits than a bound may have.
-constexpr size_t kMaxDigitsOutOfRange = 20;
+// What a bound may have. A number that only an exponent can bring into range gets no more, nor does a run of padding.
+constexpr size_t kBoundDigits = 20;
 constexpr size_t kMaxExponentDigits = 3;
 constexpr int kAnyScale = 10'000;
 constexpr long double kIntegerLimit = 0x1p64L;
@@ -83,13 +83,14 @@ struct NumberScanner::Spelling {
   size_t exponent_digits = 0;
 };
 
-// An integer has a fraction that is not zero only in scientific notation, as in 2.5e3.
+// After an integer's point come only zeros, unless it is in scientific notation, as in 2.5e3.
 NumberScanner::Spelling NumberScanner::read(std::string_view text, bool integers) {
   using Part = Spelling::Part;
   Spelling number;
   number.negative = text.starts_with('-');
   for (const char c : text.substr(number.negative ? 1 : 0)) {
     const Part last = number.part;
+    const bool is_padding = integers && number.point != 1;
     if (is_digit(c) && (last == Part::Sign || (last == Part::Whole && !number.digits.empty()))) {
       number.part = Part::Whole;
       if (c != '0' || last == Part::Whole) number.digits += c;
@@ -97,14 +98,14 @@ NumberScanner::Spelling NumberScanner::read(std::string_view text, bool integers
     } else if (c == '.' && last == Part::Whole) {
       number.part = Part::Point;
     } else if (is_digit(c) && (last == Part::Point || last == Part::Fraction)) {
-      if (integers && c != '0' && number.point != 1) return {Part::Invalid};
+      if (is_padding && c != '0') return {Part::Invalid};
       number.part = Part::Fraction;
       if (c == '0' && number.digits.empty()) {
         --number.point;
       } else {
         number.digits += c;
       }
-    } else if ((c == 'e' || c == 'E') && (last == Part::Whole || last == Part::Fraction)) {
+    } else if ((c == 'e' || c == 'E') && (last == Part::Whole || (last == Part::Fraction && !is_padding))) {
       number.part = Part::Mark;
     } else if ((c == '+' || (c == '-' && !integers)) && last == Part::Mark) {
       number.part = Part::ExponentSign;
@@ -159,6 +160,15 @@ bool NumberScanner::reaches(const Spelling& number, int least, int most, bool mo
   return false;
 }
 
+bool NumberScanner::digits_may_begin(const Spelling& number) const {
+  const bool is_whole = number.part == Spelling::Part::Whole;
+  const size_t digits = number.digits.size() + (number.part == Spelling::Part::Point ? 1 : 0);
+  if (digits > kMaxDigits) return false;
+  if (step_ > 0 && !is_whole && number.point != 1) return reaches(number, number.point, number.point, false);
+  if (digits <= kBoundDigits) return reaches(number, -kAnyScale, kAnyScale, true);
+  return reaches(number, number.point, is_whole ? kAnyScale : number.point, true);
+}
+
 bool NumberScanner::exponent_may_begin(const Spelling& number, int sign) const {
   int first = number.exponent;
   int last = number.exponent;
@@ -180,17 +190,19 @@ bool NumberScanner::may_begin(std::string_view text) const {
   if (number.part == Part::Invalid || number.point < -static_cast<int>(kMaxDigits)) return false;
   if (number.digits.empty()) {
     const bool has_others = !magnitudes_[number.negative ? 1 : 0].empty();
-    if (integers) return number.part == Part::Sign ? has_others : has_zero_;
+    if (integers) return number.part == Part::Sign ? has_others : number.part == Part::Whole && has_zero_;
     return has_zero_ || (has_others && number.part < Part::Mark);
   }
+  // Typed clients refuse 4.0 for an integer, so it must end as 4 if it cannot grow. If it can, the point must stay
+  // open: a model that is denied it writes 10.00 as 1000.
+  const bool leaves_digits = text.find_first_of(".eE") == text.size() - 1;
+  if (integers && leaves_digits && !reaches(number, number.point + 1, kAnyScale, true)) return false;
   if (number.part >= Part::Mark) {
     return exponent_may_begin(number, number.exponent_sign) ||
            (number.part == Part::Mark && !integers && exponent_may_begin(number, -1));
   }
-  const size_t digits = number.digits.size() + (number.part == Part::Point ? 1 : 0);
-  const int least = digits > kMaxDigitsOutOfRange ? number.point : -kAnyScale;
-  const bool more_digits = !integers || number.part == Part::Whole || number.point == 1;
-  return digits <= kMaxDigits && reaches(number, least, kAnyScale, more_digits);
+  const size_t last_zeros = text.size() - without_last_zeros(text).size();
+  return (number.part == Part::Whole || last_zeros <= kBoundDigits) && digits_may_begin(number);
 }
 
 bool NumberScanner::allows(std::string_view text) const {

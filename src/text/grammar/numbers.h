@@ -58,6 +58,7 @@ class NumberScanner {
   static Decimal to_decimal(long double magnitude);
   static Spelling read(std::string_view text, bool integers);
   bool reaches(const Spelling& number, int least, int most, bool more_digits) const;
+  bool digits_may_begin(const Spelling& number) const;
   bool exponent_may_begin(const Spelling& number, int sign) const;
 
   std::array<std::vector<Magnitudes>, 2> magnitudes_;  // of the numbers above zero, and below

@@ -1,6 +1,7 @@
 #include "text/grammar/text_scanner.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <utility>
 
@@ -16,6 +17,16 @@ constexpr size_t kMaxCountingSteps = 1 << 18;
 // Each level of the search for a free name passes a character of a taken one.
 constexpr size_t kMaxNameSearch = 1024;
 constexpr Interval kNone{1, 0};
+// What must be escaped, what writers escape for the sake of HTML, and all beyond ASCII.
+constexpr auto kEverEscaped = std::to_array<Interval>({{0, 0x1f},
+                                                       {'"', '"'},
+                                                       {'&', '\''},
+                                                       {'+', '+'},
+                                                       {'/', '/'},
+                                                       {'<', '>'},
+                                                       {'\\', '\\'},
+                                                       {'`', '`'},
+                                                       {0x7f, kLastCharacter}});
 
 // The characters whose spelling may begin with some bytes.
 struct Candidates {
@@ -94,6 +105,12 @@ bool any_starts_with(Names names, std::u32string_view start) {
   return found != names.end() && found->starts_with(start);
 }
 
+bool is_ever_escaped(char32_t character) {
+  return std::ranges::any_of(kEverEscaped, [&](Interval each) {
+    return !is_empty(common(each, {character, character}));
+  });
+}
+
 TextScanner::TextScanner(Strings strings, Quoting quoting)
     : texts_(std::move(strings.texts)), length_(strings.length), quoting_(quoting) {
   if (length_.empty() || texts_.unlimited()) return;
@@ -138,6 +155,15 @@ bool TextScanner::can_continue(State state, uint32_t length, Interval next, std:
   return false;
 }
 
+// The same, for a character that is spelled as the cursor's pending bytes begin.
+bool TextScanner::can_spell(Cursor& cursor, Interval next, Names taken) const {
+  const auto can_follow = [&](Interval among) {
+    return can_continue(cursor.state, cursor.length, common(next, among), cursor.text, taken);
+  };
+  const bool is_escape = quoting_.quote != 0 && cursor.pending[0] == '\\';
+  return is_escape && !texts_.is_open(cursor.state) ? std::ranges::any_of(kEverEscaped, can_follow) : can_follow(next);
+}
+
 // The text can be finished, but perhaps only as a name that is taken.
 bool TextScanner::can_differ(State state, uint32_t length, std::u32string& text, Names taken) const {
   if (text.size() > kMaxNameSearch || !any_starts_with(taken, text)) return true;
@@ -156,9 +182,7 @@ bool TextScanner::step(Cursor& cursor, uint8_t byte, Names taken) const {
   if (!cursor.knows_text) taken = {};
   cursor.pending += static_cast<char>(byte);
   const Candidates next = read_character(cursor.pending, quoting_);
-  if (!can_continue(cursor.state, cursor.length, next.characters, cursor.text, taken)) {
-    return can_continue(cursor.state, cursor.length, next.paired, cursor.text, taken);
-  }
+  if (!can_spell(cursor, next.characters, taken)) return can_spell(cursor, next.paired, taken);
   const Language::Edge& edge = texts_.edges(cursor.state, next.characters).front();
   const bool alike = next.free_bytes > 0 && edge.first <= next.characters.first && next.characters.last <= edge.last;
   if (!next.whole && (!alike || cursor.knows_text)) return true;

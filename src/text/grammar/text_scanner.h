@@ -29,6 +29,9 @@ using Names = std::span<const std::u32string_view>;
 
 bool any_starts_with(Names names, std::u32string_view start);
 
+// By any writer of JSON. Letters, digits and most punctuation never are.
+bool is_ever_escaped(char32_t character);
+
 struct Quoting {
   char quote = 0;       // cannot stand unescaped; 0 for raw text, which has no escapes
   bool python = false;  // \' is an escape too, and line breaks and tabs need none
@@ -39,8 +42,9 @@ struct Strings {
   Count length;
 };
 
-// Reads the inside of a string byte by byte, and refuses a byte as soon as no allowed text begins with it. Each
-// character may be written in any way that its notation has.
+// Reads the inside of a string byte by byte, and refuses a byte as soon as no allowed text begins with it. Where only
+// some characters may follow, one that is never escaped must stand as it is. Otherwise a model that is denied its own
+// word takes the backslash, and then chooses a value by hexadecimal digits.
 class TextScanner {
  public:
   // May throw TooComplex.
@@ -61,6 +65,7 @@ class TextScanner {
   bool is_roomy(Language::State state) const;
   bool can_finish(Language::State state, uint32_t length) const;
   bool can_continue(Language::State state, uint32_t length, Interval next, std::u32string& text, Names taken) const;
+  bool can_spell(Cursor& cursor, Interval next, Names taken) const;
   bool can_differ(Language::State state, uint32_t length, std::u32string& text, Names taken) const;
 
   Language texts_;

@@ -86,7 +86,7 @@ TEST_F(Schema, PropertiesComeInAnyOrder) {
                   {R"({"a":1})", R"({"c":1,"é":2})", R"({"a":1,"a":2})", R"({"a":1,"c":2,"é":3})"});
   expect_enforced("{\"properties\":{" + listed("\"p{0}\":{{}}", 300) + "}}", {R"({"p299":1,"p0":2,"p70":3})"},
                   {R"({"p299":1,"p0":2,"p299":3})"});
-  expect_enforced(R"({"const":{"a":[1,"é"],"b":2.5}})", {R"({"b": 25e-1, "a": [1.0, "\u00E9"]})"}, {R"({"b":2.5})"});
+  expect_enforced(R"({"const":{"a":[1,"é"],"b":2.5}})", {R"({"b": 25e-1, "a": [1, "\u00E9"]})"}, {R"({"b":2.5})"});
   expect_enforced(R"({"properties":{"free":{"type":"object","properties":{}}}})", {R"({"free":{"a":1}})"}, {});
 }
 
@@ -221,6 +221,31 @@ TEST_F(Schema, NumbersMayBeSpelledInAnyWay) {
   expect_enforced(R"({"type":"number","multipleOf":25,"minimum":-50,"maximum":1000})", {"-50", "0", "975", "7.5e2"},
                   {"-75", "10", "1025", "25.5"});
   EXPECT_FALSE(may_begin(Form::json(R"({"type":"integer","multipleOf":25,"maximum":999,"minimum":0})"), "11"));
+}
+
+TEST_F(Schema, AnIntegerThatCannotGrowEndsWithItsDigits) {
+  expect_enforced(R"({"type":"integer","minimum":0,"maximum":5})", {"0", "4"}, {"0.0", "0e1", "4.0", "4e0"});
+  expect_enforced(R"({"type":"integer","maximum":100})", {"30", "10.00", "4.0", "4.5e1"}, {"30.0", "100.0", "10.0e1"});
+}
+
+TEST_F(Schema, ASpellingIsNoWayAroundAValueThatIsRuledOut) {
+  const std::string zeros(21, '0');
+  for (const auto& [schema, start] : std::vector<std::pair<std::string, std::string>>{
+           {R"({"type":"integer","minimum":100})", "34."},
+           {R"({"type":"integer"})", "3.14159265358979323846"},
+           {R"({"type":"integer"})", "34." + zeros},
+           {R"({"type":"number","minimum":100})", "34.1234567890123456789"},
+           {R"({"enum":[0.5,2]})", "2." + zeros},
+           {R"({"const":"food"})", R"("foo\)"},
+           {R"({"type":"string","pattern":"^[a-z]+$"})", R"("a\)"},
+           {R"({"enum":["é","e"]})", R"("\u006)"},
+       }) {
+    const Form form = Form::json(schema);
+    EXPECT_TRUE(may_begin(form, start.substr(0, start.size() - 1))) << schema;
+    EXPECT_FALSE(may_begin(form, start)) << schema;
+  }
+  expect_enforced(R"({"type":"string","maxLength":2})", {R"("\u0061")"}, {});
+  expect_enforced(R"({"enum":["a=<é"]})", {R"("a\u003d\u003C\u00e9")"}, {R"("\u0061=<é")"});
 }
 
 TEST_F(Schema, RandomRepliesMeetTheSchema) {
