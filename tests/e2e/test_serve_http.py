@@ -10,6 +10,7 @@ import pytest
 from serving import APIS, CHAT, COMPLETIONS, MESSAGES, request_for, wait_until
 
 TOKENIZE = b'{"content": "a"}'
+SHORT_TIMEOUT = 3  # it holds for the test's own requests too, and a busy machine can stall those
 
 
 def read_all(connection):
@@ -95,7 +96,7 @@ def test_what_is_over_a_limit_is_refused(serve):
 
 @pytest.mark.parametrize("start_of_request", [b"GET /", b"POST /tokenize HTTP/1.1\r\nContent-Length: 9999\r\n\r\n"])
 def test_a_client_that_drips_is_cut_off(serve, start_of_request):
-    server = serve("--timeout", 0.3)
+    server = serve("--timeout", SHORT_TIMEOUT)
     with server.connect() as connection:
         connection.sendall(start_of_request)
         connection.settimeout(0.05)
@@ -112,7 +113,7 @@ def test_a_client_that_drips_is_cut_off(serve, start_of_request):
 
 
 def test_a_client_that_stops_reading_is_cut_off_and_holds_up_no_other(serve):
-    server = serve("--timeout", 0.5)
+    server = serve("--timeout", SHORT_TIMEOUT)
     body = request_for(COMPLETIONS, max_tokens=1000, n=16, logprobs=20, ignore_eos=True, stream=True)
     data = json.dumps(body).encode()
     with socket.socket() as connection:

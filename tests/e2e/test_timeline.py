@@ -21,13 +21,15 @@ def test_it_has_each_op_once_under_the_name_of_its_kernel(sluice, tiny, cards):
     split = ("-ts", "1,1") if cards > 1 else ()
     ops = json.loads(sluice("inspect", "-m", tiny, "--device", device, *split, "--json").stdout)["ops"]
     results = timelines(sluice, tiny, "-p", 32, "-n", 8, "-d", 64, *split, device=device)
-    for result, role, tokens in zip(results, ("prompt", "generated"), (32, 1), strict=True):
+    for result, role in zip(results, ("prompt", "generated"), strict=True):
         rows = result["timeline"]
         assert sum(row["count"] for row in rows) == len(ops) > len(rows)
         assert count(result, "attention") == 2
         attention = next(op for op in ops if op["op"] == "attention")
         assert attention[f"{role}_kernel"] in [row["kernel"] for row in rows]
-        assert 0 < sum(row["us"] for row in rows) <= 1e6 * tokens / min(result["samples_ts"])
+        assert sum(row["us"] for row in rows) > 0
+    # A prompt's ops all run within the time that is taken of it. Generated steps are launched ahead of their clock.
+    assert sum(row["us"] for row in results[0]["timeline"]) <= 1e6 * 32 / min(results[0]["samples_ts"])
 
 
 def test_a_drafters_ops_count_for_each_step_of_the_model(sluice, tmp_path):
