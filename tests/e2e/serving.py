@@ -1,5 +1,6 @@
 """Starts servers and talks to them, with the standard library alone."""
 
+import atexit
 import http.client
 import json
 import re
@@ -25,8 +26,12 @@ def wait_until(condition, seconds=60):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as holder:
-        return holder.getsockname()[1]
+    """It stays bound until the tests end, so that no other socket is given it. A server that names it can listen."""
+    holder = socket.socket()
+    atexit.register(holder.close)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder.getsockname()[1]
 
 
 def request_for(path, text="hi", max_tokens=None, **fields):
