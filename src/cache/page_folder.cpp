@@ -152,6 +152,7 @@ bool PageFolder::make_room(int64_t bytes, Stamp stamp) {
   const int64_t wanted = std::max(bytes, limit_ / kSurveysPerQuota);
   for (const Entry& entry : entries) {
     if (fits(wanted) || entry.stamp >= stamp) break;
+    if (entry.path.extension() == kUnfinished) continue;  // another process is writing it
     if (remove_if_possible(entry.path)) surveyed_bytes_ -= entry.bytes;
   }
   require(bytes <= limit_ || limit_ == quota_, "the disk is nearly full");

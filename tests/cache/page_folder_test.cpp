@@ -128,6 +128,14 @@ TEST(PageFolder, ClearsAwayOnlyWhatADeadProcessLeft) {
   EXPECT_TRUE(write(folder, 2) && read(folder, 2));
 }
 
+TEST(PageFolder, DoesNotEvictWhatAnotherProcessIsWriting) {
+  const TempFolder parent;
+  PageFolder folder(parent.path(), int64_t{4} * kFileBytes);
+  std::ofstream(folder.path() / "live.part") << "x";
+  for (int page = 0; page < 10; ++page) EXPECT_TRUE(write(folder, page, Stamp::clock::now() + (page + 1) * 1s));
+  EXPECT_TRUE(fs::exists(folder.path() / "live.part"));
+}
+
 TEST(PageFolder, TwoUsersOfOneFolderNeverReadAWrongPage) {
   const TempFolder parent;
   const auto use = [&](int stride) {
