@@ -483,7 +483,9 @@ def test_list_and_rm(sluice, pull, hub, cache):
 
     for absent in (f"{REPO}:Q2_K", "owner/other", "owner/folder:Q8_0"):
         assert "not in the cache" in sluice.fails("rm", absent)
-    assert "no QUANT" in sluice.fails("rm", f"{REPO}:")
+    for space in ("", " ", "\r"):
+        assert "no QUANT" in sluice.fails("rm", f"{REPO}:{space}")
+    assert "is no model" in sluice.fails("rm", f"hf.co/{REPO}/blob/main/README.md")
     sluice("rm", f"{REPO}:Q8_0")
     sluice("rm", f"{REPO}:Q4_K")
     assert listed() == ["owner/folder", f"{REPO}:Q4_K"]

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <set>
 
+#include "base/strings.h"
 #include "checkpoint/hub/environment.h"
 #include "checkpoint/hub/listing.h"
 #include "checkpoint/hub/selection.h"
@@ -134,12 +135,15 @@ std::vector<CachedModel> cached_models() try {
 }
 
 uint64_t remove_cached(std::string_view text) try {
+  text = trim_spaces(text);
   const Reference reference = Reference::parse(text);
   const RepositoryCache cache(cache_folder(), reference.repository);
   require(fs::exists(cache.folder()), "{} is not in the cache; `sluice list` shows what is", reference.repository);
   const uint64_t before = bytes_under(cache.folder());
   require(!text.ends_with(':'), "'{}' has no QUANT after its colon", text);  // as from an unset variable
   if (reference.text() == reference.repository && !text.ends_with(":latest")) {
+    require(text.ends_with(reference.repository), "'{}' is no model; to delete all of its repository, name {}", text,
+            reference.repository);
     fs::remove_all(cache.folder());
   } else {
     remove_quantization(cache, reference);
