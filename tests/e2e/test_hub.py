@@ -151,6 +151,11 @@ def test_folder_brings_every_chat_template(pull, hub):
     assert [(folder / name).read_text() for name in names] == names
 
 
+def test_folder_with_kimis_tokenizer(pull, hub):
+    hub.files = named(["config.json", "tiktoken.model", "tokenizer_config.json", "model.safetensors"])
+    assert {path.name: path.read_bytes() for path in pull().iterdir()} == hub.files
+
+
 def test_sharded_folder(pull, hub):
     index = json.dumps({"weight_map": {"a": "1.safetensors", "b": "2.safetensors", "c": "1.safetensors"}}).encode()
     needed = named(["config.json", "tokenizer.json", "1.safetensors", "2.safetensors"])

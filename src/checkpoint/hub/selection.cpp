@@ -195,7 +195,9 @@ std::string choose_gguf(const Reference& reference, const std::vector<std::strin
 }
 
 Selection select_safetensors(const Reference& reference, const FileSizes& names) {
-  Selection selection{.files = {"config.json", "tokenizer.json"}, .sharded = !names.contains("model.safetensors")};
+  const bool has_only_tiktoken = names.contains("tiktoken.model") && !names.contains("tokenizer.json");
+  Selection selection{.files = {"config.json", has_only_tiktoken ? "tiktoken.model" : "tokenizer.json"},
+                      .sharded = !names.contains("model.safetensors")};
   require(!selection.sharded || names.contains(std::string(kShardIndex)),
           "{} has neither a GGUF model nor safetensors weights", reference.repository);
   require(reference.quant.empty(), "{} has no GGUF files, so leave out :{}", reference.repository, reference.quant);

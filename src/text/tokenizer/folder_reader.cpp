@@ -322,7 +322,6 @@ void read_model(const Json& model, TokenizerSpec& spec) {
 }
 
 // One id or a list of them. Those outside the vocabulary are placeholders, such as -1.
-// A setting's one id, or its list of them.
 std::vector<Token> listed_tokens(const TokenizerSpec& spec, const Settings& settings, const std::string& key) {
   const auto found = settings.entries().find(key);
   if (found == settings.entries().end()) return {};
