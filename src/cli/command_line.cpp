@@ -82,7 +82,7 @@ class CommandOptions {
 
   void take(const std::vector<std::string>& words, std::span<const KeyValue> preset = {}) {
     table_.take_variables("SLUICE_");
-    if (table_.find_flag("--model") != nullptr) table_.take_variables("LLAMA_");
+    table_.take_variables("LLAMA_");
     table_.take_settings(preset);
     table_.take_words(words);
     if (auto* serve = std::get_if<ServeArguments>(&arguments_)) serve->words = words;

@@ -170,7 +170,9 @@ bool is_harmless(const Foreign& option, const OptionValue& value) {
 void add_unless_known(OptionTable& table, const Foreign& option, const OptionReader& read) {
   if (table.find_flag(split_list(option.names, ',').front()) != nullptr) return;
   Option& row = table.add(option.names, option.placeholder, read, "");
-  if (*option.variable != '\0') row.variable(std::string("LLAMA_ARG_") + option.variable);
+  // A variable such as LLAMA_ARG_CONTEXT_SHIFT says nothing to a command that loads no model.
+  const bool loads_model = table.find_flag("--model") != nullptr;
+  if (loads_model && *option.variable != '\0') row.variable(std::string("LLAMA_ARG_") + option.variable);
 }
 
 }  // namespace
