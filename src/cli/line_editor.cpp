@@ -46,8 +46,9 @@ void mark_pastes(bool on) {
 unsigned char insert_paste(EditLine* editor, int /*key*/) {
   constexpr std::wstring_view kEnd = L"\x1b[201~";
   std::wstring text;
-  for (wchar_t next = 0; !text.ends_with(kEnd); text += next == L'\r' ? L'\n' : next) {
+  for (wchar_t next = 0, last = 0; !text.ends_with(kEnd); last = next) {
     if (el_wgetc(editor, &next) != 1) return CC_ERROR;
+    if (next != L'\n' || last != L'\r') text += next == L'\r' ? L'\n' : next;
   }
   text.resize(text.size() - kEnd.size());
   el_winsertstr(editor, text.c_str());

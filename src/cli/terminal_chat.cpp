@@ -20,12 +20,17 @@ constexpr std::string_view kHelp = R"(/read FILE   Put a text file before your n
 Ctrl-C stops a reply. \ at a line's end continues the message. Begin with // to send a message that begins with /.
 )";
 
-// As a user types or drops it: it may be in quotes, or begin with ~/.
+// As a user types or drops it: it may be in quotes or have a shell's backslashes, and may begin with ~/.
 std::string path_from(std::string_view typed) {
   const bool quoted = typed.size() >= 2 && typed.front() == typed.back() && (typed[0] == '"' || typed[0] == '\'');
   if (quoted) typed = typed.substr(1, typed.size() - 2);
+  std::string path;
+  for (size_t at = 0; at < typed.size(); ++at) {
+    if (!quoted && typed[at] == '\\' && at + 1 < typed.size()) ++at;
+    path += typed[at];
+  }
   const char* home = std::getenv("HOME");
-  return typed.starts_with("~/") && home != nullptr ? home + std::string(typed.substr(1)) : std::string(typed);
+  return path.starts_with("~/") && home != nullptr ? home + path.substr(1) : path;
 }
 
 class TerminalChat {

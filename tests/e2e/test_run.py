@@ -175,6 +175,9 @@ def test_a_chat_keeps_its_history_in_the_cache(chat):
     terminal.type("/clear\n")
     terminal.expect("/clear.*> $")
     assert terminal.say("\x1b[200~1\r2\t3\x1b[201~")[0] == first + 2, "a paste is one message"
+    terminal.type("/clear\n")
+    terminal.expect("/clear.*> $")
+    assert terminal.say("\x1b[200~1\r\n2\x1b[201~")[0] == first, "CRLF is one line break"
     terminal.type("\x04")
     assert terminal.process.wait(60) == 0
 
@@ -198,9 +201,10 @@ def test_commands_never_reach_the_model(chat, tmp_path):
     assert terminal.say("/regen")[0] == first
     terminal.type("/clear\n")
     terminal.expect("/clear.*> $")
-    terminal.type(f"/read '{tmp_path}/a note'\n")
-    terminal.expect("next message.*> $")
-    assert terminal.say("123")[0] > first + 50
+    for path in (f"'{tmp_path}/a note'", f"{tmp_path}/a\\ note"):
+        terminal.type(f"/read {path}\n")
+        terminal.expect("next message.*> $")
+    assert terminal.say("123")[0] > first + 100
     terminal.type("/clear\n")
     terminal.expect("/clear.*> $")
     assert terminal.say("//12")[0] == first
