@@ -97,8 +97,12 @@ def message_struct(message: Message) -> c.Message:
 
 def tool_struct(tool: Tool) -> c.Tool:
     function = tool["function"]
-    parameters = json_text(function.get("parameters"))
-    return c.Tool(name=function["name"], description=function.get("description"), parameters=parameters)
+    return c.Tool(
+        name=function["name"],
+        description=function.get("description"),
+        parameters=json_text(function.get("parameters")),
+        strict=function.get("strict"),
+    )
 
 
 def read_tool_choice(choice: str | Json | None, tools: Sequence[Tool]) -> tuple[str | None, Sequence[Tool]]:

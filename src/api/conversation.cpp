@@ -55,7 +55,8 @@ Conversation read_conversation(const sluice_conversation* conversation) {
     result.messages.push_back(read_message(message, result.messages.size()));
   }
   for (const sluice_tool& tool : read_structs(given.tools, given.tool_count, "tools")) {
-    result.tools.push_back({string_or(tool.name), string_or(tool.description), string_or(tool.parameters)});
+    result.tools.push_back(
+        {string_or(tool.name), string_or(tool.description), string_or(tool.parameters), tool.strict != 0});
   }
   if (given.json_schema != nullptr) result.response_format = {ResponseFormat::Kind::JsonSchema, given.json_schema};
   if (given.reasoning_effort != nullptr) {

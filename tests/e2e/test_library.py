@@ -359,6 +359,18 @@ def test_tool_choice_has_openais_forms(model):
         model.chat("Hi", tools=tools, tool_choice={"type": "web_search"})
 
 
+def test_a_strict_tool_is_never_relaxed(package, model, caplog):
+    schema = {"type": "object", "properties": {"list": {"type": "array", "contains": {"const": 1}}}}
+
+    def chat(**strict):
+        return model.chat("Hi", tools=[{"function": {"name": "f", "parameters": schema, **strict}}], max_tokens=1).text
+
+    chat()
+    assert sum("'contains'" in line for line in caplog.messages) == 1
+    with pytest.raises(package.Error, match="'contains'"):
+        chat(strict=True)
+
+
 def test_structs_from_a_later_header(package, model):
     c = package._library
 

@@ -255,8 +255,11 @@ Rendering ChatCodec::Parts::render(const ChatTemplate& source, const std::vector
       if (help == Help::None || tools.empty()) return result;
       const std::string notice = fmt::format("{}, so tools are described in the system message{}", reason,
                                              stands_in ? " and called in a stand-in format, Hermes's" : "");
-      std::call_once(told_of_fallback, [&] { log::warn("{}", notice); });
-      if (stands_in) result.notices.push_back(notice);
+      if (stands_in) {
+        result.notices.push_back(notice);
+      } else {
+        std::call_once(told_of_fallback, [&] { log::warn("{}", notice); });
+      }
       return result;
     } catch (const jinja::OverBudget&) {
       throw;  // another form would take as long

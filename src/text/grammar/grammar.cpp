@@ -125,7 +125,6 @@ class Grammar {
       if (const Token tag = vocabulary_->tag_at(text); tag >= 0) tags_.insert(tag);
     }
     relaxed_ = std::move(compiler.target.relaxed);
-    for (const std::string& notice : relaxed_) log::warn("{}", notice);
   }
 
   const Tokenizer& tokenizer() const { return vocabulary_->tokenizer; }

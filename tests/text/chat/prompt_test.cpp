@@ -246,13 +246,15 @@ TEST_F(Prompt, SpellsOutToolsForATemplateWithoutThem) {
   const Conversation conversation = {
       .messages = {user("u"), calls({{"1", "f", R"({"n":1})"}, {"2", "f", ""}}), result("1", "r"), result("2", "s")},
       .tools = {{"f", "Does things"}}};
-  const std::string text = encode(kBrief, conversation).text;
+  const ChatPrompt prompt = encode(kBrief, conversation);
+  const std::string& text = prompt.text;
   EXPECT_THAT(text, testing::ContainsRegex("^\\[system:# Tools.*Does things"));
   EXPECT_THAT(text,
               EndsWith("[user:u][assistant:<tool_call>\n{\"name\": \"f\", \"arguments\": {\"n\": 1}}\n</tool_call>\n"
                        "<tool_call>\n{\"name\": \"f\", \"arguments\": {}}\n</tool_call>]"
                        "[user:<tool_response>\nr\n</tool_response>\n<tool_response>\ns\n</tool_response>]"));
-  EXPECT_THAT(warnings, ElementsAre(HasSubstr("Hermes")));
+  EXPECT_THAT(prompt.notices, ElementsAre(HasSubstr("Hermes")));
+  EXPECT_THAT(warnings, ElementsAre()) << "whoever shows the notices logs them";
 }
 
 TEST_F(Prompt, PairsEachCallWithItsResultWhereAMessageHoldsOneCall) {
