@@ -144,4 +144,4 @@ class Model:
         return handle
 
     def _tokens_of(self, prompt: str | Sequence[int]) -> Sequence[int]:
-        return self.tokenize(prompt) if isinstance(prompt, str) else prompt
+        return self.tokenize(prompt) if isinstance(prompt, str | bytes) else prompt

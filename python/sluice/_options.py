@@ -1,6 +1,7 @@
 """The keywords of Model and of its replies, and their conversion to the library's settings."""
 
 import ctypes
+import json
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
@@ -8,7 +9,7 @@ from typing import Any, Literal, TypedDict
 from sluice import _library as c
 
 AnyPath = str | os.PathLike[str]
-Setting = AnyPath | bool | int | float | None
+Setting = AnyPath | bool | int | float | Sequence[str] | Mapping[Any, Any] | None
 
 
 class ModelOptions(TypedDict, total=False):
@@ -41,7 +42,7 @@ class ModelOptions(TypedDict, total=False):
     host_experts: Literal["auto", "cpu", "gpu"] | None
     adapt_experts: bool
 
-    draft: Literal["none", "lookup", "model"] | None
+    draft: Literal["none", "lookup", "model", "mtp", "dflash"] | None
     draft_path: AnyPath | None  # -md
     draft_min: int | None
     draft_max: int | None
@@ -74,14 +75,28 @@ def strings(name: str, texts: Sequence[str | bytes]) -> Any:
     return c.array_of(ctypes.c_char_p, [c.convert(name, text, ctypes.c_char_p) for text in texts])
 
 
+def flag_values(key: str, value: Any) -> list[str]:
+    """What would follow the flag, each time that it is given."""
+    match value:
+        case None:
+            return []
+        case bytes() | os.PathLike():
+            return [os.fsdecode(value)]
+        case Mapping() if key.replace("-", "_") == "logit_bias":
+            return [f"{token}{bias:+}" for token, bias in value.items()]
+        case Mapping():
+            return [json.dumps(dict(value))]
+        case list() | tuple() | set() if value:
+            return [text for item in value for text in flag_values(key, item)]
+        case list() | tuple() | set():
+            raise c.OptionError(f"{key} is empty; pass None for the default")
+    return [str(value)]
+
+
 def setting_array(options: Mapping[str, Any]) -> Any:
     """Each as "key=value", for the library's table of options to read. None leaves an option at its default."""
     merged = {**options, **options.get("settings", {}), "settings": None}
-    texts = [
-        os.fsencode(f"{key}={os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else value}")
-        for key, value in merged.items()
-        if value is not None
-    ]
+    texts = [os.fsencode(f"{key}={text}") for key, value in merged.items() for text in flag_values(key, value)]
     return strings("an option", texts)
 
 

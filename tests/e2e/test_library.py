@@ -291,6 +291,20 @@ def test_any_flag_is_a_keyword(package, model, tiny):
         package.Model(tiny, ctx_sise=1)
 
 
+def test_lists_dictionaries_and_bytes_mean_what_they_hold(package, model, tiny):
+    def tokens(prompt="Hi", **options):
+        return model.generate(prompt, max_tokens=8, temp=0, ignore_eos=True, **options).tokens
+
+    assert tokens(logit_bias={77: 100, 78: 200}) == tokens(logit_bias=["77+100", "78+200"]) == [78] * 8
+    assert tokens(b"Hi") == tokens("Hi")
+    with pytest.raises(package.OptionError, match="dry_sequence_breaker is empty"):
+        tokens(dry_sequence_breaker=[])
+    template = "{{ raise_exception('told ' ~ loud) }}"
+    told = package.Model(tiny, device="cpu", threads=1, chat_template=template, chat_template_kwargs={"loud": False})
+    with pytest.raises(package.Error, match="told False"):
+        told.chat("Hi")
+
+
 def test_the_struct_of_options_is_read_as_the_settings_are(package, tiny, tmp_path):
     fields = re.search(r"struct sluice_model_options \{(.*?)\}", HEADER, re.DOTALL)[1]
     by_name_only = {"mmproj"}
