@@ -118,6 +118,7 @@ MessageRole read_role(const Field& role) {
 
 void add_content(ChatMessage& message, const Field& content, Attachments attachments) {
   if (content.is_string()) return add_text(message, content.string());
+  if (!content && message.role == MessageRole::User) content.refuse("is required");
   if (content && !content.is_array()) content.refuse("must be a string or a list of parts");
   for (const Field& part : content.items()) add_part(message, part, attachments);
 }

@@ -54,6 +54,13 @@ def refusal(server, path, body):
     return server.json(path, body, status=400)["error"]["message"]
 
 
+def test_a_users_message_needs_its_content(serve):
+    server = serve()
+    for path in CHAT_APIS:
+        misnamed = {"role": "user", "parts": [{"type": "text", "text": "Hi"}]}
+        assert "[0].content` is required" in refusal(server, path, with_history(path, [misnamed]))
+
+
 def test_an_image_is_refused_when_it_is_sent_and_noted_afterwards(serve):
     server = serve()
     for path, image in IMAGES.items():
