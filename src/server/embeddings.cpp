@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "base/log.h"
+#include "server/foreign_fields.h"
 #include "server/json.h"
 #include "server/prompt_size.h"
 #include "server/routes.h"
@@ -54,6 +55,7 @@ void add_inputs(const Field& input, Embedder& embedder, const Service& service) 
 
 Embedder::Options read_options(const Field& body) {
   Embedder::Options options{.dimensions = body["dimensions"].integer()};
+  options.normalize = body["use_activation"].otherwise(body["normalize"]).boolean();
   const Field norm = body["embd_normalize"];
   if (const std::optional<int> kind = norm.integer()) {
     if (*kind != -1 && *kind != 2) norm.refuse("must be -1 (none) or 2 (Euclidean)");
@@ -91,6 +93,7 @@ void embeddings(const Call& call) {
   const Field& body = call.body;
   const auto engine = call.service.engine.wake();
   Embedder embedder(call.service.model, *engine, Embedder::Task::Embed);
+  check_foreign_pooling_fields(body);
   const std::string format = body["encoding_format"].string_or("float");
   if (format != "float" && format != "base64") body["encoding_format"].refuse("must be float or base64");
   const Embedder::Options options = read_options(body);
@@ -109,6 +112,8 @@ void rerank(const Call& call) {
   const Field& body = call.body;
   const auto engine = call.service.engine.wake();
   Embedder embedder(call.service.model, *engine, Embedder::Task::Rerank);
+  check_foreign_pooling_fields(body);
+  refuse_unless_neutral(body["use_activation"], "null", "a score is as the model's kind has it");
   const size_t wanted = body["top_n"] ? body["top_n"].integer_in(0, INT_MAX) : kMaxTexts;
   const bool returns_documents = body["return_documents"].boolean().value_or(false);
   embedder.set_query(read_text(body["query"], "the query", embedder, call.service));

@@ -21,6 +21,7 @@ constexpr std::string_view kUseBias = "use `logit_bias`";
 constexpr std::string_view kUseTokenize = "use /tokenize, or the `id` in each log-probability";
 constexpr std::string_view kTextOnly = "this server writes text only";
 constexpr std::string_view kTemplateTags = "reasoning is closed with the template's own tag";
+constexpr std::string_view kNeverCut = "a prompt is never cut";
 constexpr std::string_view kHosted = "only the API's own service has it";
 
 constexpr auto kRefused = std::to_array<ForeignField>({
@@ -59,7 +60,7 @@ constexpr auto kRefused = std::to_array<ForeignField>({
     {"structural_tag", R"("")", kUseSchema},
     {"include_stop_str_in_output", "false", "no part of a stop string is sent"},
     {"skip_special_tokens", "true", "control tokens are never part of a reply's text"},
-    {"truncate_prompt_tokens", "null", "a prompt is never cut"},
+    {"truncate_prompt_tokens", "null", kNeverCut},
     {"prompt_logprobs", "null", "use `echo` with `logprobs` on /v1/completions"},
     {"prompt_embeds", "null", "a prompt is text or ids"},
     {"return_token_ids", "false", kUseTokenize},
@@ -68,6 +69,18 @@ constexpr auto kRefused = std::to_array<ForeignField>({
     {"documents", "[]", "put them in a message"},
     {"kv_transfer_params", "{}", "the cache stays on this server"},
     {"vllm_xargs", "{}", "there are no plug-ins"},
+});
+
+// vLLM's, for embeddings and reranking. To cut a text at the context changes none that is taken.
+constexpr auto kRefusedInPooling = std::to_array<ForeignField>({
+    {"truncate_prompt_tokens", "-1", kNeverCut},
+    {"max_tokens_per_query", "0", kNeverCut},
+    {"max_tokens_per_doc", "0", kNeverCut},
+    {"add_special_tokens", "true", "a text always gets the model's start and end tokens"},
+    {"instruction", "null", "put it in the text"},
+    {"chat_template_kwargs", "{}", "put it in the text"},
+    {"embed_dtype", R"("float32")", "vectors are F32"},
+    {"endianness", R"("native")", "vectors are little-endian"},
 });
 
 // Agents send these unasked, so a refusal would lock them out.
@@ -84,6 +97,10 @@ bool is_neutral(const Field& field, std::string_view neutral) { return !field ||
 
 void refuse_unless_neutral(const Field& field, std::string_view neutral, std::string_view remedy) {
   if (!is_neutral(field, neutral)) field.refuse(fmt::format("is not supported: {}", remedy));
+}
+
+void check_foreign_pooling_fields(const Field& body) {
+  for (const ForeignField& each : kRefusedInPooling) refuse_unless_neutral(body[each.name], each.neutral, each.reason);
 }
 
 void check_foreign_fields(const Field& body, Warnings& warnings) {

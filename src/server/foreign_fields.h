@@ -9,6 +9,9 @@ namespace sluice::server {
 // reply is refused, and one that only offers the model more gets a warning. At its neutral value, each is taken.
 void check_foreign_fields(const Field& body, Warnings& warnings);
 
+// The same for a request to embed or rerank.
+void check_foreign_pooling_fields(const Field& body);
+
 // For a field that only some routes obey. `neutral` is JSON.
 void refuse_unless_neutral(const Field& field, std::string_view neutral, std::string_view remedy);
 

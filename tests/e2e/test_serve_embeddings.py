@@ -71,6 +71,8 @@ def test_openai_client(embedder):
     assert np.allclose(short, expected[0, :17] / np.linalg.norm(expected[0, :17]), atol=1e-6)
     raw = vectors_of(embedder, "a", embd_normalize=-1)[0]
     assert np.linalg.norm(raw) > 2
+    for name in ("normalize", "use_activation"):
+        assert np.array_equal(vectors_of(embedder, "a", **{name: False})[0], raw)
     assert np.allclose(raw / np.linalg.norm(raw), expected[1], atol=1e-6)
 
 
@@ -136,6 +138,9 @@ def test_a_document_cannot_spell_a_marker(reranker):
         (EMBEDDINGS, {"input": "a", "dimensions": 129}, "from 1 to 128"),
         (EMBEDDINGS, {"input": "a", "encoding_format": "int8"}, "float or base64"),
         (EMBEDDINGS, {"input": "a", "embd_normalize": 1}, "embd_normalize"),
+        (EMBEDDINGS, {"input": "a", "truncate_prompt_tokens": 3}, "never cut"),
+        (EMBEDDINGS, {"input": "a", "embed_dtype": "float16"}, "embed_dtype"),
+        (RERANK, {"query": "a", "documents": ["a"], "instruction": "Find code"}, "instruction"),
         (RERANK, {"documents": ["a"]}, "query"),
         (RERANK, {"query": "a", "documents": [1]}, "documents[0]"),
         (RERANK, {"query": "a", "documents": ["a"], "top_n": -1}, "top_n"),
