@@ -60,17 +60,8 @@ bool is_mmproj(std::string_view name) {
   return name.ends_with(".gguf") && to_lower_ascii(stem(name)).find("mmproj") != kNone;
 }
 
-// Image encoders, importance matrices and drafting heads share a model's repository and its quantization's name.
-bool is_companion(std::string_view name) {
-  return is_mmproj(name) || to_lower_ascii(stem(name)).starts_with("imatrix") || is_head(name);
-}
-
 // A name such as x-MTP-Q8_0 is as likely a whole model with its head as a head alone.
 bool may_be_head(std::string_view name) { return has_word(stem(name), "mtp"); }
-
-bool names_other_head(std::string_view name) {
-  return has_word(name, "eagle3") || has_word(name, "dflash") || has_word(name, "dspark");
-}
 
 // Q4_K is not in Q4_K_M, nor F16 in BF16.
 bool has_quant(std::string_view name, std::string_view quant) {
@@ -217,6 +208,11 @@ std::string quant_of(std::string_view name) {
   return std::string(stem(name).substr(stem(name).find_last_of("-.") + 1));
 }
 
+bool is_companion(std::string_view name) {
+  return is_mmproj(name) || to_lower_ascii(stem(name)).starts_with("imatrix") || is_head(name) ||
+         is_block_drafter(name) || has_word(name, "eagle3") || has_word(name, "dspark");
+}
+
 std::string find_own_mmproj(const std::string& model, const FileSizes& files) {
   const std::string name = find_mmproj(model, files);
   const auto is_akin = [&](const std::string& other) { return model_words(other) == model_words(model); };
@@ -227,8 +223,7 @@ std::string find_own_mmproj(const std::string& model, const FileSizes& files) {
 std::vector<std::string> gguf_models(const FileSizes& files) {
   std::set<std::string> names;
   for (const auto& [name, size] : files) {
-    if (name.ends_with(".gguf") && !is_companion(name) && !names_other_head(name))
-      names.insert(shards_of(name).front());
+    if (name.ends_with(".gguf") && !is_companion(name)) names.insert(shards_of(name).front());
   }
   uint64_t whole = 0;
   for (const std::string& name : names) {

@@ -32,6 +32,9 @@ Selection select_files(const Reference& reference, const FileSizes& files);
 // to.
 std::string find_own_mmproj(const std::string& model, const FileSizes& files);
 
+// Whether a GGUF file's name says that it lies beside a model: an image encoder, an importance matrix or a drafter.
+bool is_companion(std::string_view name);
+
 // The GGUF files that are models, each split one by its first part.
 std::vector<std::string> gguf_models(const FileSizes& files);
 

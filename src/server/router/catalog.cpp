@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "checkpoint/hub/selection.h"
 
 namespace sluice::server {
 namespace {
@@ -21,18 +22,14 @@ std::vector<fs::path> list_folder(const fs::path& folder, std::error_code& error
   return paths;
 }
 
-// Image encoders and drafting heads lie beside their models. A split file is known by its first part.
+// A split file is known by its first part.
 std::vector<ModelFile> gguf_models(std::span<const fs::path> paths) {
   constexpr std::string_view kFirstPart = "-00001-of-";
   constexpr size_t kPartSize = kFirstPart.size() + 5;
   std::vector<ModelFile> models;
   for (const fs::path& path : paths) {
     std::string name = path.stem().string();
-    const std::string lower = to_lower_ascii(name);
-    const auto begins = [&](std::string_view start) { return lower.starts_with(start); };
-    const bool accompanies = lower.find("mmproj") != std::string::npos || begins("mtp-") || begins("eagle3-") ||
-                             begins("dflash-") || begins("dspark-");
-    if (to_lower_ascii(path.extension().string()) != ".gguf" || accompanies) continue;
+    if (to_lower_ascii(path.extension().string()) != ".gguf" || hub::is_companion(name + ".gguf")) continue;
     if (name.size() > kPartSize && name.compare(name.size() - 9, 4, "-of-") == 0 &&
         name[name.size() - kPartSize] == '-') {
       if (name.compare(name.size() - kPartSize, kFirstPart.size(), kFirstPart) != 0) continue;
@@ -90,6 +87,12 @@ std::vector<ModelFile> find_models(const fs::path& folder) {
     if (found.size() == 1) found.front().name = path.filename().string();
     if (found.empty() && has_safetensors) found.push_back({path.filename().string(), path});
     models.insert(models.end(), found.begin(), found.end());
+  }
+
+  std::map<std::string, int> bearers;  // by name
+  for (const ModelFile& model : models) ++bearers[model.name];
+  for (ModelFile& model : models) {
+    if (bearers[model.name] > 1) model.name = model.path.lexically_relative(folder).string();
   }
   return models;
 }

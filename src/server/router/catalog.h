@@ -30,7 +30,8 @@ struct CatalogEntry {
   bool loads_like(const CatalogEntry& other) const;
 };
 
-// Each GGUF file in the folder, and each folder in it that holds one model. Fails if it cannot be read.
+// Each GGUF file in the folder, and each folder in it that holds one model. Those that would share a name go by their
+// paths within the folder. Fails if it cannot be read.
 std::vector<ModelFile> find_models(const std::filesystem::path& folder);
 
 // By name. A later file replaces an earlier one of its name. A preset adds to the file of its name, or stands alone.

@@ -86,7 +86,7 @@ void Router::answer(const Visit& visit) {
   forward(visit);
 }
 
-// A name that is not known may have been downloaded since.
+// Since the last request, a model may have been downloaded or deleted, or its preset changed.
 ModelStatus Router::resolve(const std::string& name) {
   if (name.empty()) throw listing(pool_.statuses(), {400, "`model` is required", "", "model"});
   try {
