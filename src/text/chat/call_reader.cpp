@@ -46,7 +46,7 @@ CallReader::Status CallReader::advance(std::vector<ReplyEvent>& events) {
   const CallFormat& format = *rules_->format->calls;
   while (true) {
     if (place_ == Place::Arguments && !read_arguments(events)) {
-      return translator_ && translator_->too_deep() ? Status::Failed : Status::Reading;
+      return (tagged_ ? tagged_->too_deep() : translator_->too_deep()) ? Status::Failed : Status::Reading;
     }
     while (!held_.empty() && is_json_space(held_.front())) held_.erase(0, 1);
     if (place_ == Place::Next && !format.last_close.empty() && match_markup(format.last_close, held_).size) {

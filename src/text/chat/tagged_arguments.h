@@ -22,6 +22,7 @@ class TaggedArguments {
   // `matcher` has just taken `c`.
   void push(char c, const grammar::Matcher& matcher, std::string& out);
   bool done() const { return place_ == Place::Done; }
+  bool too_deep() const { return strings_.too_deep(); }
 
   // The bytes of a value that may be the start of its end.
   std::string_view possible_end() const { return place_ == Place::Value ? std::string_view(held_) : ""; }
@@ -61,7 +62,7 @@ class TaggedArguments {
   // Of the value being read.
   std::vector<std::string> types_;
   std::string text_;                        // until it is known to be a string
-  JsonTranslator strings_{Notation::Json};  // only tells where JSON's strings are
+  JsonTranslator strings_{Notation::Json};  // only tells where JSON's strings are, and its depth
   bool streaming_ = false;
   bool on_own_line_ = false;
 };
