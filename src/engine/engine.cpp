@@ -32,7 +32,7 @@ KeptConversations Engine::stop() {
 void Engine::end_thread() {
   {
     const std::lock_guard lock(mutex_);
-    draining_ = stopping_ = true;
+    stopping_ = true;
   }
   work_arrived_.notify_one();
   thread_.join();
@@ -60,7 +60,7 @@ std::vector<Generation> Engine::submit(std::vector<Request> requests) {
   {
     const std::lock_guard lock(mutex_);
     if (failure_) throw Unavailable("the engine has stopped: " + *failure_);
-    if (draining_) throw Unavailable("the engine is shutting down");
+    if (stopping_) throw Unavailable("the engine is shutting down");
     if (unfinished_ + std::ssize(sequences) - limits_.sequences > options_.max_queue) {
       throw QueueFull(fmt::format("the queue of {} requests is full; try again later", options_.max_queue));
     }
@@ -69,12 +69,6 @@ std::vector<Generation> Engine::submit(std::vector<Request> requests) {
   }
   work_arrived_.notify_one();
   return generations;
-}
-
-bool Engine::drain(Clock::duration patience) {
-  std::unique_lock lock(mutex_);
-  draining_ = true;
-  return request_ended_.wait_for(lock, patience, [&] { return unfinished_ == 0; });
 }
 
 std::optional<std::string> Engine::failure() const {
@@ -150,7 +144,6 @@ void Engine::deliver(const std::optional<std::string>& spoilt_by) {
       sequence->news = {.usage = sequence->news.usage, .finish = FinishReason::Failed, .error = *spoilt_by};
     if (sequence->channel->put(sequence->news) && sequence->request.on_update) sequence->request.on_update();
   }
-  if (ended > 0) request_ended_.notify_all();
 }
 
 }  // namespace sluice

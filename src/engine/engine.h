@@ -39,9 +39,6 @@ class Engine {
   // All or none. Requests with the same prompt compute it once.
   std::vector<Generation> submit(std::vector<Request> requests);
 
-  // Refuses requests from now on, and waits at most `patience` for those it has. Returns whether they have all ended.
-  bool drain(Clock::duration patience);
-
   // Cancels what is unfinished, and moves what the device has cached to RAM, as far as there is room. Null if the
   // engine has failed. It refuses requests from then on, and should be destroyed before another takes these.
   KeptConversations stop();
@@ -71,10 +68,8 @@ class Engine {
 
   mutable std::mutex mutex_;  // guards all below
   std::condition_variable work_arrived_;
-  std::condition_variable request_ended_;
   std::vector<std::shared_ptr<Sequence>> inbox_;
   int unfinished_ = 0;
-  bool draining_ = false;
   bool stopping_ = false;
   std::optional<std::string> failure_;
   EngineMetrics metrics_;

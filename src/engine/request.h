@@ -138,7 +138,7 @@ class QueueFull : public Error {
   using Error::Error;
 };
 
-// The engine is draining, or its device or a model's file has failed.
+// The engine has been stopped, or its device or a model's file has failed.
 class Unavailable : public Error {
  public:
   using Error::Error;

@@ -185,7 +185,7 @@ TEST(Engine, ADroppedRequestInTheQueueNeverRuns) {
   EXPECT_EQ(rig.engine.metrics().cancelled_requests, 1);
 }
 
-TEST(Engine, BoundsItsQueueAndDrains) {
+TEST(Engine, BoundsItsQueueAndRefusesOnceStopped) {
   Gate gate(0);
   Rig rig({.device = gate.device(), .sizing = kOneSlot, .options = {.max_queue = 2}});
   const Request request{.prompt = {1}, .max_tokens = 20};
@@ -193,11 +193,10 @@ TEST(Engine, BoundsItsQueueAndDrains) {
   std::vector<Generation> accepted = rig.engine.submit(std::vector(3, request));
   gate.wait();
   EXPECT_THROW(rig.engine.submit(request), QueueFull);
-  EXPECT_FALSE(rig.engine.drain(0s));
-  EXPECT_THROW(rig.engine.submit(request), Unavailable);
   gate.open();
-  EXPECT_TRUE(rig.engine.drain(60s));
   for (Generation& each : accepted) EXPECT_EQ(each.take_all().tokens.size(), 20);
+  rig.engine.stop();
+  EXPECT_THROW(rig.engine.submit(request), Unavailable);
 }
 
 TEST(Engine, CancelsWhatOutlivesIt) {
@@ -222,7 +221,8 @@ TEST(Engine, WakesAConsumerOnceUntilItTakes) {
   EXPECT_EQ(received, 300);
 
   Generation lazy = rig.engine.submit({.prompt = {1}, .max_tokens = 300, .on_update = [&] { ++wakes; }});
-  rig.engine.drain(60s);
+  while (rig.engine.metrics().waiting + rig.engine.metrics().running > 0) std::this_thread::yield();
+  rig.engine.stop();
   EXPECT_EQ(wakes, 1);
 }
 
