@@ -19,7 +19,7 @@ void check(const Placement& placement, const DeviceInfo& device, const Plan& pla
   const bool has_experts =
       std::ranges::any_of(plan.ops, [](const Op& op) { return std::holds_alternative<Experts>(op); });
   require(placement.profile_to_write.empty() || (has_experts && device.offloads),
-          "--save-expert-profile needs a model with experts, on CUDA");
+          "--save-expert-profile needs a model with experts, on a discrete GPU");
   const auto given = [&](bool is_given, const char* flag, bool is_for_experts = true) {
     if (!is_given) return;
     if (device.name == "cpu") return log::info("{} has no effect: the model runs on the CPU", flag);

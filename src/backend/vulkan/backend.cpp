@@ -71,14 +71,15 @@ class VulkanBackend final : public Backend {
       log::warn(
           "this device has cooperative matrices, but this build's glslc was too old for them; prompts are slower");
     const HostMemory capacity = adapter.capacity();
+    const int64_t driver_bytes = adapter.is_discrete() ? std::min(kDriverBytes, capacity.free_bytes) : 0;
     info_ = {
         .name = fmt::format("vulkan:{}", index),
         .description = adapter.description,
         .identity = fmt::format("{}, driver {}, compiler {:02x}", adapter.description, adapter.properties.driverVersion,
                                 fmt::join(adapter.properties.pipelineCacheUUID, "")),
         .total_bytes = capacity.total_bytes,
-        .free_bytes = capacity.free_bytes,
-        .driver_bytes = adapter.is_discrete() ? kDriverBytes : 0,
+        .free_bytes = capacity.free_bytes - driver_bytes,
+        .driver_bytes = driver_bytes,
         // An integrated GPU already has the host's memory. A software device offloads so that it can be tested.
         .offloads = (adapter.is_discrete() || adapter.is_software()) && !tuning_.textures,
         .preferred_prompt_rows = adapter.is_discrete() ? 1024 : 512};
