@@ -57,6 +57,9 @@ struct Gpu {
   bool bulk_copy = false;
   // Programmatic dependent launch: a kernel starts during the one before it, and waits only when it needs its results.
   bool pdl = false;
+
+  // With so much shared memory, no two blocks of a kernel land on one multiprocessor.
+  int exclusive_shared_bytes() const { return shared_bytes / 2 + 1024; }
 };
 
 // Where kernels are launched.

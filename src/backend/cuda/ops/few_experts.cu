@@ -302,8 +302,7 @@ void mixing_gemv(const Queue& queue, const MixingArgs& args, const ProductArgs& 
   launch(queue, kernel,
          {.blocks = dim3(ceil_div(args.down.matrix.parts.front().tile_count, sharing.tiles_per_block)),
           .threads = std::max(32 * (2 * args.mix.assignments.used + shared.warps), kFewestThreads) + 32,
-          // As for the GEMV, so that two never land on one multiprocessor.
-          .shared_bytes = std::max(sharing.bytes, queue.gpu.shared_bytes / 2 + 1024)},
+          .shared_bytes = std::max(sharing.bytes, queue.gpu.exclusive_shared_bytes())},
          {sharing, args, shared});
 }
 

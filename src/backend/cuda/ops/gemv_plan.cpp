@@ -131,7 +131,7 @@ GemvPlan plan_gemv(const Gpu& gpu, const ProductArgs& product, const NormSource&
   const int fixed_bytes = kGemvExchangeBytes + (source.rows != nullptr ? matrix.slabs * kSlabRowBytes : 0);
   // A block takes over half of a multiprocessor's memory, or two could land on one and double the kernel's time. For a
   // few tokens it takes no more: a deeper ring's requests would delay the activations, which everything waits for.
-  const int exclusive_bytes = gpu.shared_bytes / 2 + 1024;
+  const int exclusive_bytes = gpu.exclusive_shared_bytes();
   const int most_bytes = gpu.shared_bytes - kStaticBytes;
   const int ring_bytes = (plan.groups == 1 ? std::min(128 * 1024, most_bytes) : most_bytes) - fixed_bytes;
   int used_bytes = 0;

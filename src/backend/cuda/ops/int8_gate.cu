@@ -99,7 +99,7 @@ __global__ void __launch_bounds__(kGateThreads, 2) gate_routes_kernel(const __gr
 // Blocks start early, and would otherwise gather on the multiprocessors that the previous kernel leaves idle.
 int spread_out(const Gpu& gpu, dim3 blocks, int shared_bytes) {
   const bool one_each = static_cast<int>(blocks.x * blocks.y * blocks.z) <= gpu.multiprocessors;
-  return round_up(one_each ? std::max(shared_bytes, gpu.shared_bytes / 2 + 1024) : shared_bytes, 128);
+  return round_up(one_each ? std::max(shared_bytes, gpu.exclusive_shared_bytes()) : shared_bytes, 128);
 }
 
 }  // namespace

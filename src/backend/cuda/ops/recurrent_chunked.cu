@@ -403,7 +403,7 @@ void chunked_gated_delta(const Queue& queue, const DeltaArgs& delta, std::byte* 
   const dim3 blocks(ceil_div(delta.heads.value_size, 16 * kWarps), delta.heads.values, sequences.count);
   // Under dependent launch, blocks would land two to a multiprocessor while others stay idle.
   const bool all_fit = static_cast<int>(blocks.x * blocks.y * blocks.z) <= queue.gpu.multiprocessors;
-  const int shared_bytes = std::max<int>(2 * sizeof(Prepared), all_fit ? queue.gpu.shared_bytes / 2 + 1024 : 0);
+  const int shared_bytes = std::max<int>(2 * sizeof(Prepared), all_fit ? queue.gpu.exclusive_shared_bytes() : 0);
   launch(queue, carry_kernel, {.blocks = blocks, .threads = kThreads, .shared_bytes = shared_bytes}, args);
 }
 
