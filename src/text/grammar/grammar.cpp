@@ -9,7 +9,6 @@
 #include <utility>
 
 #include "base/error.h"
-#include "base/log.h"
 #include "text/grammar/expression.h"
 #include "text/grammar/pattern.h"
 #include "text/grammar/schema.h"

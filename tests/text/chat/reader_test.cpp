@@ -146,7 +146,8 @@ TEST_F(Reader, MendsNothingEvenWithoutAGuide) {
 
 TEST_F(Reader, MakesNoStringOfAListThatIsTooDeep) {
   const std::string deep = std::string(60, '[') + std::string(60, ']');
-  const Reply reply = read("<tool_call>\n<function=f>\n<parameter=list>\n" + deep + "\n</parameter>\n</function>\n</tool_call>", kXml);
+  const Reply reply = read(
+      "<tool_call>\n<function=f>\n<parameter=list>\n" + deep + "\n</parameter>\n</function>\n</tool_call>", kQwenXml);
   EXPECT_TRUE(reply.tool_calls.empty() && reply.unfinished_call);
 }
 
