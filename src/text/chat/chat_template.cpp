@@ -200,6 +200,10 @@ void ChatTemplate::probe_call_limits() {
   std::rotate(trimmed.begin(), trimmed.begin() + 1, trimmed.end());
   traits_.needs_user_first = !contains(probe(trimmed, tools), "probe_first");
 
+  std::vector<Turn> late = probe_exchange();
+  late[1] = says(MessageRole::Assistant, sample::kText);
+  traits_.shows_lone_results = contains(probe(late, tools), "probe_result");
+
   Turn reply{.reasoning = std::string(sample::kReasoning), .calls = {probe_call()}};
   const bool shows_reasoning = contains(probe(probe_exchange(reply), tools), sample::kReasoning);
   reply.content = Text(sample::kText);

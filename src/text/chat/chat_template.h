@@ -33,6 +33,7 @@ struct TemplateTraits {
   bool shows_calls = false;  // and their results, in a format that sluice has learned
   bool describes_tools = false;
   bool shows_references = true;      // in a tool's schema: what stands behind $ref and anyOf
+  bool shows_lone_results = true;    // that do not follow their calls
   bool several_calls = true;         // in one message
   bool needs_argument_text = false;  // JSON, and not the object
   bool needs_null_content = false;   // beside calls, and not ""

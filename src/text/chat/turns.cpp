@@ -83,20 +83,27 @@ std::vector<Turn> with_single_calls(std::vector<Turn> turns) {
   for (auto turn = turns.begin(); turn != turns.end();) {
     const std::vector<ToolCall> calls = std::exchange(turn->calls, {});
     out.push_back(std::move(*turn++));
-    std::multimap<std::string, Turn> results;
-    for (; !calls.empty() && turn != turns.end() && turn->role == MessageRole::Tool; ++turn) {
-      results.emplace(turn->call_id, *turn);
-    }
     for (const ToolCall& call : calls) {
       if (&call != calls.data()) out.push_back({MessageRole::Assistant});
       out.back().calls = {call};
-      const auto result = results.lower_bound(call.id);
-      if (result != results.end() && result->first == call.id)
-        out.push_back(std::move(results.extract(result).mapped()));
+      if (turn != turns.end() && turn->role == MessageRole::Tool) out.push_back(std::move(*turn++));
     }
-    for (auto& unclaimed : results) out.push_back(std::move(unclaimed.second));
   }
   return out;
+}
+
+// A result is lone if the message before it has no call left for it: it has come late, or its call was trimmed away.
+void give_lone_results_to_user(std::vector<Turn>& turns) {
+  size_t open_calls = 0;
+  for (Turn& turn : turns) {
+    if (turn.role != MessageRole::Tool) {
+      open_calls = turn.calls.size();
+    } else if (open_calls > 0) {
+      --open_calls;
+    } else {
+      turn = {MessageRole::User, tagged("tool_response", turn.content)};
+    }
+  }
 }
 
 // A later system message becomes the user's where it stands. Moving it to the top would void the cached prompt.
@@ -164,39 +171,49 @@ Text content_of(const ChatMessage& message, const ReplyFormat& format, size_t& i
   return text;
 }
 
-// Puts the results of one round of calls in the calls' order. A result that answers none of them goes last. So does a
-// call without a result, or it would seem to have the next call's.
-void order_round(std::span<Turn> round) {
-  std::vector<Turn*> places;
-  std::unordered_set<std::string> answered;
-  for (Turn& turn : round) {
-    if (turn.role != MessageRole::Tool) continue;
-    places.push_back(&turn);
-    answered.insert(turn.call_id);
+// Some clients send each of a reply's calls, or the text after them, as a message of its own.
+std::vector<Turn> with_replies_joined(std::vector<Turn> turns) {
+  std::vector<Turn> out;
+  for (Turn& turn : turns) {
+    const bool is_prefill = &turn == &turns.back() && turn.calls.empty();
+    if (turn.role != MessageRole::Assistant || is_prefill || out.empty() || out.back().calls.empty()) {
+      out.push_back(std::move(turn));
+      continue;
+    }
+    Turn& reply = out.back();
+    append_paragraph(reply.content, turn.content);
+    reply.reasoning.append(reply.reasoning.empty() || turn.reasoning.empty() ? "" : "\n\n").append(turn.reasoning);
+    reply.calls.insert(reply.calls.end(), turn.calls.begin(), turn.calls.end());
   }
-  std::multimap<std::string_view, size_t> ranks;  // of the calls that no result has claimed
-  for (Turn& turn : round) {
-    std::stable_partition(turn.calls.begin(), turn.calls.end(),
-                          [&](const ToolCall& call) { return answered.contains(call.id); });
-    for (const ToolCall& call : turn.calls) ranks.emplace(call.id, ranks.size());
-  }
-  std::multimap<size_t, Turn> sorted;
-  for (Turn* result : places) {
-    const auto call = ranks.lower_bound(result->call_id);
-    const bool found = call != ranks.end() && call->first == result->call_id;
-    sorted.emplace(found ? ranks.extract(call).mapped() : SIZE_MAX, std::move(*result));
-  }
-  auto place = places.begin();
-  for (auto& [rank, result] : sorted) **place++ = std::move(result);
+  return out;
 }
 
-// Ids count only within a round, since some clients number each round's calls anew.
+// Puts the results among `answers` first, in the calls' order. One that answers none of them goes after those. A call
+// without a result goes last too, or it would seem to have the next call's.
+void order_round(std::vector<ToolCall>& calls, std::span<Turn> answers) {
+  const auto is_result = [](const Turn& turn) { return turn.role == MessageRole::Tool; };
+  const std::span results(answers.begin(), std::stable_partition(answers.begin(), answers.end(), is_result));
+  std::unordered_set<std::string> answered;
+  for (const Turn& result : results) answered.insert(result.call_id);
+  std::stable_partition(calls.begin(), calls.end(), [&](const ToolCall& call) { return answered.contains(call.id); });
+
+  std::multimap<std::string_view, size_t> ranks;  // of the calls that no result has claimed
+  for (const ToolCall& call : calls) ranks.emplace(call.id, ranks.size());
+  std::multimap<size_t, Turn> sorted;
+  for (Turn& result : results) {
+    const auto call = ranks.lower_bound(result.call_id);
+    const bool found = call != ranks.end() && call->first == result.call_id;
+    sorted.emplace(found ? ranks.extract(call).mapped() : SIZE_MAX, std::move(result));
+  }
+  auto place = results.begin();
+  for (auto& [rank, result] : sorted) *place++ = std::move(result);
+}
+
+// A round lasts until the assistant speaks again. Ids count only within it, since some clients number each anew.
 void order_results(std::vector<Turn>& turns) {
-  for (auto begin = turns.begin(); begin != turns.end();) {
-    const auto result = std::ranges::find(begin, turns.end(), MessageRole::Tool, &Turn::role);
-    const auto end = std::ranges::find(result, turns.end(), MessageRole::Assistant, &Turn::role);
-    order_round({begin, end});
-    begin = end;
+  for (auto turn = turns.begin(); turn != turns.end(); ++turn) {
+    if (turn->calls.empty()) continue;
+    order_round(turn->calls, {turn + 1, std::ranges::find(turn + 1, turns.end(), MessageRole::Assistant, &Turn::role)});
   }
 }
 
@@ -235,6 +252,7 @@ std::vector<Turn> make_turns(std::span<const ChatMessage> messages, const ReplyF
     if (turn.role == MessageRole::Tool && turn.name.empty()) turn.name = called[message.tool_call_id];
     turns.push_back(std::move(turn));
   }
+  turns = with_replies_joined(std::move(turns));
   order_results(turns);
   return turns;
 }
@@ -265,6 +283,7 @@ void spell_out_calls(std::vector<Turn>& turns) {
 }
 
 void fit_turns(std::vector<Turn>& turns, const TemplateTraits& traits) {
+  if (!traits.shows_lone_results) give_lone_results_to_user(turns);
   if (traits.needs_short_ids) shorten_ids(turns);
   if (traits.text_beside_calls != TextBesideCalls::Content) {
     turns = with_text_apart_from_calls(std::move(turns), traits.text_beside_calls);

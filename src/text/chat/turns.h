@@ -10,7 +10,7 @@
 
 namespace sluice {
 
-// Results come out in the order of their calls, since most templates print no ids.
+// Results come out right after their calls and in the same order, since most templates print no ids.
 std::vector<Turn> make_turns(std::span<const ChatMessage> messages, const ReplyFormat& format);
 
 // For a template that does not show tools: writes them, and how to call one, into the system message.

@@ -71,8 +71,17 @@ TEST_F(Prompt, OrdersResultsAsTheirCallsAndTellsOfFailures) {
   const Conversation conversation = {.messages = {user("u"), calls({{"a", "f"}, {"b", "f"}, {"c", "f"}}),
                                                   result("c", "@c"), result("b", "@b"), user("@user"), failed}};
   for (const std::string& source : {kHermes, kChatMl}) {
-    EXPECT_THAT(encode(source, conversation).text, testing::ContainsRegex("Error: @a.*@b.*@user.*@c"));
+    EXPECT_THAT(encode(source, conversation).text, testing::ContainsRegex("Error: @a.*@b.*@c.*@user"));
   }
+}
+
+TEST_F(Prompt, JoinsAReplyThatComesAsSeveralMessages) {
+  ChatMessage whole = calls({{"a", "first"}, {"b", "second"}});
+  whole.content = "so";
+  const Conversation joined = {.messages = {user("u"), whole, result("a", "@a"), result("b", "@b")}};
+  const Conversation apart = {.messages = {user("u"), calls({{"a", "first"}}), calls({{"b", "second"}}),
+                                           assistant("so"), result("b", "@b"), result("a", "@a")}};
+  EXPECT_EQ(encode(kHermes, apart).text, encode(kHermes, joined).text);
 }
 
 TEST_F(Prompt, GivesNoCallAnothersResult) {

@@ -240,6 +240,25 @@ TEST_F(PublishedFormats, AHistoryMayBeOnlyACallAndItsResult) {
   }
 }
 
+TEST_F(PublishedFormats, NoResultIsLostWhereverItStands) {
+  const ChatMessage call = {MessageRole::Assistant, "", "", {{"1", "f", R"({"s": "@call"})"}}};
+  const ChatMessage result = {.role = MessageRole::Tool, .content = "@result", .tool_call_id = "1"};
+  const std::vector<std::vector<ChatMessage>> histories = {
+      {user("u"), call, {MessageRole::Developer, "@between"}, result},
+      {user("u"), call, user("@between"), result},
+      {user("u"), call, user("@between"), assistant("a"), result},
+      {user("@call @between"), result}};
+  for (const auto& [name, path] : files) {
+    if (kUnusable.contains(name) || name == "Qwen3-ASR") continue;
+    SCOPED_TRACE(name);
+    const ChatCodec codec(tokenizer, source(name));
+    for (const std::vector<ChatMessage>& messages : histories) {
+      EXPECT_THAT(codec.encode({.messages = messages, .tools = {kTool}}).text,
+                  AllOf(HasSubstr("@call"), HasSubstr("@between"), HasSubstr("@result")));
+    }
+  }
+}
+
 TEST_F(PublishedFormats, FieldsBehindReferencesAndUnionsAreShown) {
   const Tool tool = {"f", "Does things", R"({"type": "object", "properties": {
       "to": {"$ref": "#/$defs/Place", "description": "Where"}, "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
