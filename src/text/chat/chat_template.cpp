@@ -75,6 +75,7 @@ std::string_view effort_name(ReasoningEffort effort) { return kEffortNames.at(st
 ChatTemplate::ChatTemplate(const Tokenizer& tokenizer, std::string source, Dict constants,
                            std::string image_placeholder)
     : source_(std::move(source)), template_(parse_template(source_)), constants_(std::move(constants)) {
+  traits_.tags = find_tags(source_);
   probe_roles();
   probe_calls(tokenizer);
   probe_reasoning_key();
@@ -107,7 +108,7 @@ Text ChatTemplate::render(const std::vector<Turn>& turns, const std::vector<Tool
                           const Dict& options) const {
   const Dict all = variables(turns, tools, add_generation_prompt, options);
   try {
-    return template_.render(all);
+    return without_shields(template_.render(all));
   } catch (const jinja::OverBudget& error) {
     throw jinja::OverBudget(fmt::format("the chat template was stopped at {}; shorten the conversation", error.what()));
   } catch (const Error& error) {

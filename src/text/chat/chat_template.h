@@ -7,6 +7,7 @@
 #include "text/chat/conversation.h"
 #include "text/chat/format_learner.h"
 #include "text/chat/reply_format.h"
+#include "text/chat/shield.h"
 #include "text/jinja/template.h"
 
 namespace sluice {
@@ -47,6 +48,7 @@ struct TemplateTraits {
   bool shows_user_images = false;
   bool shows_result_images = false;
 
+  TagSet tags;                                      // that its source names, and so may look for in a reply
   const char* reasoning_key = "reasoning_content";  // of a message
   std::vector<ReasoningEffort> efforts;             // the values of reasoning_effort that it knows, ascending
 };

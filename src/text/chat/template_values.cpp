@@ -32,7 +32,8 @@ Value call_value(const ToolCall& call, bool as_text) {
 Value content_value(const Turn& turn, const TemplateTraits& traits) {
   const bool shows_images = turn.role == MessageRole::Tool ? traits.shows_result_images : traits.shows_user_images;
   if (shows_images && !marked_images(turn.content).empty()) return content_parts(turn.content);
-  const Text text = with_placeholders(turn.content, traits.image_placeholder);
+  const Text text = turn.role == MessageRole::Assistant ? with_tags_shielded(turn.content, traits.tags)
+                                                        : with_placeholders(turn.content, traits.image_placeholder);
   return traits.needs_parts ? Value(content_parts(text)) : Value(text);
 }
 
@@ -42,8 +43,9 @@ Value message_value(const Turn& turn, const TemplateTraits& traits) {
   if (traits.needs_null_content && !turn.calls.empty() && turn.content.empty()) message.set("content", jinja::None{});
   if (!turn.name.empty()) message.set("name", input(turn.name));
   if (!turn.reasoning.empty() || (traits.needs_reasoning && turn.role == MessageRole::Assistant)) {
-    message.set("reasoning_content", input(turn.reasoning));
-    message.set(traits.reasoning_key, input(turn.reasoning));
+    const Value reasoning = with_tags_shielded(Text(turn.reasoning, jinja::Origin::Input), traits.tags);
+    message.set("reasoning_content", reasoning);
+    message.set(traits.reasoning_key, reasoning);
   }
   if (turn.role == MessageRole::Tool) message.set("tool_call_id", input(turn.call_id));
   Items calls;

@@ -11,6 +11,7 @@
 #include "base/error.h"
 #include "text/chat/characters.h"
 #include "text/chat/image_marks.h"
+#include "text/chat/quotation.h"
 #include "text/chat/template_values.h"
 #include "text/chat/tools.h"
 #include "text/jinja/json.h"
@@ -144,7 +145,22 @@ std::vector<Turn> alternating(std::vector<Turn> turns) {
   return out;
 }
 
-// Clients may send reasoning back in an assistant's content, between its tags. Those two stay markup.
+// Clients may send reasoning back in an assistant's content: between its tags, or where the prompt had opened it,
+// before a closing tag on a line of its own. Returns those tags.
+std::vector<std::string> reasoning_tags_in(const ChatMessage& message, const ReplyFormat& format) {
+  if (message.role != MessageRole::Assistant) return {};
+  const std::string open = format.reasoning_open();
+  const std::string close = format.reasoning_close();
+  if (trim(message.content).starts_with(open)) return {open, close};
+  const size_t end = message.content.find(close);
+  if (end == std::string::npos || !message.reasoning.empty()) return {};
+  const std::string_view before = std::string_view(message.content).substr(0, end);
+  Quotation quotation;
+  for (const char c : before) quotation.read(c);
+  if (!before.ends_with('\n') || quotation.is_open() || contains(before, open)) return {};
+  return {close};
+}
+
 // `images` counts those of earlier messages, and then these too.
 Text content_of(const ChatMessage& message, const ReplyFormat& format, size_t& images) {
   Text text(message.is_error ? "Error: " : "");
@@ -158,14 +174,12 @@ Text content_of(const ChatMessage& message, const ReplyFormat& format, size_t& i
     append_image_mark(text, images++);
     rest.remove_prefix(before);
   }
-  if (message.role == MessageRole::Assistant && trim(rest).starts_with(format.reasoning_open())) {
-    for (const std::string& tag : {format.reasoning_open(), format.reasoning_close()}) {
-      const size_t at = rest.find(tag);
-      if (at == std::string_view::npos) break;
-      text.append(rest.substr(0, at), Origin::Input);
-      text.append(tag);
-      rest.remove_prefix(at + tag.size());
-    }
+  for (const std::string& tag : reasoning_tags_in(message, format)) {
+    const size_t at = rest.find(tag);
+    if (at == std::string_view::npos) break;
+    text.append(rest.substr(0, at), Origin::Input);
+    text.append(tag);
+    rest.remove_prefix(at + tag.size());
   }
   text.append(rest, Origin::Input);
   return text;

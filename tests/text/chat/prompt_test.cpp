@@ -65,6 +65,19 @@ TEST_F(Prompt, KeepsMarkersInInputAsTextAlthoughTheyAreNotSpecial) {
   }
 }
 
+TEST_F(Prompt, LetsATemplateCutAnAnswerOnlyAtItsReasoning) {
+  const auto shown = [](const std::string& answer) {
+    const char* source = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}";
+    return encode(source, {.messages = {user(""), assistant(answer), user("")}}).text;
+  };
+  for (const char* quoting :
+       {"a `</think>` b", "a</think>b", "a\n```\n</think>\n```", "a <think>\n</think>", "\uFDD0"}) {
+    EXPECT_EQ(shown(quoting), quoting);
+  }
+  EXPECT_EQ(shown("<think>a</think>b</think>c"), "b</think>c");
+  EXPECT_EQ(shown("a\n</think>\nb"), "\nb");
+}
+
 TEST_F(Prompt, OrdersResultsAsTheirCallsAndTellsOfFailures) {
   ChatMessage failed = result("a", "@a");
   failed.is_error = true;

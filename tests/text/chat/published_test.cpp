@@ -259,6 +259,16 @@ TEST_F(PublishedFormats, NoResultIsLostWhereverItStands) {
   }
 }
 
+TEST_F(PublishedFormats, AnAnswerMayQuoteAnyTag) {
+  const std::string answer = "@a <think> b </think> c <|channel> d <channel|> e <|channel|>final<|message|> f";
+  for (const auto& [name, path] : files) {
+    if (kUnusable.contains(name) || name == "Qwen3-ASR") continue;
+    SCOPED_TRACE(name);
+    const Conversation conversation = {.messages = {user("u"), assistant(answer), user("v")}};
+    EXPECT_THAT(ChatCodec(tokenizer, source(name)).encode(conversation).text, HasSubstr(answer));
+  }
+}
+
 TEST_F(PublishedFormats, FieldsBehindReferencesAndUnionsAreShown) {
   const Tool tool = {"f", "Does things", R"({"type": "object", "properties": {
       "to": {"$ref": "#/$defs/Place", "description": "Where"}, "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
