@@ -97,7 +97,7 @@ Dict ChatTemplate::variables(const std::vector<Turn>& turns, const std::vector<T
   for (const Tool& tool : tools) {
     const Value schema = parameters_schema(tool);
     tool_values.push_back(
-        tool_value(tool, traits_.shows_references ? schema : flatten_schema(schema, contains(source_, "oneOf"))));
+        tool_value(tool, traits_.shows_references ? schema : flatten_schema(schema, traits_.schema_habits)));
   }
   all.set("tools", tools.empty() && !traits_.needs_tool_list ? Value(jinja::None{}) : Value(std::move(tool_values)));
   all.set("add_generation_prompt", add_generation_prompt);
@@ -217,6 +217,11 @@ void ChatTemplate::probe_call_limits() {
       "$defs": {"D": {"type": "object", "properties": {"probe_defined": {"type": "string"}}}}, "properties": {
       "a": {"$ref": "#/$defs/D"}, "b": {"anyOf": [{"type": "object", "properties": {"probe_branch": {}}}]}}})"));
   traits_.shows_references = contains(shown, "probe_defined") && contains(shown, "probe_branch");
+  const std::string named =
+      probe({says(MessageRole::User, sample::kUser)}, probe_tools(R"({"type": "object", "properties": {
+      "a": {"type": "string", "description": "probe_plain"}, "type": {"type": "string", "description": "probe_keyword"}}})"));
+  traits_.schema_habits = {.shows_one_of = contains(source_, "oneOf"),
+                           .hides_keyword_names = contains(named, "probe_plain") && !contains(named, "probe_keyword")};
 }
 
 void ChatTemplate::probe_images() {

@@ -8,6 +8,7 @@
 #include "text/chat/format_learner.h"
 #include "text/chat/reply_format.h"
 #include "text/chat/shield.h"
+#include "text/chat/shown_schema.h"
 #include "text/jinja/template.h"
 
 namespace sluice {
@@ -34,6 +35,7 @@ struct TemplateTraits {
   bool shows_calls = false;  // and their results, in a format that sluice has learned
   bool describes_tools = false;
   bool shows_references = true;      // in a tool's schema: what stands behind $ref and anyOf
+  SchemaHabits schema_habits;        // if it does not
   bool shows_lone_results = true;    // that do not follow their calls
   bool several_calls = true;         // in one message
   bool needs_argument_text = false;  // JSON, and not the object

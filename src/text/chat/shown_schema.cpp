@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "text/chat/references.h"
+#include "text/chat/shield.h"
 #include "text/chat/tools.h"
 #include "text/jinja/json.h"
 
@@ -105,11 +106,30 @@ Value merge_branches(Items branches) {
   return merged;
 }
 
+// Templates show values, items and fields only beside the one type that can have them.
+void settle_type(Dict& schema) {
+  if (const Value only = schema.get("const"); !only.is_undefined()) schema.set("enum", Items{only});
+  const Items values = items_of(schema.get("enum"));
+  const bool has_fields = !schema.get("properties").is_undefined();
+  if (values.empty() && !has_fields && schema.get("items").is_undefined()) return;
+  Items types = items_of(schema.get("type"));
+  if (types.empty())
+    types = {jinja::Text(!values.empty() ? schema_type(values.front()) : has_fields ? "object" : "array")};
+  const bool nullable = std::erase_if(types, [](const Value& type) { return type == "null"; }) > 0;
+  if (types.size() != 1) return;
+  schema.set("type", types.front());
+  if (nullable) schema.set("nullable", true);
+}
+
+bool is_keyword(const Value& name) {
+  return name == "description" || name == "type" || name == "properties" || name == "required" || name == "nullable";
+}
+
 class Flattener {
  public:
-  Flattener(Value root, bool keeps_one_of) : references_(std::move(root)), keeps_one_of_(keeps_one_of) {}
+  Flattener(Value root, SchemaHabits habits) : references_(std::move(root)), habits_(habits) {}
 
-  Value flatten(const Value& schema) {
+  Value flatten(const Value& schema, bool is_root = false) {
     if (!schema.is_dict()) return schema;
 
     Dict result;
@@ -117,10 +137,10 @@ class Flattener {
     for (const auto& [key, value] : schema.dict()) {
       const bool is_short_list = value.is_list() && value.items().size() <= kMaxMerged;
       if (key == "$ref" && value.is_string()) {
-        combine(result, follow(references_.target_of(schema)));
+        combine(result, follow(references_.target_of(schema), is_root));
       } else if (key == "allOf" && is_short_list) {
         for (const Value& part : flatten_all(value)) combine(result, part);
-      } else if ((key == "anyOf" || (key == "oneOf" && !keeps_one_of_)) && is_short_list) {
+      } else if ((key == "anyOf" || (key == "oneOf" && (is_root || !habits_.shows_one_of))) && is_short_list) {
         combine(result, merge_branches(flatten_all(value)));
       } else if (key != "$defs" && key != "definitions") {
         own.set(key, flatten_member(key, value));
@@ -134,6 +154,7 @@ class Flattener {
       both.append(inner.text());
       result.set("description", std::move(both));
     }
+    settle_type(result);
     return result;
   }
 
@@ -149,11 +170,14 @@ class Flattener {
     if (key == "items" || key == "additionalProperties") return flatten(value);
     if (key != "properties" || !value.is_dict()) return value;
     Dict properties;
-    for (const auto& [name, property] : value.dict()) properties.set(name, flatten(property));
+    for (const auto& [name, property] : value.dict()) {
+      const bool is_hidden = habits_.hides_keyword_names && is_keyword(name);
+      properties.set(is_hidden ? Value(with_shield_at_end(name.text())) : name, flatten(property));
+    }
     return properties;
   }
 
-  Value follow(const Value& target) {
+  Value follow(const Value& target, bool is_root) {
     if (!target.is_dict()) return Dict();
     const bool recurs = std::ranges::count(chain_, &target.dict()) > 0;
     if (recurs || copied_bytes_ > kMaxCopiedBytes || chain_.size() == kMaxChain) {
@@ -161,19 +185,21 @@ class Flattener {
     }
     copied_bytes_ += json_of(target).size();
     chain_.push_back(&target.dict());
-    Value flat = flatten(target);
+    Value flat = flatten(target, is_root);
     chain_.pop_back();
     return flat;
   }
 
   References references_;
-  bool keeps_one_of_;
+  SchemaHabits habits_;
   std::vector<const Dict*> chain_;
   size_t copied_bytes_ = 0;
 };
 
 }  // namespace
 
-Value flatten_schema(const Value& schema, bool keeps_one_of) { return Flattener(schema, keeps_one_of).flatten(schema); }
+Value flatten_schema(const Value& schema, SchemaHabits habits) {
+  return Flattener(schema, habits).flatten(schema, true);
+}
 
 }  // namespace sluice

@@ -284,5 +284,21 @@ TEST_F(PublishedFormats, FieldsBehindReferencesAndUnionsAreShown) {
       << "a template that shows the schema gets it unchanged";
 }
 
+TEST_F(PublishedFormats, OptionalFieldsAndThoseNamedAsKeywordsAreShown) {
+  const Tool tool = {"f", "Does things", R"({"type": "object", "properties": {
+      "description": {"type": "string", "description": "@keyword"}, "mode": {"enum": ["@listed"]},
+      "kind": {"const": "@only"}, "at": {"type": ["object", "null"], "properties": {"@field": {"type": "string"}}}}})"};
+  const Tool either = {"g", "Chooses", R"({"oneOf": [{"properties": {"@left": {"type": "string"}}},
+      {"properties": {"@right": {"type": "string"}}}]})"};
+  for (const char* name : {"google-gemma-4-31B-it", "gemma-4-E2B-it", "openai-gpt-oss-120b"}) {
+    const std::string text =
+        ChatCodec(tokenizer, source(name)).encode({.messages = {user("u")}, .tools = {tool, either}}).text;
+    for (const char* part : {"@keyword", "@listed", "@only", "@field", "@left", "@right"}) {
+      EXPECT_THAT(text, AllOf(HasSubstr(part), testing::Not(HasSubstr("\uFDD0")))) << name;
+    }
+  }
+  EXPECT_THAT(warnings, IsEmpty());
+}
+
 }  // namespace
 }  // namespace sluice
