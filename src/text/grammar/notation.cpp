@@ -17,6 +17,14 @@ Count less(Count count, size_t items) {
   return {reduce(count.min), count.max == Count::kUnlimited ? count.max : reduce(count.max)};
 }
 
+// Gemma 4 writes every key bare, and only a colon ends one.
+const Language& raw_keys() {
+  size_t work = 0;
+  static const Language keys =
+      compile_pattern(R"(^[^\x00-\x20"'<>=:,{}\[\]()]( *[^\x00-\x20"<>:,{}])*$)", work).value();
+  return keys;
+}
+
 }  // namespace
 
 const Language& bare_names() {
@@ -80,7 +88,7 @@ Members::Part Notation::distinct_string(const Strings& strings, size_t index, Ru
 Rule Notation::member(const std::string& name, Rule value) {
   const std::u32string characters = to_characters(name);
   std::vector<Rule> ways;
-  if (kind_ == Kind::Raw && bare_names().contains(characters)) ways.push_back(rules_.literal(name));
+  if (kind_ == Kind::Raw && raw_keys().contains(characters)) ways.push_back(rules_.literal(name));
   if (std::ranges::none_of(characters, is_ever_escaped)) {
     for (const Quote& quote : quotes_) ways.push_back(rules_.literal(quote.text + name + quote.text));
   } else {
@@ -93,7 +101,7 @@ Members::Part Notation::other_member(const Strings& names, size_t index, Rule va
   const Rule rest = rules_.sequence({colon_, value});
   Members::Part part = distinct_string(names, index, rest);
   if (kind_ == Kind::Raw) {
-    rules_.add_alternative(part.rule, rules_.name({{names.texts & bare_names(), names.length}, {}}, index, rest));
+    rules_.add_alternative(part.rule, rules_.name({{names.texts & raw_keys(), names.length}, {}}, index, rest));
   }
   return part;
 }

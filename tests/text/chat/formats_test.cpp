@@ -98,6 +98,7 @@ TEST_F(Formats, GemmaArgumentsBecomeJson) {
   EXPECT_EQ(call("{s:<|\"|> a\n\"}\\n<|é<|\"|>,b:<|\"|><|\"|>}"), calls_f(R"({"s":" a\n\"}\\n<|é","b":""})"));
   EXPECT_EQ(call("{list:[{k:null},-1.5e-07,true,[]],<|\"|>a:b<|\"|>:{}}"),
             calls_f(R"({"list":[{"k":null},-1.5e-07,true,[]],"a:b":{}})"));
+  EXPECT_EQ(call("{Due Date:1,ids[]:2,size (KiB):3}"), calls_f(R"json({"Due Date":1,"ids[]":2,"size (KiB)":3})json"));
 }
 
 TEST_F(Formats, GemmaCannotMakeAKeyOfPythonsKeywords) {
