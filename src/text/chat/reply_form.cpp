@@ -1,6 +1,7 @@
 #include "text/chat/reply_form.h"
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "base/error.h"
@@ -140,7 +141,10 @@ Form reasoning_form(const ReplyRules& rules, bool may_reason) {
 // A token may hold the end of the block and the white space after it.
 Form calls_form(const Conversation& conversation, const ReplyRules& rules) {
   const Form block = Form::sequence({block_form(conversation, rules), Form::space()});
-  const std::vector<Markup> headers = rules.format->headers_like(rules.format->calls->openers.front().markup);
+  std::vector<Markup> headers;
+  for (const Opener& opener : rules.format->calls->openers) {
+    std::ranges::copy(rules.format->headers_like(opener.markup), std::back_inserter(headers));
+  }
   return headers.empty() ? block : Form::choice({block, any_of(headers)});
 }
 

@@ -19,8 +19,7 @@ std::vector<Markup> parse_all(const Tokenizer& tokenizer, std::initializer_list<
 
 bool begins_other_markup(const ReplyFormat& format, const Markup& start) {
   const auto begins = [&](const Markup& other) { return starts_with(other, start); };
-  return !format.headers_like(start).empty() || std::ranges::any_of(format.text_closes, begins) ||
-         std::ranges::any_of(format.fillers, begins);
+  return !format.headers_like(start).empty() || std::ranges::any_of(format.text_closes, begins);
 }
 
 // Markup that an answer could also have, such as JSON's, opens a call only once it has named a tool.
@@ -103,7 +102,7 @@ void collect_tags(ReplyFormat& format) {
 
 std::vector<Markup> ReplyFormat::headers_like(const Markup& start) const {
   std::vector<Markup> headers = reasoning_opens;
-  headers.insert(headers.end(), text_opens.begin(), text_opens.end());
+  for (const auto* more : {&text_opens, &fillers}) headers.insert(headers.end(), more->begin(), more->end());
   std::erase_if(headers, [&](const Markup& header) { return !starts_with(header, start); });
   return headers;
 }
@@ -113,7 +112,8 @@ void complete_format(ReplyFormat& format) {
   if (!format.calls) return;
   CallFormat& calls = *format.calls;
   if (calls.notation == Notation::Tagged) find_value_ends(calls.members);
-  for (size_t index = calls.openers.size(); index < calls.opens.size(); ++index) {
+  if (!calls.openers.empty()) return;
+  for (size_t index = 0; index < calls.opens.size(); ++index) {
     const Markup& open = calls.opens[index];
     calls.openers.push_back(index == 0 ? opener_of(format, open) : naming_opener(calls, open));
   }
@@ -125,26 +125,28 @@ ReplyFormat harmony_format(const Tokenizer& tokenizer) {
   const auto all = [&](std::initializer_list<std::string_view> texts) { return parse_all(tokenizer, texts); };
   CallFormat calls{
       .opens = all({"<|channel|>commentary to=functions.", " to=functions.", "<|channel|>analysis to=functions.",
-                    "<|channel|>commentary to="}),
+                    "<|channel|>commentary to=", " to=", "<|channel|>analysis to="}),
       .heads = all({"{name} <|constrain|> json<|message|>", "{name} json<|message|>", "{name}<|message|>",
                     "{name}<|channel|>commentary <|constrain|> json<|message|>",
                     "{name}<|channel|>commentary json<|message|>", "{name}<|channel|>commentary<|message|>"}),
       .closes = {Markup()},
       .several = false,
       .example = "a message to=functions.NAME on the commentary channel, which holds the arguments as JSON"};
-  for (const Markup& open : std::span(calls.opens).first(3)) {
-    calls.openers.push_back({.markup = open, .unmistakable = open, .word_follows = true});
+  // A call opens before "functions.", since the models also address tools of their training, such as container.exec.
+  const size_t ways = calls.opens.size() / 2;
+  for (size_t way = 0; way < ways; ++way) {
+    calls.openers.push_back(
+        {.markup = calls.opens[ways + way], .unmistakable = calls.opens[way], .word_follows = true});
   }
-  const Markup unprefixed = parse_markup(tokenizer, "<|channel|>commentary to={name}");
-  calls.openers.push_back({.markup = unprefixed, .unmistakable = unprefixed, .names_tool = true});
   ReplyFormat format{
       .reasons = true,
-      .reasoning_opens =
-          all({"<|channel|>analysis<|message|>", "<|channel|>analysis{any}<|message|>", "<|channel|>analysis"}),
+      .reasoning_opens = all({"<|channel|>analysis<|message|>", "<|channel|>analysis{any}<|message|>",
+                              "<|channel|>analysis", "<|channel|>analysis to=assistant<|message|>"}),
       .reasoning_closes = all({"<|end|>", "<|start|>assistant"}),
       .after_reasoning = parse_markup(tokenizer, "<|start|>assistant"),
       .text_opens = all({"<|channel|>final<|message|>", "<|channel|>{any}<|message|>", "<|message|>",
-                         "<|channel|>final", "<|channel|>final <|constrain|>json", "<|channel|>commentary"}),
+                         "<|channel|>final", "<|channel|>final <|constrain|>json", "<|channel|>commentary",
+                         "<|channel|>commentary to=user<|message|>", "<|channel|>commentary to=assistant<|message|>"}),
       .text_closes = all({"<|end|>", "<|start|>assistant"}),
       .fillers = all({"<|end|>", "<|start|>assistant", "<|call|>", "to=assistant", "to=user"}),
       .calls = std::move(calls)};

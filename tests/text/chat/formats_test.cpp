@@ -55,11 +55,22 @@ TEST_F(Formats, HarmonyCallsWhicheverWayTheHeaderRuns) {
   const std::string arguments = R"({"s": "<|end|>"})";
   for (const char* header :
        {"<|channel|>commentary to=functions.f <|constrain|>json", " to=functions.f<|channel|>commentary json",
-        "<|channel|>analysis to=functions.f<|channel|>commentary", "<|channel|>commentary to=f json"}) {
+        "<|channel|>analysis to=functions.f<|channel|>commentary", "<|channel|>commentary to=f json",
+        "<|channel|>analysis to=f json", " to=f<|channel|>commentary"}) {
     EXPECT_EQ(say(kHarmony, kAnalysis + "a" + kNext + "<|channel|>commentary<|message|>b" + kNext + header +
                                 "<|message|>«" + arguments + "»"),
               calls_f(arguments, "a", "b"));
   }
+}
+
+TEST_F(Formats, HarmonyCallsOnlyTheToolsThatItIsGiven) {
+  for (const std::string header : {"<|channel|>commentary to=", "<|channel|>analysis to=", " to="}) {
+    const Reply reply = generate(kHarmony, hi_with_tools(), header + R"(container.exec<|message|>{"cmd": []})");
+    EXPECT_EQ(overruled, header + "c");
+    EXPECT_EQ(reply.content + reply.reasoning, "");
+  }
+  EXPECT_EQ(say(kHarmony, "<|channel|>commentary to=user<|message|>a"), Reply{.content = "a"});
+  EXPECT_EQ(say(kHarmony, " to=assistant" + kAnalysis + "a" + kNext + kFinal + "b"), (Reply{"a", "b"}));
 }
 
 TEST_F(Formats, HarmonyKeepsToABudget) {
