@@ -8,6 +8,7 @@ namespace sluice {
 
 void Quotation::read(char c) {
   if (c != run_.mark) end_run(c);
+  ends_sentence_ = is_one_of(c, ".!?");
   if (c == '`' || c == '~') {
     if (run_.size == 0) run_begins_line_ = line_is_blank_;
     run_ = {c, run_.size + 1};
@@ -45,7 +46,7 @@ void Quotation::end_run(char next) {
 bool Quotation::is_open() const {
   Quotation next = *this;
   next.end_run('<');
-  return next.fence_.size > 0 || next.span_.size > 0 || in_block_quote_;
+  return next.fence_.size > 0 || (!ends_sentence_ && (next.span_.size > 0 || in_block_quote_));
 }
 
 }  // namespace sluice

@@ -8,6 +8,7 @@ namespace sluice {
 class Quotation {
  public:
   void read(char c);
+  // Not so right after a full stop, unless in a fence. GLM and Gemma 4 put a call there, with no line break before it.
   bool is_open() const;
   // Only white space is on this line so far, and the text before it does not end in a tag.
   bool at_fresh_line() const { return line_is_blank_ && last_ != '>'; }
@@ -27,6 +28,7 @@ class Quotation {
   bool span_may_be_fence_ = false;
   bool in_block_quote_ = false;
   bool line_is_blank_ = true;
+  bool ends_sentence_ = false;
   char last_ = 0;  // that is no white space
 };
 

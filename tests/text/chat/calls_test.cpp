@@ -103,6 +103,13 @@ TEST_P(Calls, ACallAfterCodeIsACall) {
   }
 }
 
+TEST_P(Calls, ACallMayFollowALineThatLeavesAQuotationOpen) {
+  if (is("Harmony") || is("Llama3")) GTEST_SKIP() << "no call follows text on its line";
+  for (const std::string line : {"> Note: careful.", "I escape the ` first."}) {
+    EXPECT_EQ(say(shape.source, line + shape.write("f")), calls_f("{}", "", line));
+  }
+}
+
 TEST_P(Calls, ATagThatProseMentionsIsText) {
   const std::string prose = "The " + shape.call.substr(0, shape.call.find_first_of(">]") + 1) + " tag opens one.";
   if (is("Harmony") || is("Llama3")) GTEST_SKIP() << "no tag alone opens a call";
