@@ -53,7 +53,8 @@ std::vector<ReplyEvent> ReplyParser::push(Token token) {
 std::vector<ReplyEvent> ReplyParser::finish() {
   for (drain(true); call_; drain(true)) {
     const bool whole = call() != nullptr ? call_->announced() && !call_->in_arguments() : call_->is_whole();
-    if (whole) {
+    const bool is_cut_in_head = call() != nullptr && !call_->announced() && !call_is_in_doubt();
+    if (whole || is_cut_in_head) {
       call_.reset();
     } else {
       end_call(Status::Failed);

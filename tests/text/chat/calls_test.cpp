@@ -137,6 +137,9 @@ TEST_P(Calls, ACallThatBreaksOffIsNeverWhole) {
   for (limit = 0; limit < tokens.size(); ++limit) {
     const Reply reply = generate(codec, conversation, tokens);
     EXPECT_TRUE(reply.tool_calls.empty() || reply.tool_calls == whole.tool_calls) << limit;
+    if (!is("Llama3")) {
+      EXPECT_THAT(reply.content, testing::Not(testing::HasSubstr("f"))) << "a call's head is no text";
+    }
   }
 }
 

@@ -127,8 +127,8 @@ TEST_F(Reader, StreamsArgumentsAfterTheWholeName) {
 }
 
 TEST_F(Reader, ReturnsWhatIsNoCallAsText) {
-  for (const char* text : {"a <tool_call> b", "<tool_call>\n{\"x\": 1}\n</tool_call>", "<tool_call>{\"name\": \"f",
-                           "a <tool_", "<tool_call>", "</tool_call> \n", "{\"name\": \"f\"}"}) {
+  for (const char* text : {"a <tool_call> b", "<tool_call>\n{\"x\": 1}\n</tool_call>", "a <tool_", "<tool_call>",
+                           "</tool_call> \n", "{\"name\": \"f\"}"}) {
     EXPECT_EQ(read(text, kHermes), Reply{.content = text});
   }
   EXPECT_EQ(say({hermes("{}")}).reply, Reply{.content = hermes("{}")}) << "without tools";
