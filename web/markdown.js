@@ -4,18 +4,25 @@ import { element, setChildren } from "./dom.js";
 import { codeBlock, maths } from "./typesetting.js";
 
 const { marked } = window; // undefined in a build without it
-const TAB = "\ufdd0"; // a noncharacter
+
+// marked acts on these before it finds the code or maths around them, so there a noncharacter stands in for each.
+const HIDDEN = "\t|*_";
+const STAND_INS = "\ufdd0\ufdd1\ufdd2\ufdd3";
+const hidden = (text, which) => text.replace(which, (character) => STAND_INS[HIDDEN.indexOf(character)]);
+const revealed = (text) => text.replace(/[\ufdd0-\ufdd3]/g, (standIn) => HIDDEN[STAND_INS.indexOf(standIn)]);
 
 // As in Pandoc, a single $ touches its maths on both sides and no digit follows it, so that "$5 or $6" is text.
 const INLINE_MATHS = /^(?:\$\$([^]{1,2000}?)\$\$|\\\[([^]{1,2000}?)\\\]|\\\(([^]{1,2000}?)\\\))/;
 const DOLLAR_MATHS = /^\$(?!\s)((?:\\.|[^\\$\n`]){1,500})(?<!\s)\$(?!\w)/;
 const BLOCK_MATHS = /^ {0,3}(?:\$\$((?:(?!\$\$)[^]){1,10000})\$\$|\\\[((?:(?!\\\])[^]){1,10000})\\\]) *(?:\n|$)/;
+const SPAN = new RegExp(["(`+)[^`]+\\1", INLINE_MATHS.source.slice(1), DOLLAR_MATHS.source.slice(1)].join("|"), "g");
 
 marked?.use({
   breaks: true,
   mangle: false,
-  // To return nothing turns a rule off, and false leaves it as it is. A footnote must not vanish as a definition.
-  tokenizer: { html() {}, tag() {}, def: (text) => (/^ *\[\^/.test(text) ? undefined : false) },
+  // To return nothing turns a rule off, and false leaves it as it is. "[INFO]: started" must not vanish as a link's
+  // definition, nor "20~30 to 40~50" be struck out.
+  tokenizer: { html() {}, tag() {}, def() {}, del: (text) => (text.startsWith("~~") ? false : undefined) },
   extensions: [
     {
       name: "maths",
@@ -39,24 +46,25 @@ marked?.use({
   ],
 });
 
-// marked turns leading tabs into spaces, which would break a Makefile that is copied from a reply.
-function hideTabsInCode(text) {
+// In a table, \| is how a bar is written in code. In maths it is a norm.
+const hideInSpan = (span) => hidden(span, span.startsWith("`") ? /(?<!\\)\|/g : /[|*_]/g);
+
+// marked would turn a Makefile's tabs into spaces, end a table's cell within $P(A|B)$, and emphasis within $x^*$.
+function hideInCodeAndMaths(text) {
   let fence = null;
   const hide = (line) => {
     const [, indent, mark, rest] = /^([ \t]*)(`{3,}|~{3,})?([^]*)/.exec(line);
     if (!fence && mark && !rest.includes("`")) fence = { indent, mark };
-    else if (fence && mark?.startsWith(fence.mark) && !rest.trim()) fence = null;
-    else if (fence && line.startsWith(fence.indent)) {
-      return fence.indent + line.slice(fence.indent.length).replaceAll("\t", TAB);
-    }
+    else if (!fence) return line.replace(SPAN, hideInSpan);
+    else if (mark?.startsWith(fence.mark) && !rest.trim()) fence = null;
+    else if (line.startsWith(fence.indent)) return fence.indent + hidden(line.slice(fence.indent.length), /\t/g);
     return line;
   };
   return text.split("\n").map(hide).join("\n");
 }
 
-const withTabs = (text) => text.replaceAll(TAB, "\t");
 const character = (entity) => new DOMParser().parseFromString(`<p>${entity}`, "text/html").body.textContent;
-const decoded = (text) => withTabs(text).replace(/&#?\w{1,32};/g, character);
+const decoded = (text) => revealed(text).replace(/&#?\w{1,32};/g, character);
 
 // A table's cell has no other way to break a line than <br>.
 function plain(text, inCell) {
@@ -65,7 +73,7 @@ function plain(text, inCell) {
 }
 
 function link({ href, raw }, children) {
-  if (!/^(https?:\/\/|mailto:)/i.test(href)) return raw;
+  if (!/^(https?:\/\/|mailto:)/i.test(href)) return revealed(raw);
   return element("a", { href: decoded(href), target: "_blank", rel: "noopener noreferrer" }, children);
 }
 
@@ -78,7 +86,10 @@ function table({ header, rows, align }) {
 
 function item({ task, checked, tokens }) {
   const box = task && element("input", { type: "checkbox", checked, disabled: true });
-  return element("li", { className: task ? "task" : "" }, box, nodesOf(tokens));
+  // Within an item, marked calls a paragraph text.
+  const follows = (index) => index > 0 && tokens[index].type === "text";
+  const blocks = tokens.map((token, index) => (follows(index) ? { ...token, type: "paragraph" } : token));
+  return element("li", { className: task ? "task" : "" }, box, nodesOf(blocks));
 }
 
 function nodeOf(token, inCell) {
@@ -94,11 +105,11 @@ function nodeOf(token, inCell) {
     case "list": return element(token.ordered ? "ol" : "ul", { start: token.start }, token.items.map(item));
     case "table": return table(token);
     case "link": return link(token, inner());
-    case "image": return link(token, decoded(token.text) || token.href);
+    case "image": return link(token, decoded(token.text || token.href));
     case "codespan": return element("code", {}, decoded(token.text));
-    case "code": return codeBlock(withTabs(token.text), token.lang?.split(/\s/)[0] ?? "");
-    case "maths": return maths(withTabs(token.tex), withTabs(token.raw), token.display);
-    default: return token.raw;
+    case "code": return codeBlock(revealed(token.text), token.lang?.split(/\s/)[0] ?? "");
+    case "maths": return maths(revealed(token.tex), revealed(token.raw), token.display);
+    default: return revealed(token.raw);
   }
 }
 
@@ -113,10 +124,8 @@ export function markdownView(className) {
     if (text === shown) return;
     shown = text;
     try {
-      const tokens = marked.lexer(hideTabsInCode(text));
-      const links = Object.keys(tokens.links).length;
-      blocks = tokens.map((token, index) => {
-        const key = `${links} ${token.raw}`;
+      blocks = marked.lexer(hideInCodeAndMaths(text)).map((token, index) => {
+        const key = token.raw;
         if (blocks[index]?.key === key) return blocks[index];
         return { key, nodes: nodesOf([token]).map((part) => (typeof part === "string" ? new Text(part) : part)) };
       });

@@ -176,10 +176,16 @@ def test_markdown_drops_and_changes_no_text(say, visit):
         "```make\nall:\n\tcc a.c\n```": "makeCopyall:\n\tcc a.c",
         "<div>\n**a** & `<b> &lt;` &copy;": "<div>a & <b> &lt; ©",
         "[^1]: note": "[^1]: note",
+        "[INFO]: started": "[INFO]: started",
+        "20~30 to 40~50, ~~no~~": "20~30 to 40~50, no",
+        "| a | b |\n|-|-|\n| `x || y` | `z \\| w` |": "abx || yz | w",
+        "| a | b |\n|-|-|\n| $P(A|B){$ | last |": "ab$P(A|B){$last",
+        "**the $x^*{$** is": "the $x^*{$ is",
         "- [x] a\n  - b \\* <i>": "ab * <i>",
         "$\\nonsense{$ and [a](/b)": "$\\nonsense{$ and [a](/b)",
     }.items():
         assert page.evaluate(script, text) == shown
+    assert page.evaluate(script.replace("textContent", "innerHTML"), "1. a\n\n   b\n\n   c").count("</p>") == 2
     assert page.evaluate(script, ">" * 5000 + " deep").endswith("deep")
 
 
