@@ -90,7 +90,7 @@ const actions = {
   show: (message) => go(message.conversation, message.id),
   retry: (reply) => follow(startReply(reply.conversation, reply.parent)),
   goOn: (reply) => follow(startReply(reply.conversation, reply.parent, reply)),
-  edit: ({ conversation, parent, attachments }, content) => ask({ conversation, parent, attachments, content }),
+  edit: ({ conversation, parent }, draft) => ask({ conversation, parent, ...draft }),
 };
 
 function send(draft) {

@@ -1,5 +1,6 @@
 // An attachment is {name, text}, or {name, image} with a data: URL.
 
+import { element, iconButton } from "./dom.js";
 import { imageType, readImage } from "./images.js";
 
 const MAX_MIB = 8;
@@ -20,6 +21,12 @@ export async function readAttachment(file) {
     throw new Error(`${file.name} is not text in UTF-8 or UTF-16. Only text files, JPEG, PNG and WebP can be attached.`);
   }
   return { name: file.name, text: text.replaceAll("\r\n", "\n") };
+}
+
+export function removableChip({ name, image }, remove) {
+  const thumbnail = image && element("img", { src: image, alt: "" });
+  const button = iconButton("close", `Remove ${name}`, remove);
+  return element("span", { className: "chip" }, thumbnail, element("span", {}, name), button);
 }
 
 // The fence is longer than any in the file, which therefore cannot end it.

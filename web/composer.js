@@ -1,7 +1,7 @@
 // The box in which a message is written. Each conversation has its own draft, which outlasts a reload of its tab.
 
-import { readAttachment } from "./attachments.js";
-import { byId, element, iconButton, notify, onEnter } from "./dom.js";
+import { readAttachment, removableChip } from "./attachments.js";
+import { byId, notify, onEnter } from "./dom.js";
 import { recall, remember } from "./storage.js";
 
 const box = byId("prompt");
@@ -24,15 +24,12 @@ function fit() {
 }
 
 function show() {
-  const chips = draft.attachments.map((attachment) => {
-    const remove = iconButton("close", `Remove ${attachment.name}`, () => {
-      draft.attachments = draft.attachments.filter((other) => other !== attachment);
-      save(draft);
-      show();
-    });
-    const thumbnail = attachment.image && element("img", { src: attachment.image, alt: "" });
-    return element("span", { className: "chip" }, thumbnail, element("span", {}, attachment.name), remove);
-  });
+  const remove = (attachment) => {
+    draft.attachments = draft.attachments.filter((other) => other !== attachment);
+    save(draft);
+    show();
+  };
+  const chips = draft.attachments.map((attachment) => removableChip(attachment, () => remove(attachment)));
   byId("attachments").replaceChildren(...chips);
   if (box.value !== draft.content) box.value = draft.content;
   fit();

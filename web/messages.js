@@ -1,5 +1,6 @@
 // How a message is shown. A view is {node, update(message, versions)}, and `actions` are what its buttons do.
 
+import { removableChip } from "./attachments.js";
 import { copyButton, element, iconButton, onEnter, quietButton, setChildren } from "./dom.js";
 import { markdownView } from "./markdown.js";
 import { isRunning } from "./replies.js";
@@ -66,15 +67,22 @@ export function questionView(question, actions) {
   const edit = (value) => {
     const rows = Math.min(12, value.split("\n").length + 2);
     const box = element("textarea", { value, rows, ariaLabel: "Edited message" });
+    const kept = new Set(question.attachments);
+    const chips = [...kept].map((attachment, index) =>
+      removableChip(attachment, () => {
+        kept.delete(attachment);
+        chips[index].remove();
+      }),
+    );
     const save = () => {
-      if (!box.value.trim() && files.length === 0) return;
+      if (!box.value.trim() && kept.size === 0) return;
       close();
-      actions.edit(question, box.value);
+      actions.edit(question, { content: box.value, attachments: [...kept] });
     };
     box.oninput = () => remember("sessionStorage", draftName, box.value);
     onEnter(box, save);
     const buttons = element("div", { className: "actions" }, quietButton("Cancel", close), quietButton("Save", save));
-    setChildren(node, [...files, box, buttons]);
+    setChildren(node, [...chips, box, buttons]);
     box.focus();
   };
   const plain = [

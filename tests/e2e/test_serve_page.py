@@ -388,6 +388,16 @@ def test_text_files_are_attached_and_others_refused(say, visit):
     page.locator(".attachment summary").last.click()
     assert page.locator(".attachment pre").text_content() == text
 
+    finished(page)
+    press(page, "Edit")
+    press(page, "Remove a.md")
+    picture(page, "editing")
+    with page.expect_request("**/chat/completions") as sent:
+        press(page, "Save")
+    assert sent.value.post_data_json["messages"][0]["content"] == content[content.index("File: b.md") :]
+    press(page, "Previous version")
+    expect(page.locator(".attachment summary")).to_have_text(["a.md", "b.md"])
+
 
 def hand_over(page, event, file, name):
     """As a browser's "Copy image" or a file manager would."""
