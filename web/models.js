@@ -12,6 +12,8 @@ let picked = settings.model; // another tab may pick another
 export const model = { name: undefined, context: 0, isBlind: false, onchange: () => {} };
 
 const isUp = ({ status }) => ["loaded", "sleeping"].includes(status?.value);
+// What a model is for is known only once it has been loaded.
+const mayChat = ({ architecture }) => architecture?.output_modalities.includes("text") ?? true;
 const get = async (path) => (await call(path, settings.key)).json();
 
 function stateOf({ status }) {
@@ -23,7 +25,8 @@ export async function refreshModels() {
   const refresh = ++refreshes;
   try {
     const { data } = await get("v1/models");
-    const chosen = data.find(({ id }) => id === picked) ?? data.find(isUp) ?? data[0];
+    const chatting = data.filter(mayChat);
+    const chosen = data.find(({ id }) => id === picked) ?? chatting.find(isUp) ?? chatting[0] ?? data[0];
     if (refresh !== refreshes) return;
     if (!chosen) throw new Error("This server has no models");
     if (data.some(({ id }, index) => picker.options[index]?.value !== id) || data.length !== picker.length) {

@@ -62,12 +62,13 @@ Json model_json(const Service& service) {
                   {"n_params", info.parameters}};
   Json inputs = Json::array({"text"});
   if (service.images.can_see()) inputs.push_back("image");
+  const char* output = !info.embedding ? "text" : info.embedding->reranks() ? "rerank" : "embeddings";
   return merged(unloaded_model_json(service.name),
                 {{"aliases", service.aliases},
                  {"status", {{"value", service.engine.is_asleep() ? "sleeping" : "loaded"}}},
                  {"max_input_tokens", context},
                  {"max_model_len", context},
-                 {"architecture", {{"input_modalities", inputs}, {"output_modalities", Json::array({"text"})}}},
+                 {"architecture", {{"input_modalities", inputs}, {"output_modalities", Json::array({output})}}},
                  {"meta", meta}});
 }
 

@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from encoders import TinyBert
 from pictures import data_url, drawn_circles, drawn_word, encoded, noise, saved
 from speaking import thought
 from tiny import tiny_model
@@ -446,15 +447,18 @@ def test_the_picker_loads_a_model_only_for_a_message(start, binary, device, visi
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
     for name in ("a", "b"):
         tiny_model().write(tmp_path / f"{name}.gguf")
+    TinyBert().gguf().write(tmp_path / "0-embedder.gguf")
     server = start(binary, "serve", "--models-dir", tmp_path, "--device", device, "-t", 1, "--port", 0, "-n", 4)
+    server.json("/v1/embeddings", {"model": "0-embedder", "input": "a"})
     page = visit(server)
+    expect(page.get_by_label("Model")).to_have_value("a")
     page.get_by_label("Model").select_option("b")
     page.reload()
     expect(page.locator("#model")).to_contain_text("loads with your next message")
     send(page, "hi")
     expect(page.locator(".figures")).to_contain_text(re.compile(r"^b · \d tokens"))
     expect(page.locator("#status")).to_contain_text("Context")
-    assert [model["status"]["value"] for model in server.json("/v1/models")["data"]] == ["unloaded", "loaded"]
+    assert [model["status"]["value"] for model in server.json("/v1/models")["data"]] == ["loaded", "unloaded", "loaded"]
 
 
 def test_settings_reach_the_request(serve, visit):
