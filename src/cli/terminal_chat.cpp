@@ -42,8 +42,9 @@ class TerminalChat {
   bool take(const std::string& typed) {
     const std::string_view text = trim_spaces(typed);
     if (text.empty()) return true;
-    const std::string_view word = text.substr(0, text.find_first_of(" \t\n"));
-    // Not so a path such as /usr/bin, or pasted code that begins with a comment.
+    const bool is_one_line = text.find('\n') == std::string_view::npos;
+    const std::string_view word = is_one_line ? text.substr(0, text.find_first_of(" \t")) : "";
+    // Not so a path such as /usr/bin, or code that begins with a comment.
     const bool is_command = word.starts_with('/') && word.find_first_of("/*", 1) == std::string_view::npos;
     if (is_command) return obey(word, trim_spaces(text.substr(word.size())));
     const bool escaped = word.starts_with("//") && word.size() > 2 && word[2] != '/';

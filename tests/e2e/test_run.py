@@ -208,6 +208,9 @@ def test_commands_never_reach_the_model(chat, tmp_path):
     terminal.type("/clear\n")
     terminal.expect("/clear.*> $")
     assert terminal.say("//12")[0] == first
+    terminal.type("/clear\n")
+    terminal.expect("/clear.*> $")
+    assert terminal.say("\x1b[200~//1\r2\x1b[201~")[0] == first + 2, "pasted code keeps its comment"
 
 
 def test_the_history_is_kept_and_words_can_be_passed(chat, tmp_path):
