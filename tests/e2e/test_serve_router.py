@@ -217,7 +217,13 @@ def test_presets_lie_under_the_command_line_and_can_be_reloaded(route, sluice, f
     server.json("/models?reload=1")
     assert settings("mine")[0] == 256 and "typo" not in states(server)
 
-    for text, complaint in [("[a]\nc 512", "line 2"), ("c = 512", "in no section"), ("[a]\napi-key = k", "API key")]:
+    for text, complaint in [
+        ("[a]\nc 512", "line 2"),
+        ("c = 512", "in no section"),
+        ("[a]\napi-key = k", "API key"),
+        ("[a]\nalias = b", "already names b"),
+        ("[a]\nalias = x\n[b]\nalias = x", "already names a"),
+    ]:
         file.write_text(text)
         assert complaint in sluice.fails("serve", "--port", 0, "--models-dir", folder, "--models-preset", file)
 
@@ -236,7 +242,7 @@ def test_a_folder_shows_every_model_and_nothing_else(start, binary, tmp_path, mo
 def test_the_hubs_cache_is_served_and_a_request_downloads_nothing(route, sluice, folder, tmp_path, monkeypatch):
     hub = MockHub()
     try:
-        hub.files = {"model-Q8_0.gguf": (folder / "a.gguf").read_bytes()}
+        hub.files = {"model-UD-Q8_0.gguf": (folder / "a.gguf").read_bytes()}
         monkeypatch.setenv("HF_ENDPOINT", hub.urls[0])
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
@@ -250,6 +256,10 @@ def test_the_hubs_cache_is_served_and_a_request_downloads_nothing(route, sluice,
         hub.close()
     assert ask(server, hub.repository.upper())["model"] == f"{hub.repository}:Q8_0"
     assert text_of(COMPLETIONS, ask(server, "remote")) == text_of(COMPLETIONS, ask(server, "a"))
+    (tmp_path / "presets.ini").write_text(f"[{hub.repository}:ud-q8_0]\nalias = own\n")
+    for name in ("own", f"{hub.repository}:UD-Q8_0"):
+        assert ask(server, name)["model"] == f"{hub.repository}:Q8_0"
+    ask(server, f"{hub.repository}:Q4_0", status=404)
 
 
 @pytest.mark.parametrize("many", [False, True])

@@ -63,19 +63,6 @@ bool is_mmproj(std::string_view name) {
 // A name such as x-MTP-Q8_0 is as likely a whole model with its head as a head alone.
 bool may_be_head(std::string_view name) { return has_word(stem(name), "mtp"); }
 
-// Q4_K is not in Q4_K_M, nor F16 in BF16.
-bool has_quant(std::string_view name, std::string_view quant) {
-  const std::string text = "/" + to_lower_ascii(name) + "/";
-  const std::string word = to_lower_ascii(quant);
-  for (size_t at = text.find(word, 1); at != kNone; at = text.find(word, at + 1)) {
-    if (std::string_view("-._/").find(text[at - 1]) != kNone &&
-        std::string_view("-./").find(text[at + word.size()]) != kNone) {
-      return true;
-    }
-  }
-  return false;
-}
-
 // Of several, the one with the fewest qualifiers in its name.
 std::optional<std::string> find_quant(const std::vector<std::string>& models, std::string_view quant) {
   std::optional<std::string> best;
@@ -206,6 +193,18 @@ Selection select_safetensors(const Reference& reference, const FileSizes& names)
 
 std::string quant_of(std::string_view name) {
   return std::string(stem(name).substr(stem(name).find_last_of("-.") + 1));
+}
+
+bool has_quant(std::string_view name, std::string_view quant) {
+  const std::string text = "/" + to_lower_ascii(name) + "/";
+  const std::string word = to_lower_ascii(quant);
+  for (size_t at = text.find(word, 1); at != kNone; at = text.find(word, at + 1)) {
+    if (std::string_view("-._/").find(text[at - 1]) != kNone &&
+        std::string_view("-./").find(text[at + word.size()]) != kNone) {
+      return true;
+    }
+  }
+  return false;
 }
 
 bool is_companion(std::string_view name) {

@@ -38,6 +38,9 @@ bool is_companion(std::string_view name);
 // The GGUF files that are models, each split one by its first part.
 std::vector<std::string> gguf_models(const FileSizes& files);
 
+// In any case. Q4_K is not in Q4_K_M, nor F16 in BF16.
+bool has_quant(std::string_view name, std::string_view quant);
+
 // What a GGUF file's name ends in, such as Q4_K_M.
 std::string quant_of(std::string_view name);
 

@@ -12,6 +12,7 @@ namespace sluice::server {
 namespace {
 
 namespace fs = std::filesystem;
+using Entries = std::map<std::string, CatalogEntry>;  // by name
 
 std::vector<fs::path> list_folder(const fs::path& folder, std::error_code& error) {
   std::vector<fs::path> paths;
@@ -65,7 +66,38 @@ void add_settings(const Preset& preset, CatalogEntry& entry) {
   entry.stop_timeout = std::chrono::seconds(stop_seconds);
 }
 
+// A section may spell a cached model's :QUANT as -hf does.
+CatalogEntry& entry_for(const std::string& section, Entries& entries) {
+  const auto is_meant = [&](const auto& each) { return each.second.is_cached && each.second.is_meant_by(section); };
+  if (!entries.contains(section) && section.find(':') != std::string::npos &&
+      std::ranges::count_if(entries, is_meant) == 1) {
+    return std::ranges::find_if(entries, is_meant)->second;
+  }
+  return entries.try_emplace(section, CatalogEntry{.name = section}).first->second;
+}
+
+void check_aliases(const Entries& entries) {
+  std::map<std::string_view, std::string_view> bearers;
+  for (const auto& [name, entry] : entries) bearers[name] = name;
+  for (const auto& [name, entry] : entries) {
+    for (const std::string& alias : entry.aliases) {
+      const std::string_view bearer = bearers.try_emplace(alias, name).first->second;
+      require(bearer == name, "the alias '{}' of {} already names {}", alias, name, bearer);
+    }
+  }
+}
+
 }  // namespace
+
+bool CatalogEntry::is_meant_by(std::string_view asked) const {
+  const auto begins_name = [&](std::string_view start) {
+    return to_lower_ascii(name + ':').starts_with(to_lower_ascii(start) + ':');
+  };
+  const size_t colon = asked.find(':');
+  if (begins_name(asked)) return true;
+  if (!is_cached || colon == std::string_view::npos || colon + 1 == asked.size()) return false;
+  return begins_name(asked.substr(0, colon)) && hub::has_quant(path.filename().string(), asked.substr(colon + 1));
+}
 
 bool CatalogEntry::loads_like(const CatalogEntry& other) const {
   const auto same = [](const KeyValue& one, const KeyValue& two) {
@@ -98,19 +130,18 @@ std::vector<ModelFile> find_models(const fs::path& folder) {
 }
 
 std::vector<CatalogEntry> make_catalog(std::span<const ModelFile> files, std::span<const Preset> presets) {
-  std::map<std::string, CatalogEntry> entries;
-  for (const ModelFile& file : files) entries[file.name] = {.path = file.path, .is_cached = file.is_cached};
+  Entries entries;
+  for (const ModelFile& file : files)
+    entries[file.name] = {.name = file.name, .path = file.path, .is_cached = file.is_cached};
+  std::vector<std::pair<const Preset*, CatalogEntry*>> sections;
   for (const Preset& preset : presets) {
-    if (preset.name != "*") entries.try_emplace(preset.name);
+    if (preset.name != "*") sections.emplace_back(&preset, &entry_for(preset.name, entries));
   }
-  const auto common = std::ranges::find(presets, "*", &Preset::name);
-  for (auto& [name, entry] : entries) {
-    entry.name = name;
-    if (common != presets.end()) add_settings(*common, entry);
+  if (const auto common = std::ranges::find(presets, "*", &Preset::name); common != presets.end()) {
+    for (auto& [name, entry] : entries) add_settings(*common, entry);
   }
-  for (const Preset& preset : presets) {
-    if (preset.name != "*") add_settings(preset, entries[preset.name]);
-  }
+  for (const auto& [preset, entry] : sections) add_settings(*preset, *entry);
+  check_aliases(entries);
 
   std::vector<CatalogEntry> catalog;
   for (auto& [name, entry] : entries) catalog.push_back(std::move(entry));

@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "server/router/presets.h"
@@ -27,6 +28,8 @@ struct CatalogEntry {
   bool loads_on_startup = false;
   std::chrono::seconds stop_timeout{10};
 
+  // Whether `asked` is its name in another case, without its :QUANT, or with one that -hf takes for the same file.
+  bool is_meant_by(std::string_view asked) const;
   bool loads_like(const CatalogEntry& other) const;
 };
 
@@ -35,6 +38,7 @@ struct CatalogEntry {
 std::vector<ModelFile> find_models(const std::filesystem::path& folder);
 
 // By name. A later file replaces an earlier one of its name. A preset adds to the file of its name, or stands alone.
+// Fails if an alias is taken.
 std::vector<CatalogEntry> make_catalog(std::span<const ModelFile> files, std::span<const Preset> presets);
 
 }  // namespace sluice::server

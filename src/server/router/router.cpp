@@ -19,17 +19,14 @@ ApiError listing(const std::vector<ModelStatus>& models, ApiError error) {
   return error;
 }
 
-// By its name, or an alias, or else by what only one name begins with: its repository, in any case.
+// By its name, or an alias, or else by what can mean no other.
 std::optional<ModelStatus> find_model(const std::vector<ModelStatus>& models, const std::string& name) {
   auto found = std::ranges::find_if(models, [&](const ModelStatus& each) { return each.entry.name == name; });
   if (found != models.end()) return *found;
   found = std::ranges::find_if(
       models, [&](const ModelStatus& each) { return std::ranges::count(each.entry.aliases, name) > 0; });
   if (found != models.end()) return *found;
-  const std::string start = to_lower_ascii(name) + ':';
-  const auto is_near = [&](const ModelStatus& each) {
-    return to_lower_ascii(each.entry.name + ':').starts_with(start);
-  };
+  const auto is_near = [&](const ModelStatus& each) { return each.entry.is_meant_by(name); };
   if (std::ranges::count_if(models, is_near) != 1) return std::nullopt;
   return *std::ranges::find_if(models, is_near);
 }
