@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "base/log.h"
-#include "base/strings.h"
 #include "server/exposition.h"
 #include "server/model_routes.h"
 
