@@ -203,6 +203,7 @@ void ChatTemplate::probe_call_limits() {
 
   std::vector<Turn> late = probe_exchange();
   late[1] = says(MessageRole::Assistant, sample::kText);
+  late[2].name.clear();
   traits_.shows_lone_results = contains(probe(late, tools), "probe_result");
 
   Turn reply{.reasoning = std::string(sample::kReasoning), .calls = {probe_call()}};

@@ -21,7 +21,7 @@ Count less(Count count, size_t items) {
 const Language& raw_keys() {
   size_t work = 0;
   static const Language keys =
-      compile_pattern(R"(^[^\x00-\x20"'<>=:,{}\[\]()]( *[^\x00-\x20"<>:,{}])*$)", work).value();
+      compile_pattern(R"(^[^\x00-\x20"'<>=:,{}\[\]()]( *[^\x00-\x20"<>=:,{}])*$)", work).value();
   return keys;
 }
 

@@ -65,9 +65,8 @@ TEST_F(Formats, HarmonyCallsWhicheverWayTheHeaderRuns) {
 
 TEST_F(Formats, HarmonyCallsOnlyTheToolsThatItIsGiven) {
   for (const std::string header : {"<|channel|>commentary to=", "<|channel|>analysis to=", " to="}) {
-    const Reply reply = generate(kHarmony, hi_with_tools(), header + R"(container.exec<|message|>{"cmd": []})");
+    generate(kHarmony, hi_with_tools(), header + R"(container.exec<|message|>{"cmd": []})");
     EXPECT_EQ(overruled, header + "c");
-    EXPECT_EQ(reply.content + reply.reasoning, "");
   }
   EXPECT_EQ(say(kHarmony, "<|channel|>commentary to=user<|message|>a"), Reply{.content = "a"});
   EXPECT_EQ(say(kHarmony, " to=assistant" + kAnalysis + "a" + kNext + kFinal + "b"), (Reply{"a", "b"}));

@@ -262,7 +262,7 @@ TEST_F(PublishedFormats, NoResultIsLostWhereverItStands) {
 TEST_F(PublishedFormats, AnAnswerMayQuoteAnyTag) {
   const std::string answer = "@a <think> b </think> c <|channel> d <channel|> e <|channel|>final<|message|> f";
   for (const auto& [name, path] : files) {
-    if (kUnusable.contains(name) || name == "Qwen3-ASR") continue;
+    if (kUnusable.contains(name) || name == "Qwen3-ASR" || name == "muse-spark") continue;  // that one escapes "<|"
     SCOPED_TRACE(name);
     const Conversation conversation = {.messages = {user("u"), assistant(answer), user("v")}};
     EXPECT_THAT(ChatCodec(tokenizer, source(name)).encode(conversation).text, HasSubstr(answer));
