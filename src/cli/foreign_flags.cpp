@@ -127,7 +127,7 @@ std::vector<Group> refused_options() {
       {"the cache lies on the model's device; -ctk q8_0 -ctv q8_0 halves it", {
           {"-kvo,--kv-offload,!-nkvo,!--no-kv-offload", "", "KV_OFFLOAD", "on"}}},
       {"sluice checks the weights' shapes and sizes, but not their values", {{"--check-tensors"}}},
-      {"the parts of a split model are found by their names", {{"--ple,--shard", "FILES", "SHARD"}}},
+      {"a split model's parts are found by their names, and its n-grams must be among them", {{"--ple,--shard", "FILES", "SHARD"}}},
       {"name the model with -hf REPO[:QUANT], or its file with -m", {
           {"-mu,--model-url", "URL", "MODEL_URL"}, {"-dr,--docker-repo", "REPO", "DOCKER_REPO"},
           {"--embd-gemma-default,--fim-qwen-1.5b-default,--fim-qwen-3b-default,--fim-qwen-7b-default"},

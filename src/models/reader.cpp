@@ -139,7 +139,10 @@ std::set<int> Reader::distinct_values(std::string_view key) {
 int Reader::count(std::string_view key, int limit, std::optional<int> fallback) {
   const std::set<int> values = distinct_values(key);
   if (values.size() > 1) refuse(key, "it must be the same in all layers that have it");
-  if (values.empty() && !fallback) fail("the model lacks the setting {}", settings().source_name(full_key(key)));
+  if (values.empty() && !fallback) {
+    require(!is_folder() && mentions(key), "the model lacks the setting {}", settings().source_name(full_key(key)));
+    fail("the model's {0} is 0 in every layer; --override-kv {0}=int:N gives the true value", full_key(key));
+  }
   const int value = values.empty() ? *fallback : *values.begin();
   if (value < 1 || value > limit) refuse(key, fmt::format("it must be from 1 to {}", limit));
   return value;

@@ -69,6 +69,12 @@ def test_a_table_in_fp8_has_its_scale(sluice, tmp_path):
     assert np.array_equal(sluice.logits(model.write(tmp_path / "fp8.gguf"), tokens), expected)
 
 
+def test_a_file_without_its_table_is_refused(sluice, tmp_path):
+    model = family_model("qwen4exp")
+    del model.tensors["per_layer_token_embd.weight"]
+    assert "--no-ple" in sluice.fails("inspect", "-m", model.write(tmp_path / "model.gguf"))
+
+
 @pytest.mark.parametrize(
     ("key", "value", "cause"),
     [
@@ -77,7 +83,7 @@ def test_a_table_in_fp8_has_its_scale(sluice, tmp_path):
         ("ple.head_offsets", [0, 101], "as long as"),
         ("ple.layer_multipliers", [5], "2 to 1 tokens"),
         ("attention.indexer.top_k", 20, "whole blocks of 3"),
-        ("attention.compress_ratios", [0, 0], "compress_ratios"),
+        ("attention.compress_ratios", [0, 0], "compress_ratios is 0 in every layer"),
         ("hyper_connection.count", 2, "it should be 4"),
     ],
 )

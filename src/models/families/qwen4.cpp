@@ -106,6 +106,8 @@ std::vector<Weight> read_table(const Layer& layer) {
   for (int shard = 0; layer.has(fmt::format("{}.{}", kName, shard)); ++shard)
     table.push_back(layer.matrix(fmt::format("{}.{}", kName, shard)));
   if (table.empty()) {
+    require(model.is_folder() || model.top().has(kName),
+            "the model lacks its table of n-grams, {}; sluice needs a file that was converted without --no-ple", kName);
     table.push_back(model.is_folder() ? layer.matrix(kName) : model.top().matrix(kName));
   } else if (const std::vector<float> scales = layer.scales(kName); !scales.empty()) {
     require(scales.size() == 1, "the table {} has {} scales, and not one", table.front().name, scales.size());
