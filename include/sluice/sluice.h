@@ -168,7 +168,7 @@ typedef struct sluice_tool {
   const char* name;
   const char* description; /* optional */
   const char* parameters;  /* optional: a JSON schema */
-  int32_t strict;          /* a keyword that cannot be enforced fails the call, and is not relaxed with a warning */
+  int64_t strict;          /* a keyword that cannot be enforced fails the call, and is not relaxed with a warning */
 } sluice_tool;
 
 typedef struct sluice_tool_call {

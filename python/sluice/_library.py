@@ -89,7 +89,7 @@ class ReplyOptions(Struct):
 
 
 class Tool(Struct):
-    _fields_ = (*fields(c_char_p, "name description parameters"), ("strict", c_int32))
+    _fields_ = (*fields(c_char_p, "name description parameters"), ("strict", c_int64))
 
 
 class ToolCall(Struct):

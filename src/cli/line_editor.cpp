@@ -48,7 +48,8 @@ unsigned char insert_paste(EditLine* editor, int /*key*/) {
   std::wstring text;
   for (wchar_t next = 0, last = 0; !text.ends_with(kEnd); last = next) {
     if (el_wgetc(editor, &next) != 1) return CC_ERROR;
-    if (next != L'\n' || last != L'\r') text += next == L'\r' ? L'\n' : next;
+    // libedit has the terminal swap the two, so a pasted CRLF comes as LF and CR.
+    if (next != L'\r' || last != L'\n') text += next == L'\r' ? L'\n' : next;
   }
   text.resize(text.size() - kEnd.size());
   el_winsertstr(editor, text.c_str());
