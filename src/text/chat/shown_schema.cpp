@@ -109,7 +109,11 @@ Value merge_branches(Items branches) {
 // Templates show values, items and fields only beside the one type that can have them.
 void settle_type(Dict& schema) {
   if (const Value only = schema.get("const"); !only.is_undefined()) schema.set("enum", Items{only});
-  const Items values = items_of(schema.get("enum"));
+  Items values = items_of(schema.get("enum"));
+  if (std::erase_if(values, [](const Value& value) { return value.is_none(); }) > 0) {  // it would read "None"
+    schema.set("enum", values);
+    schema.set("nullable", true);
+  }
   const bool has_fields = !schema.get("properties").is_undefined();
   if (values.empty() && !has_fields && schema.get("items").is_undefined()) return;
   Items types = items_of(schema.get("type"));

@@ -65,8 +65,9 @@ TEST_F(Formats, HarmonyCallsWhicheverWayTheHeaderRuns) {
 
 TEST_F(Formats, HarmonyCallsOnlyTheToolsThatItIsGiven) {
   for (const std::string header : {"<|channel|>commentary to=", "<|channel|>analysis to=", " to="}) {
-    generate(kHarmony, hi_with_tools(), header + R"(container.exec<|message|>{"cmd": []})");
+    const Reply reply = generate(kHarmony, hi_with_tools(), header + R"(container.exec<|message|>{"cmd": []})");
     EXPECT_EQ(overruled, header + "c");
+    EXPECT_THAT(reply.content + reply.reasoning, testing::Not(testing::HasSubstr("to=")));
   }
   EXPECT_EQ(say(kHarmony, "<|channel|>commentary to=user<|message|>a"), Reply{.content = "a"});
   EXPECT_EQ(say(kHarmony, " to=assistant" + kAnalysis + "a" + kNext + kFinal + "b"), (Reply{"a", "b"}));

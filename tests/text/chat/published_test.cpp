@@ -286,7 +286,7 @@ TEST_F(PublishedFormats, FieldsBehindReferencesAndUnionsAreShown) {
 
 TEST_F(PublishedFormats, OptionalFieldsAndThoseNamedAsKeywordsAreShown) {
   const Tool tool = {"f", "Does things", R"({"type": "object", "properties": {
-      "description": {"type": "string", "description": "@keyword"}, "mode": {"enum": ["@listed"]},
+      "description": {"type": "string", "description": "@keyword"}, "mode": {"enum": [null, "@listed"]},
       "kind": {"const": "@only"}, "at": {"type": ["object", "null"], "properties": {"@field": {"type": "string"}}}}})"};
   const Tool either = {"g", "Chooses", R"({"oneOf": [{"properties": {"@left": {"type": "string"}}},
       {"properties": {"@right": {"type": "string"}}}]})"};
@@ -294,7 +294,7 @@ TEST_F(PublishedFormats, OptionalFieldsAndThoseNamedAsKeywordsAreShown) {
     const std::string text =
         ChatCodec(tokenizer, source(name)).encode({.messages = {user("u")}, .tools = {tool, either}}).text;
     for (const char* part : {"@keyword", "@listed", "@only", "@field", "@left", "@right"}) {
-      EXPECT_THAT(text, AllOf(HasSubstr(part), testing::Not(HasSubstr("\uFDD0")))) << name;
+      EXPECT_THAT(text, AllOf(HasSubstr(part), testing::Not(testing::ContainsRegex("\uFDD0|None")))) << name;
     }
   }
   EXPECT_THAT(warnings, IsEmpty());
