@@ -138,6 +138,27 @@ def test_split_gguf(sluice, pull, hub):
     assert "not in the cache" in sluice.fails("pull", f"{REPO}:Q8_0", env={"HF_HUB_OFFLINE": "1"})
 
 
+def test_an_update_takes_no_encoder_away(sluice, pull, hub):
+    def cached_encoder():
+        return pull(HF_HUB_OFFLINE="1").with_name("mmproj-F16.gguf").read_bytes()
+
+    encoder = gguf_of("clip")
+    hub.files = named(["x-Q8_0.gguf"]) | {"mmproj-F16.gguf": encoder}
+    pull()
+    hub.commit = "b" * 40
+    sluice("pull", REPO, "--no-mmproj")
+    assert cached_encoder() == encoder
+    hub.commit, hub.files["mmproj-F16.gguf"], hub.damage = "c" * 40, encoder + b"new", lambda data: data[:-1] + b"?"
+    sluice.fails("pull", REPO)
+    assert cached_encoder() == encoder
+
+
+def test_no_other_file_is_taken_for_the_model(sluice, pull, hub):
+    hub.files = named(["a-imatrix.gguf", "x-q4_0-imatrix.gguf"])
+    assert pull().name == "x-q4_0-imatrix.gguf"
+    assert "no GGUF file x.gguf.part1of2" in sluice.fails("pull", f"hf.co/{REPO}/blob/main/x.gguf.part1of2")
+
+
 def test_folder_has_only_the_files_needed(sluice, pull, hub):
     hub.files = FOLDER | named(["README.md", "pytorch_model.bin", "onnx/model.safetensors", "consolidated.safetensors"])
     assert {path.name: path.read_bytes() for path in pull().iterdir()} == FOLDER

@@ -96,16 +96,25 @@ class Pull {
       const std::set<std::string> shards = read_shard_names(snapshot / kShardIndex);
       fetch_all({shards.begin(), shards.end()});
     }
-    cache_.set_main(listing_.commit);
     const std::string& head = options_.head_is_block_drafter ? selection.block_drafter : selection.head;
     const bool has_head = options_.with_head && !head.empty() && fetch_head(head);
     const bool has_mmproj = options_.with_mmproj && !selection.mmproj.empty();
     if (has_mmproj) fetch_all({selection.mmproj});
+    for (const std::string& name : {selection.head, selection.block_drafter, selection.mmproj}) keep_if_cached(name);
+    cache_.set_main(listing_.commit);  // last, so that a failure leaves the earlier snapshot in use
     return {.path = selection.gguf.empty() ? snapshot : snapshot / selection.gguf,
             .head = has_head ? snapshot / head : "",
             .mmproj = has_mmproj ? snapshot / selection.mmproj : ""};
   } catch (const fs::filesystem_error& error) {
     fail_using(error);
+  }
+
+  // A file that this run has no use for still moves on to the new snapshot, for a later one without the hub.
+  void keep_if_cached(const std::string& name) {
+    const auto listed = listing_.files.find(name);
+    if (listed != listing_.files.end() && has_size(cache_.blob(listed->second.hash), listed->second.size)) {
+      fetch(name, listed->second);
+    }
   }
 
   // A head of a kind that sluice does not run is no reason to refuse its model.

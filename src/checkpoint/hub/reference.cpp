@@ -47,7 +47,7 @@ Reference parse_page(std::string_view address) {
     const std::string_view rest = address.substr(query + kFileQuery.size());
     page.file = rest.substr(0, rest.find_first_of("&#"));
   }
-  page.file = page.file.ends_with(".gguf") ? unescape_path(page.file) : "";
+  page.file = to_lower_ascii(page.file).find(".gguf") != kNotFound ? unescape_path(page.file) : "";
   return page;
 }
 

@@ -140,18 +140,33 @@ std::string find_mmproj(const std::string& model, const FileSizes& files) {
   return best;
 }
 
-// The words of a file's name that say which model it is of, and not how it is stored.
-std::vector<std::string> model_words(std::string_view name) {
+// In lower case. An underscore stays within its word, as in Q4_K_M.
+std::vector<std::string> words_of(std::string_view name) {
   std::string text = to_lower_ascii(stem(name));
   std::ranges::replace(text, '.', '-');
-  std::vector<std::string> words = split_list(text, '-');
-  std::erase_if(words, [](const std::string& word) {
-    const size_t digit = word.find_first_of("0123456789");
-    constexpr std::array kFormats = {"q", "iq", "tq", "f", "bf", "fp", "mxfp", "nvfp"};
-    return word == "mmproj" || word == "ud" ||
-           (digit != kNone && std::ranges::count(kFormats, word.substr(0, digit)) > 0);
-  });
+  return split_list(text, '-');
+}
+
+bool is_format_word(const std::string& word) {
+  constexpr std::array kFormats = {"q", "iq", "tq", "f", "bf", "fp", "mxfp", "nvfp"};
+  const size_t digit = word.find_first_of("0123456789");
+  return digit != kNone && std::ranges::count(kFormats, word.substr(0, digit)) > 0;
+}
+
+// The words of a file's name that say which model it is of, and not how it is stored.
+std::vector<std::string> model_words(std::string_view name) {
+  std::vector<std::string> words = words_of(name);
+  std::erase_if(words,
+                [](const std::string& word) { return word == "mmproj" || word == "ud" || is_format_word(word); });
   return words;
+}
+
+// x-Q4_K_M-imatrix is a model that was quantized with one.
+bool is_importance_matrix(std::string_view name) {
+  const std::vector<std::string> words = words_of(name);
+  if (words.empty()) return false;
+  return words.front().starts_with("imatrix") ||
+         (words.back() == "imatrix" && std::ranges::none_of(words, is_format_word));
 }
 
 Selection select_gguf(const std::string& name, const FileSizes& files) {
@@ -208,8 +223,8 @@ bool has_quant(std::string_view name, std::string_view quant) {
 }
 
 bool is_companion(std::string_view name) {
-  return is_mmproj(name) || to_lower_ascii(stem(name)).starts_with("imatrix") || is_head(name) ||
-         is_block_drafter(name) || has_word(name, "eagle3") || has_word(name, "dspark");
+  return is_mmproj(name) || is_importance_matrix(name) || is_head(name) || is_block_drafter(name) ||
+         has_word(name, "eagle3") || has_word(name, "dspark");
 }
 
 std::string find_own_mmproj(const std::string& model, const FileSizes& files) {
