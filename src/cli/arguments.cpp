@@ -3,17 +3,30 @@
 #include "cli/arguments.h"
 
 #include <filesystem>
+#include <nlohmann/json.hpp>
 #include <system_error>
+#include <utility>
 
 #include "base/strings.h"
+#include "checkpoint/json.h"
 #include "cli/input.h"
 
 namespace sluice::cli {
 namespace {
 
+// Of a setting the last counts, but here a second value would drop the user's own text.
+void set_once(std::optional<std::string>& place, const OptionValue& value, std::string text) {
+  if (place) throw UsageError(fmt::format("{} would replace the one before it; give only one", value.name));
+  place = std::move(text);
+}
+
+OptionReader once(std::optional<std::string>& place) {
+  return [&place](const OptionValue& value) { set_once(place, value, value.text); };
+}
+
 void declare(OptionTable& table, TextSource& source) {
-  table.add("-p,--prompt", "TEXT", source.text, "The text");
-  table.add("-f,--file", "FILE", source.file, "A file that holds the text").excludes("--prompt");
+  table.add("-p,--prompt", "TEXT", once(source.text), "The text");
+  table.add("-f,--file", "FILE", once(source.file), "A file that holds the text").excludes("--prompt");
 }
 
 void declare_listening(OptionTable& table, ServeArguments& serve) {
@@ -65,8 +78,13 @@ void declare(OptionTable& table, RunArguments& run) {
   table.add("-r,--stop,--reverse-prompt", "TEXT", stop, "End the reply before this text; may be repeated");
   table.add("--raw,-no-cnv,--no-conversation", "", run.raw, "Continue the text, without the chat template")
       .excludes("--system-prompt");
-  table.add("-j,--json-schema", "SCHEMA", run.json_schema, "A JSON schema that the reply will fit").excludes("--raw");
-  const auto schema_file = [&](const OptionValue& value) { run.json_schema = read_file(value.text); };
+  table.add("-j,--json-schema", "SCHEMA", once(run.json_schema), "A JSON schema that the reply will fit")
+      .excludes("--raw");
+  const auto schema_file = [&](const OptionValue& value) {
+    const std::string schema = read_file(value.text);
+    parse_json_object(schema, value.text);  // for a message with the file and the line
+    set_once(run.json_schema, value, schema);
+  };
   table.add("-jf,--json-schema-file", "FILE", schema_file, "The same from a file").excludes("--raw");
   const auto image = [&](const OptionValue& value) {
     // llama.cpp takes a list, but a comma may as well be part of a name.

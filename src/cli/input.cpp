@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/saved_text.h"
+#include "base/utf8.h"
 #include "image/decode.h"
 
 namespace sluice::cli {
@@ -36,7 +37,14 @@ std::string read_bytes(const TextSource& source) {
 }
 
 std::string read_text(const TextSource& source) {
-  return source.text ? *source.text : decode_saved_text(read_bytes(source), source.file.value_or("standard input"));
+  if (source.text) return *source.text;
+  const std::string name = source.file.value_or("standard input");
+  std::string text = decode_saved_text(read_bytes(source), name);
+  // Another encoding would reach the model garbled. The last character may be cut, as by `head -c`.
+  const std::string_view rest = std::string_view(text).substr(valid_utf8_prefix(text));
+  const bool is_utf8 = rest.empty() || (first_utf8_unit(rest).kind == Utf8Unit::Kind::Unfinished);
+  require(is_utf8, "{} is not UTF-8 at byte {}; save it as UTF-8", name, text.size() - rest.size());
+  return text;
 }
 
 ChatImage read_image(const std::string& path) {

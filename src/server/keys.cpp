@@ -1,9 +1,11 @@
 #include "server/keys.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <string_view>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/strings.h"
 
 namespace sluice::server {
@@ -25,6 +27,9 @@ std::vector<std::string> read_keys(const std::optional<std::string>& list,
   if (file_text) {
     std::vector<std::string> lines = split_list(*file_text, '\n');
     std::erase_if(lines, [](const std::string& line) { return line.starts_with('#'); });
+    if (std::ranges::any_of(lines, [](const std::string& line) { return line.find(" #") != std::string::npos; })) {
+      log::warn("a key in --api-key-file has \" #\", which is part of it; a comment needs a line of its own");
+    }
     add("--api-key-file", lines);
   }
   return keys;

@@ -133,11 +133,39 @@ def test_keys_and_a_request(serve, place, encoding):
         "hello".encode("utf-32"),
         "hello".encode("utf-16")[:-1],
         "a\udc00b".encode("utf-16", "surrogatepass"),
+        "café noir".encode("cp1252"),
     ],
-    ids=["no mark", "UTF-32", "cut short", "half a pair"],
+    ids=["no mark", "UTF-32", "cut short", "half a pair", "code page"],
 )
 def test_what_cannot_be_read_is_named(sluice, tiny, place, content):
     (place / "prompt").write_bytes(content)
     line = sluice.fails("run", "-m", tiny, "-f", place / "prompt")
     assert str(place / "prompt") in line
     assert "save it as UTF-8" in line
+
+
+@pytest.mark.parametrize(
+    ("flag", "text", "cause"),
+    [
+        ("-jf", '{"type": "object",\n}', "line 2"),
+        ("-jf", '{"name": "answer", "schema": {"type": "object"}}', "under 'schema'"),
+        ("--chat-template-file", "<|im_start|>user\n{prompt}<|im_end|>", "never reads `messages`"),
+    ],
+)
+def test_a_file_of_another_shape_is_named(sluice, tiny, place, flag, text, cause):
+    (place / "file").write_text(text)
+    assert cause in sluice.fails("run", "-m", tiny, "--device", "cpu", "-p", "Hi", flag, place / "file")
+
+
+def test_a_template_within_a_models_json(sluice, tiny, place):
+    def reply(*flags):
+        return sluice("run", "-m", tiny, "--device", "cpu", "-n", 20, "--seed", 1, "--ignore-eos", *flags).stdout
+
+    (place / "chat_template.json").write_text(json.dumps({"chat_template": "a\n{{ messages[0].content }}"}))
+    from_json = reply("-p", "b", "--chat-template-file", place / "chat_template.json")
+    assert from_json.strip() == reply("--raw", "-p", "a\nb").strip()
+
+
+def test_a_second_text_is_refused(sluice, tiny):
+    for flags in (["-p", "a", "-p", "b"], ["-f", "a", "-f", "b"], ["-j", "{}", "-j", "{}"]):
+        assert "give only one" in sluice("run", "-m", tiny, *flags, status=2).stderr

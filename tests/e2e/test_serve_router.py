@@ -213,7 +213,7 @@ def test_presets_lie_under_the_command_line_and_can_be_reloaded(route, sluice, f
 
     assert (settings("one"), settings("mine")) == ((768, 0.25, 3), (512, 0.25, 3))
     assert "ctx-sise" in ask(server, "typo", status=500)["error"]["message"]
-    file.write_text("\n".join([*lines, "c = 256"]))
+    file.write_text("\n".join([*lines, "-c = 256"]))
     server.json("/models?reload=1")
     assert settings("mine")[0] == 256 and "typo" not in states(server)
 

@@ -42,7 +42,8 @@ std::vector<Preset> parse_presets(std::string_view text, std::string_view source
       continue;
     }
     const size_t equals = line.find('=');
-    const std::string_view key = trim_spaces(line.substr(0, equals));
+    std::string_view key = trim_spaces(line.substr(0, equals));
+    key.remove_prefix(std::min(key.find_first_not_of('-'), key.size()));  // as copied from a command line
     require(equals != std::string_view::npos && !key.empty(), "{}, line {}: expected [NAME] or KEY = VALUE", source,
             number);
     if (key == "version") continue;

@@ -150,7 +150,13 @@ Form calls_form(const Conversation& conversation, const ReplyRules& rules) {
 
 Form answer_form(const ResponseFormat& response) {
   if (response.kind != ResponseFormat::Kind::JsonSchema) return Form::sequence({Form::space(), Form::json_object()});
-  require(jinja::parse_json(response.schema, jinja::Origin::Input).has_value(), "the response's schema is not JSON");
+  const std::optional<jinja::Value> schema = jinja::parse_json(response.schema, jinja::Origin::Input);
+  if (!schema) fail("the response's schema is not JSON");
+  // Unknown keywords are ignored, so OpenAI's wrapper would allow any value.
+  for (const char* key : {"schema", "json_schema"}) {
+    require(!member(*schema, key).is_dict() || member(*schema, "properties").is_dict(),
+            "the response's schema is in a wrapper; give only what stands under '{}'", key);
+  }
   const grammar::SchemaUse use{response.strict ? Rigor::Strict : Rigor::Checked, "the response's schema"};
   return Form::sequence({Form::space(), Form::json(response.schema, use)});
 }

@@ -4,6 +4,7 @@
 #include "base/saved_text.h"
 #include "base/utf8.h"
 #include "checkpoint/checkpoint.h"
+#include "text/chat/characters.h"
 #include "text/chat/codec.h"
 #include "text/chat/tools.h"
 #include "text/jinja/template.h"
@@ -12,9 +13,8 @@ namespace sluice {
 namespace {
 
 // Its "chat_template" is one source, or a list of {"name", "template"}.
-ChatTemplates from_config(const Checkpoint& checkpoint, std::string_view name) {
-  const jinja::Value config = parse_object(checkpoint.side_file(name).value_or("{}"), jinja::Origin::Template,
-                                           (checkpoint.path() / name).string());
+ChatTemplates from_json(std::string_view json, const std::filesystem::path& path) {
+  const jinja::Value config = parse_object(json, jinja::Origin::Template, path.string());
   const jinja::Value entry = config.dict().get("chat_template");
   if (entry.is_string()) return {std::string(entry.string())};
   ChatTemplates templates;
@@ -27,6 +27,10 @@ ChatTemplates from_config(const Checkpoint& checkpoint, std::string_view name) {
     if (name == "tool_use") templates.tool_use = named.dict().get("template").string();
   }
   return templates;
+}
+
+ChatTemplates from_config(const Checkpoint& checkpoint, std::string_view name) {
+  return from_json(checkpoint.side_file(name).value_or("{}"), checkpoint.path() / name);
 }
 
 // An editor's older encoding would garble the template's tags, and with them every prompt.
@@ -59,7 +63,11 @@ ChatTemplates find_chat_templates(const Checkpoint& checkpoint) {
 ChatTemplates read_chat_template_file(const std::filesystem::path& path) {
   const std::string source = checked_source(read_saved_text(path, "chat template", jinja::kMaxSourceBytes), path);
   require(!source.empty(), "the chat template {} is empty", path.string());
-  return {source};
+  ChatTemplates templates = path.extension() == ".json" ? from_json(source, path) : ChatTemplates{source};
+  // As a model card's sketch with {prompt}, or one of Ollama's.
+  require(contains(templates.chat + templates.tool_use, "messages"),
+          "{} is no Jinja chat template: it never reads `messages`, so the model would see none", path.string());
+  return templates;
 }
 
 }  // namespace sluice

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/json.h"
 #include "checkpoint/printable.h"
 #include "text/tokenizer/spec.h"
 
@@ -142,10 +143,7 @@ std::string text(const Json& object, const char* name, const char* fallback = ""
 
 Json read_side_file(const Checkpoint& checkpoint, std::string_view name) {
   const std::optional<std::string> content = checkpoint.side_file(name);
-  if (!content) return nullptr;
-  Json document = Json::parse(*content, nullptr, false);
-  require(!document.is_discarded(), "{} is not valid JSON", name);
-  return document;
+  return content ? parse_json_object(*content, name) : Json();
 }
 
 Regex read_pattern(const Json& step) {
