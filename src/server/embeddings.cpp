@@ -54,7 +54,7 @@ void add_inputs(const Field& input, Embedder& embedder, const Service& service) 
 }
 
 Embedder::Options read_options(const Field& body) {
-  Embedder::Options options{.dimensions = body["dimensions"].integer()};
+  Embedder::Options options{.dimensions = body["dimensions"].otherwise(body["output_dimension"]).integer()};
   options.normalize = body["use_activation"].otherwise(body["normalize"]).boolean();
   const Field norm = body["embd_normalize"];
   if (const std::optional<int> kind = norm.integer()) {
@@ -114,7 +114,8 @@ void rerank(const Call& call) {
   Embedder embedder(call.service.model, *engine, Embedder::Task::Rerank);
   check_foreign_pooling_fields(body);
   refuse_unless_neutral(body["use_activation"], "null", "a score is as the model's kind has it");
-  const size_t wanted = body["top_n"] ? body["top_n"].integer_in(0, INT_MAX) : kMaxTexts;
+  const Field top = body["top_n"].otherwise(body["top_k"]);
+  const size_t wanted = top ? top.integer_in(0, INT_MAX) : kMaxTexts;
   const bool returns_documents = body["return_documents"].boolean().value_or(false);
   embedder.set_query(read_text(body["query"], "the query", embedder, call.service));
   std::vector<std::string> documents;

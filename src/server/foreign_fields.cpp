@@ -71,7 +71,7 @@ constexpr auto kRefused = std::to_array<ForeignField>({
     {"vllm_xargs", "{}", "there are no plug-ins"},
 });
 
-// vLLM's, for embeddings and reranking. To cut a text at the context changes none that is taken.
+// vLLM's, Cohere's and Voyage's, for embeddings and reranking. To cut a text at the context changes none that is taken.
 constexpr auto kRefusedInPooling = std::to_array<ForeignField>({
     {"truncate_prompt_tokens", "-1", kNeverCut},
     {"max_tokens_per_query", "0", kNeverCut},
@@ -80,6 +80,8 @@ constexpr auto kRefusedInPooling = std::to_array<ForeignField>({
     {"instruction", "null", "put it in the text"},
     {"chat_template_kwargs", "{}", "put it in the text"},
     {"embed_dtype", R"("float32")", "vectors are F32"},
+    {"output_dtype", R"("float")", "vectors are F32"},
+    {"rank_fields", R"(["text"])", "only a document's `text` is scored"},
     {"endianness", R"("native")", "vectors are little-endian"},
 });
 
