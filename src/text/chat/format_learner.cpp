@@ -224,6 +224,7 @@ class Learner {
       open = parse(tags.first);
       close = parse(tags.second);
     }
+    open.front().space.clear();
     close.front().space.clear();
     format_.reasoning_opens = {open};
     format_.reasoning_closes = {exactly(close)};

@@ -46,7 +46,7 @@ void Quotation::end_run(char next) {
 bool Quotation::is_open() const {
   Quotation next = *this;
   next.end_run('<');
-  return next.fence_.size > 0 || (!ends_sentence_ && (next.span_.size > 0 || in_block_quote_));
+  return next.fence_.size > 0 || next.span_.size > 0 || (in_block_quote_ && !ends_sentence_);
 }
 
 }  // namespace sluice

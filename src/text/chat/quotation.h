@@ -8,7 +8,7 @@ namespace sluice {
 class Quotation {
  public:
   void read(char c);
-  // Not so right after a full stop, unless in a fence. GLM and Gemma 4 put a call there, with no line break before it.
+  // A block quote is not, right after a full stop: GLM and Gemma 4 put a call there, with no line break before it.
   bool is_open() const;
   // Only white space is on this line so far, and the text before it does not end in a tag.
   bool at_fresh_line() const { return line_is_blank_ && last_ != '>'; }

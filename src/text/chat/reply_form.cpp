@@ -145,7 +145,11 @@ Form calls_form(const Conversation& conversation, const ReplyRules& rules) {
   for (const Opener& opener : rules.format->calls->openers) {
     std::ranges::copy(rules.format->headers_like(opener.markup), std::back_inserter(headers));
   }
-  return headers.empty() ? block : Form::choice({block, any_of(headers)});
+  if (headers.empty()) return block;
+  // Where a tool's name begins as "to=user" ends, only the header after that tells the two apart.
+  const ReplyFormat& format = *rules.format;
+  const Form next = Form::optional(Form::choice({any_of(format.reasoning_opens), any_of(format.text_opens)}));
+  return Form::choice({block, Form::sequence({any_of(headers), next})});
 }
 
 Form answer_form(const ResponseFormat& response) {

@@ -103,11 +103,10 @@ TEST_P(Calls, ACallAfterCodeIsACall) {
   }
 }
 
-TEST_P(Calls, ACallMayFollowALineThatLeavesAQuotationOpen) {
+TEST_P(Calls, ACallMayFollowABlockQuotesLastSentence) {
   if (is("Harmony") || is("Llama3")) GTEST_SKIP() << "no call follows text on its line";
-  for (const std::string line : {"> Note: careful.", "I escape the ` first."}) {
-    EXPECT_EQ(say(shape.source, line + shape.write("f")), calls_f("{}", "", line));
-  }
+  EXPECT_EQ(say(shape.source, "> Careful." + shape.write("f")), calls_f("{}", "", "> Careful."));
+  EXPECT_THAT(say(shape.source, "As in `..." + shape.write("f") + "`").tool_calls, IsEmpty());
 }
 
 TEST_P(Calls, ATagThatProseMentionsIsText) {

@@ -71,6 +71,8 @@ TEST_F(Formats, HarmonyCallsOnlyTheToolsThatItIsGiven) {
   }
   EXPECT_EQ(say(kHarmony, "<|channel|>commentary to=user<|message|>a"), Reply{.content = "a"});
   EXPECT_EQ(say(kHarmony, " to=assistant" + kAnalysis + "a" + kNext + kFinal + "b"), (Reply{"a", "b"}));
+  EXPECT_EQ(say(kHarmony, " to=user" + kFinal + "b", {.messages = {user("u")}, .tools = {{"user_info"}}}),
+            Reply{.content = "b"});
 }
 
 TEST_F(Formats, HarmonyKeepsToABudget) {
