@@ -15,7 +15,8 @@ const revealed = (text) => text.replace(/[\ufdd0-\ufdd3]/g, (standIn) => HIDDEN[
 const INLINE_MATHS = /^(?:\$\$([^]{1,2000}?)\$\$|\\\[([^]{1,2000}?)\\\]|\\\(([^]{1,2000}?)\\\))/;
 const DOLLAR_MATHS = /^\$(?!\s)((?:\\.|[^\\$\n`]){1,500})(?<!\s)\$(?!\w)/;
 const BLOCK_MATHS = /^ {0,3}(?:\$\$((?:(?!\$\$)[^]){1,10000})\$\$|\\\[((?:(?!\\\])[^]){1,10000})\\\]) *(?:\n|$)/;
-const SPAN = new RegExp(["(`+)[^`]+\\1", INLINE_MATHS.source.slice(1), DOLLAR_MATHS.source.slice(1)].join("|"), "g");
+const ESCAPE_OR_CODE = /\\[`$]|(?<!`)(`+)(?!`).+?(?<!`)\1(?!`)/;
+const SPAN = new RegExp([ESCAPE_OR_CODE.source, INLINE_MATHS.source.slice(1), DOLLAR_MATHS.source.slice(1)].join("|"), "g");
 
 marked?.use({
   breaks: true,
@@ -46,8 +47,11 @@ marked?.use({
   ],
 });
 
-// In a table, \| is how a bar is written in code. In maths it is a norm.
-const hideInSpan = (span) => hidden(span, span.startsWith("`") ? /(?<!\\)\|/g : /[|*_]/g);
+function hideInSpan(span) {
+  if (span.startsWith("`")) return hidden(span, /(?<!\\)\|/g); // in a table, \| is how code writes a bar
+  const pairsStrayDollars = /\s\|\s|\*\*|^\$\)/.test(span); // as in "| Price ($) | Total ($) |"
+  return pairsStrayDollars ? span : hidden(span, /[|*_]/g);
+}
 
 // marked would turn a Makefile's tabs into spaces, end a table's cell within $P(A|B)$, and emphasis within $x^*$.
 function hideInCodeAndMaths(text) {
