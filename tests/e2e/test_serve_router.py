@@ -259,7 +259,8 @@ def test_the_hubs_cache_is_served_and_a_request_downloads_nothing(route, sluice,
     (tmp_path / "presets.ini").write_text(f"[{hub.repository}:ud-q8_0]\nalias = own\n")
     for name in ("own", f"{hub.repository}:UD-Q8_0"):
         assert ask(server, name)["model"] == f"{hub.repository}:Q8_0"
-    ask(server, f"{hub.repository}:Q4_0", status=404)
+    for other in ("Q4_0", "model", ""):
+        ask(server, f"{hub.repository}:{other}", status=404)
 
 
 @pytest.mark.parametrize("many", [False, True])
