@@ -9,7 +9,8 @@ from typing import Any, Literal, TypedDict
 from sluice import _library as c
 
 AnyPath = str | os.PathLike[str]
-Setting = AnyPath | bool | int | float | Sequence[str] | Mapping[Any, Any] | None
+Setting = AnyPath | bool | int | float | Sequence[str | float] | Mapping[Any, Any] | None
+REPEATED = ("logit_bias", "dry_sequence_breaker", "override_kv")  # any other flag takes a list with commas
 
 
 class ModelOptions(TypedDict, total=False):
@@ -77,17 +78,19 @@ def strings(name: str, texts: Sequence[str | bytes]) -> Any:
 
 def flag_values(key: str, value: Any) -> list[str]:
     """What would follow the flag, each time that it is given."""
+    name = key.replace("-", "_")
     match value:
         case None:
             return []
         case bytes() | os.PathLike():
             return [os.fsdecode(value)]
-        case Mapping() if key.replace("-", "_") == "logit_bias":
+        case Mapping() if name == "logit_bias":
             return [f"{token}{bias:+}" for token, bias in value.items()]
         case Mapping():
             return [json.dumps(dict(value))]
         case list() | tuple() | set() if value:
-            return [text for item in value for text in flag_values(key, item)]
+            texts = [text for item in value for text in flag_values(key, item)]
+            return texts if name in REPEATED else [",".join(texts)]
         case list() | tuple() | set():
             raise c.OptionError(f"{key} is empty; pass None for the default")
     return [str(value)]

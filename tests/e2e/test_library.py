@@ -299,6 +299,8 @@ def test_lists_dictionaries_and_bytes_mean_what_they_hold(package, model, tiny):
     assert tokens(b"Hi") == tokens("Hi")
     with pytest.raises(package.OptionError, match="dry_sequence_breaker is empty"):
         tokens(dry_sequence_breaker=[])
+    with pytest.raises(package.OptionError, match="1,2"):
+        tokens(top_k=[1, 2])
     template = "{{ raise_exception('told ' ~ loud) }}"
     told = package.Model(tiny, device="cpu", threads=1, chat_template=template, chat_template_kwargs={"loud": False})
     with pytest.raises(package.Error, match="told False"):
