@@ -62,7 +62,10 @@ ApiError ApiError::from(const std::exception& error, Dialect dialect) {
 
 Json ApiError::body(Dialect dialect) const {
   Json error = Json{{"type", type_of(status, dialect)}, {"message", what() + remark}};
-  if (dialect == Dialect::Anthropic) return {{"type", "error"}, {"error", error}};
+  if (dialect == Dialect::Anthropic) {
+    if (!code.empty()) error["details"] = Json{{"error_code", code}};
+    return {{"type", "error"}, {"error", error}};
+  }
   error["param"] = unless_empty(parameter);
   error["code"] = unless_empty(code);
   return {{"error", error}};

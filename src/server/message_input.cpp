@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "server/api_error.h"
 #include "server/chat_fields.h"
 #include "server/content.h"
 #include "server/foreign_fields.h"
@@ -71,8 +72,12 @@ void read_blocks(const Field& blocks, MessageRole role, Attachments attachments,
 
 Conversation read_message_request(const Field& body, Toolbox& toolbox, bool can_see) {
   refuse_unless_neutral(body["compaction"], "null", "ask for a summary in a message");
-  refuse_unless_neutral(body["thread"]["previous_message_id"], "null",
-                        "this server stores nothing; send the whole history");
+  if (body["thread"]["previous_message_id"]) {
+    // On this code, the official tool runner sends the whole history by itself.
+    throw ApiError(400,
+                   "`thread.previous_message_id` is not supported: this server stores nothing; send the whole history",
+                   "thread_unsupported_request");
+  }
 
   Conversation conversation;
   std::vector<ChatMessage>& messages = conversation.messages;

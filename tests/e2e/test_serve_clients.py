@@ -397,3 +397,20 @@ def test_n_choices_are_the_replies_of_successive_seeds(serve):
 def test_the_real_model_answers_on_each_api(serve, real_model, ask):
     server = serve("-c", 1024, model=real_model)
     assert "Paris" in ask(server, "What is the capital of France?", max_tokens=12, temperature=0)[1]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_anthropics_tool_runner(say, stream):
+    heard = []
+
+    @anthropic.beta_tool
+    def note(text: str) -> str:
+        """Notes a text."""
+        heard.append(text)
+        return "noted"
+
+    server = say(*call("hermes", "note", {"text": "a"}))
+    client = anthropic.Anthropic(base_url=server.url, api_key="none", **STRICT)
+    options = {"model": "x", "max_tokens": 99, "max_iterations": 3, "stream": stream}
+    client.beta.messages.tool_runner(tools=[note], messages=HI, **options).until_done()
+    assert heard[:2] == ["a", "a"]
