@@ -138,6 +138,7 @@ void ChatTemplate::probe_roles() {
     traits_.*need = contains(probe({user}), "probe_user");
   }
   traits_.needs_reasoning = probe({user, assistant, again}).empty();
+  traits_.needs_answer = probe({user, says(MessageRole::Assistant, ""), again}).empty();
   traits_.first_system = contains(probe({system, user}), "probe_system");
   traits_.later_system = contains_in_order(probe({system, user, assistant, note, again}),
                                            {"probe_system", "probe_assistant", "probe_note"});
@@ -181,14 +182,18 @@ void ChatTemplate::probe_calls(const Tokenizer& tokenizer) {
 
 void ChatTemplate::probe_reasoning_key() {
   const std::string reasoning(sample::kReasoning);
+  const auto is_shown = [&](const Turn& reply) {
+    return contains(probe(probe_exchange(reply), probe_tools(), thinking(true), false), reasoning);
+  };
+  const Turn answer{.content = Text(sample::kText), .reasoning = reasoning};
   for (const char* key : {"reasoning_content", "thinking", "reasoning"}) {
     traits_.reasoning_key = key;
-    for (const Turn& reply : {Turn{.content = Text(sample::kText), .reasoning = reasoning},
-                              Turn{.reasoning = reasoning, .calls = {probe_call()}}}) {
-      if (contains(probe(probe_exchange(reply), probe_tools(), thinking(true), false), reasoning)) return;
-    }
+    if (is_shown(answer) || is_shown({.reasoning = reasoning, .calls = {probe_call()}})) return;
   }
   traits_.reasoning_key = TemplateTraits().reasoning_key;
+  // A template that knows no such part may print the whole list.
+  traits_.takes_reasoning_as_part = contains(source_, "'thinking'");
+  traits_.takes_reasoning_as_part = is_shown(answer);
 }
 
 void ChatTemplate::probe_call_limits() {
@@ -210,7 +215,9 @@ void ChatTemplate::probe_call_limits() {
   const bool shows_reasoning = contains(probe(probe_exchange(reply), tools), sample::kReasoning);
   reply.content = Text(sample::kText);
   const std::string text = probe(probe_exchange(reply), tools);
-  if (!contains(text, "probe_first") || contains_in_order(text, {"probe_first", sample::kText})) {
+  // Where roles must alternate, a message of its own would put an empty one of the user's after every round of calls.
+  const bool omits_text = !contains(text, sample::kText) && (shows_reasoning || !traits_.must_alternate);
+  if (omits_text || !contains(text, "probe_first") || contains_in_order(text, {"probe_first", sample::kText})) {
     traits_.text_beside_calls = shows_reasoning ? TextBesideCalls::Reasoning : TextBesideCalls::OwnMessage;
   }
 

@@ -25,6 +25,7 @@ struct TemplateTraits {
   bool needs_parts = false;       // content must be a list of typed parts
   bool needs_tool_list = false;   // `tools` cannot be none
   bool needs_reasoning = false;   // in every assistant message, if only as ""
+  bool needs_answer = false;      // it refuses an assistant message that is empty
   bool first_system = true;       // shows a system message that comes first
   bool later_system = true;       // shows a later one, in its place
   bool must_alternate = false;    // between user and assistant
@@ -52,6 +53,7 @@ struct TemplateTraits {
 
   TagSet tags;                                      // that its source names, and so may look for in a reply
   const char* reasoning_key = "reasoning_content";  // of a message
+  bool takes_reasoning_as_part = false;             // of its content, instead
   std::vector<ReasoningEffort> efforts;             // the values of reasoning_effort that it knows, ascending
 };
 

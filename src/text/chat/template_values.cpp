@@ -46,6 +46,10 @@ Value message_value(const Turn& turn, const TemplateTraits& traits) {
     const Value reasoning = with_tags_shielded(Text(turn.reasoning, jinja::Origin::Input), traits.tags);
     message.set("reasoning_content", reasoning);
     message.set(traits.reasoning_key, reasoning);
+    if (traits.takes_reasoning_as_part && !turn.reasoning.empty()) {
+      message.set("content", Items{Dict{{"type", "thinking"}, {"thinking", reasoning}},
+                                   Dict{{"type", "text"}, {"text", with_tags_shielded(turn.content, traits.tags)}}});
+    }
   }
   if (turn.role == MessageRole::Tool) message.set("tool_call_id", input(turn.call_id));
   Items calls;

@@ -306,6 +306,10 @@ void fit_turns(std::vector<Turn>& turns, const TemplateTraits& traits) {
   turns = with_system_fitted(std::move(turns), traits);
   add_missing_user(turns, traits);
   if (traits.must_alternate) turns = alternating(std::move(turns));
+  for (Turn& turn : turns) {
+    const bool is_silent = turn.role == MessageRole::Assistant && turn.content.empty() && turn.calls.empty();
+    if (is_silent && traits.needs_answer) turn.content.append(" ");
+  }
 }
 
 }  // namespace sluice

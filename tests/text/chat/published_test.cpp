@@ -259,6 +259,30 @@ TEST_F(PublishedFormats, NoResultIsLostWhereverItStands) {
   }
 }
 
+TEST_F(PublishedFormats, AnAgentsHistoryKeepsItsTextAndItsFormat) {
+  const ChatMessage call = {MessageRole::Assistant, "@text", "", {{"1", "f", "{}"}}};
+  const ChatMessage result = {.role = MessageRole::Tool, .content = "r", .tool_call_id = "1"};
+  for (const auto& [name, path] : files) {
+    if (kUnusable.contains(name) || kStandIns.contains(name)) continue;
+    SCOPED_TRACE(name);
+    const ChatCodec codec(tokenizer, source(name));
+    const std::vector<Tool> tools = {{"f", "Waits"}};
+    const std::string text = codec.encode({.messages = {user("u"), call, result}, .tools = tools}).text;
+    if (name.find("Mistral-Small") == std::string::npos && name.find("Nemo-") == std::string::npos) {
+      EXPECT_THAT(text, HasSubstr("@text"));
+    }
+    const Conversation broken_off = {.messages = {user("u"), call, result, user("v"), assistant(""), user("w")},
+                                     .tools = tools};
+    EXPECT_THAT(codec.encode(broken_off).notices, IsEmpty());
+  }
+}
+
+TEST_F(PublishedFormats, MinistralSeesItsReasoningAgain) {
+  const Conversation conversation = {.messages = {user("u"), {MessageRole::Assistant, "a", "r"}, user("v")}};
+  EXPECT_THAT(ChatCodec(tokenizer, source("mistralai-Ministral-3-14B-Reasoning-2512")).encode(conversation).text,
+              HasSubstr("[THINK]r[/THINK]a"));
+}
+
 TEST_F(PublishedFormats, AnAnswerMayQuoteAnyTag) {
   const std::string answer = "@a <think> b </think> c <|channel> d <channel|> e <|channel|>final<|message|> f";
   for (const auto& [name, path] : files) {
