@@ -409,7 +409,7 @@ def test_anthropics_tool_runner(say, stream):
         heard.append(text)
         return "noted"
 
-    server = say(*call("hermes", "note", {"text": "a"}))
+    server = say(*call("note", text="a"))
     client = anthropic.Anthropic(base_url=server.url, api_key="none", **STRICT)
     options = {"model": "x", "max_tokens": 99, "max_iterations": 3, "stream": stream}
     client.beta.messages.tool_runner(tools=[note], messages=HI, **options).until_done()

@@ -182,18 +182,20 @@ void ChatTemplate::probe_calls(const Tokenizer& tokenizer) {
 
 void ChatTemplate::probe_reasoning_key() {
   const std::string reasoning(sample::kReasoning);
-  const auto is_shown = [&](const Turn& reply) {
-    return contains(probe(probe_exchange(reply), probe_tools(), thinking(true), false), reasoning);
+  const auto shown = [&](const Turn& reply) {
+    return probe(probe_exchange(reply), probe_tools(), thinking(true), false);
   };
   const Turn answer{.content = Text(sample::kText), .reasoning = reasoning};
   for (const char* key : {"reasoning_content", "thinking", "reasoning"}) {
     traits_.reasoning_key = key;
-    if (is_shown(answer) || is_shown({.reasoning = reasoning, .calls = {probe_call()}})) return;
+    if (contains(shown(answer) + shown({.reasoning = reasoning, .calls = {probe_call()}}), reasoning)) return;
   }
   traits_.reasoning_key = TemplateTraits().reasoning_key;
-  // A template that knows no such part may print the whole list.
-  traits_.takes_reasoning_as_part = contains(source_, "'thinking'");
-  traits_.takes_reasoning_as_part = is_shown(answer);
+  traits_.takes_reasoning_as_part = true;
+  const std::string text = shown(answer);
+  // A template that knows no parts prints the whole list.
+  traits_.takes_reasoning_as_part =
+      contains(text, reasoning) && !contains(text, "'thinking'") && !contains(text, "\"thinking\"");
 }
 
 void ChatTemplate::probe_call_limits() {

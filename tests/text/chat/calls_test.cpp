@@ -106,7 +106,7 @@ TEST_P(Calls, ACallAfterCodeIsACall) {
 TEST_P(Calls, ACallMayFollowABlockQuotesLastSentence) {
   if (is("Harmony") || is("Llama3")) GTEST_SKIP() << "no call follows text on its line";
   EXPECT_EQ(say(shape.source, "> Careful." + shape.write("f")), calls_f("{}", "", "> Careful."));
-  EXPECT_THAT(say(shape.source, "As in `..." + shape.write("f") + "`").tool_calls, IsEmpty());
+  EXPECT_THAT(generate(shape.source, conversation, "As in `..." + shape.write("f") + "`").tool_calls, IsEmpty());
 }
 
 TEST_P(Calls, ATagThatProseMentionsIsText) {

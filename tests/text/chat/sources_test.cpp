@@ -40,7 +40,7 @@ TEST(Sources, ComeFromAFolderInTheOrderOfTransformers) {
 
 TEST(Sources, ComeFromAFile) {
   const TempFolder folder;
-  EXPECT_EQ(read_chat_template_file(folder.write("t.jinja", "\xef\xbb\xbf{{ x }}\n")).chat, "{{ x }}\n");
+  EXPECT_EQ(read_chat_template_file(folder.write("t.jinja", "\xef\xbb\xbf{{ messages }}\n")).chat, "{{ messages }}\n");
   EXPECT_THAT([&] { read_chat_template_file(folder.write("t.jinja", "")); }, fails_with("is empty"));
   EXPECT_THAT([&] { read_chat_template_file(folder.write("t.jinja", "caf\xe9 ")); }, fails_with("not UTF-8 at byte 3"));
   EXPECT_THAT([&] { read_chat_template_file(folder.path()); }, fails_with("cannot read"));
