@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "text/chat/characters.h"
+#include "text/grammar/text_scanner.h"
 
 namespace sluice {
 
@@ -68,7 +69,12 @@ void JsonTranslator::read_outside(char c, std::string& out) {
 void JsonTranslator::read_string(char c, std::string& out) {
   if (std::exchange(escaped_, false)) {
     if (c != '\'') out += '\\';
-    out += c;
+    if (grammar::is_escape_letter(c)) {
+      out += c;
+    } else {
+      out += '\\';
+      append_escaped(out, c);
+    }
   } else if (c == '\\') {
     escaped_ = true;
   } else if (c == quote_) {

@@ -179,6 +179,9 @@ bool TextScanner::step(Cursor& cursor, uint8_t byte, Names taken) const {
     if (--cursor.owed == 0) cursor.owes_digits = false;
     return fits;
   }
+  if (quoting_.python && cursor.pending == "\\" && !is_escape_letter(static_cast<char>(byte))) {
+    return step(cursor, '\\', taken) && step(cursor, byte, taken);
+  }
   if (!cursor.knows_text) taken = {};
   cursor.pending += static_cast<char>(byte);
   const Candidates next = read_character(cursor.pending, quoting_);

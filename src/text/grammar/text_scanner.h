@@ -32,6 +32,11 @@ bool any_starts_with(Names names, std::u32string_view start);
 // By any writer of JSON. Letters, digits and most punctuation never are.
 bool is_ever_escaped(char32_t character);
 
+// Whether a backslash before it begins an escape. In Python's strings any other stands for itself, as in '\d+'.
+inline bool is_escape_letter(char byte) {
+  return std::string_view("\"'\\/bfnrtu").find(byte) != std::string_view::npos;
+}
+
 struct Quoting {
   char quote = 0;       // cannot stand unescaped; 0 for raw text, which has no escapes
   bool python = false;  // \' is an escape too, and line breaks and tabs need none

@@ -153,6 +153,10 @@ TEST_F(Formats, KimiHasItsNamesInItsIds) {
             "u<|call_begin|>functions.f:0<|sep|>{}<|call_end|>functions.f:0 ok");
 }
 
+TEST_F(Formats, PythonKeepsABackslashThatEscapesNothing) {
+  EXPECT_EQ(say(kPython, R"(<|calls_begin|>[f(s='\d+\.py\n\é')]<|calls_end|>)"), calls_f(R"({"s":"\\d+\\.py\n\\é"})"));
+}
+
 TEST_F(Formats, PythonsKeywordsBecomeJson) {
   EXPECT_EQ(say(kPython, R"(<|calls_begin|>[f(s='it\'s ("x") ', flag=True, list=[{'k': None}, "a'"])]<|calls_end|>)"),
             calls_f(R"({"s":"it's (\"x\") ", "flag":true, "list":[{"k": null}, "a'"]})"));
