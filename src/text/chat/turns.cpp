@@ -93,6 +93,12 @@ std::vector<Turn> with_single_calls(std::vector<Turn> turns) {
   return out;
 }
 
+void give_to_user(Turn& result) {
+  Text text(result.name.empty() ? "" : fmt::format("From the earlier call of {}:\n", result.name), Origin::Input);
+  text.append(tagged("tool_response", result.content));
+  result = {MessageRole::User, std::move(text)};
+}
+
 // A result is lone if the message before it has no call left for it: it has come late, or its call was trimmed away.
 void give_lone_results_to_user(std::vector<Turn>& turns) {
   size_t open_calls = 0;
@@ -102,7 +108,7 @@ void give_lone_results_to_user(std::vector<Turn>& turns) {
     } else if (open_calls > 0) {
       --open_calls;
     } else {
-      turn = {MessageRole::User, tagged("tool_response", turn.content)};
+      give_to_user(turn);
     }
   }
 }
@@ -223,11 +229,19 @@ void order_round(std::vector<ToolCall>& calls, std::span<Turn> answers) {
   for (auto& [rank, result] : sorted) *place++ = std::move(result);
 }
 
-// A round lasts until the assistant speaks again. Ids count only within it, since some clients number each anew.
+// A round lasts until the assistant speaks again. Its own ids come first, since some clients number each round anew.
 void order_results(std::vector<Turn>& turns) {
+  std::unordered_map<std::string, const Turn*> callers;  // the latest of each id
   for (auto turn = turns.begin(); turn != turns.end(); ++turn) {
     if (turn->calls.empty()) continue;
-    order_round(turn->calls, {turn + 1, std::ranges::find(turn + 1, turns.end(), MessageRole::Assistant, &Turn::role)});
+    for (const ToolCall& call : turn->calls) callers[call.id] = &*turn;
+    const std::span answers(turn + 1, std::ranges::find(turn + 1, turns.end(), MessageRole::Assistant, &Turn::role));
+    for (Turn& answer : answers) {
+      const auto caller = callers.find(answer.call_id);
+      const bool is_late = answer.role == MessageRole::Tool && caller != callers.end() && caller->second != &*turn;
+      if (is_late) give_to_user(answer);  // or it would seem to answer a call of this round
+    }
+    order_round(turn->calls, answers);
   }
 }
 

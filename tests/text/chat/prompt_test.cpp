@@ -101,6 +101,9 @@ TEST_F(Prompt, GivesNoCallAnothersResult) {
   const Conversation conversation = {
       .messages = {user("u"), calls({{"a", "first"}, {"b", "second"}}), result("b", "@b")}};
   EXPECT_THAT(encode(kHermes, conversation).text, testing::ContainsRegex("second.*first.*@b"));
+  Conversation late = conversation;
+  late.messages.insert(late.messages.end(), {calls({{"c", "third"}}), result("a", "@a")});
+  EXPECT_THAT(encode(kHermes, late).text, HasSubstr("user\nFrom the earlier call of first:\n<tool_response>\n@a"));
 }
 
 TEST_F(Prompt, PairsResultsWithinARoundWhereIdsRecur) {
