@@ -18,6 +18,7 @@
 #include "text/chat/reader.h"
 #include "text/chat/reply_form.h"
 #include "text/chat/tools.h"
+#include "text/chat/turn_fitting.h"
 #include "text/chat/turns.h"
 #include "text/grammar/grammar.h"
 #include "text/tokenizer/tokenizer.h"
