@@ -49,7 +49,8 @@ marked?.use({
 
 function hideInSpan(span) {
   if (span.startsWith("`")) return hidden(span, /(?<!\\)\|/g); // in a table, \| is how code writes a bar
-  const pairsStrayDollars = /\s\|\s|\*\*|^\$\)/.test(span); // as in "| Price ($) | Total ($) |"
+  const outsideBrackets = span.replace(/\([^()]*\)|\{[^{}]*\}|\[[^[\]]*\]/g, "");
+  const pairsStrayDollars = /\s\|\s|\B\*\*|\*\*\B|^\$\)/.test(outsideBrackets); // as in "| Price ($) | Total ($) |"
   return pairsStrayDollars ? span : hidden(span, /[|*_]/g);
 }
 

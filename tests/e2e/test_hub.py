@@ -197,7 +197,9 @@ def test_new_commit_fetches_only_what_changed(pull, hub, cache):
 
 def test_cached_model_needs_no_hub(sluice, pull, hub):
     assert "HF_HUB_OFFLINE" in sluice.fails("pull", REPO, env={"HF_HUB_OFFLINE": "1"})
-    assert "not in the cache" in sluice.fails("pull", REPO, env={"LLAMA_ARG_OFFLINE": "1", "LLAMA_ARG_CONTEXT_SHIFT": "1"})
+    assert "not in the cache" in sluice.fails(
+        "pull", REPO, env={"LLAMA_ARG_OFFLINE": "1", "LLAMA_ARG_CONTEXT_SHIFT": "1"}
+    )
     assert hub.tokens_seen["hub"] == set()  # it was never asked
     path = pull()
     assert Path(sluice("pull", REPO, "--offline").stdout.strip()) == path

@@ -180,7 +180,7 @@ def test_markdown_drops_and_changes_no_text(say, visit):
         "[INFO]: started": "[INFO]: started",
         "20~30 to 40~50, ~~no~~": "20~30 to 40~50, no",
         "| a | b |\n|-|-|\n| `x || y` | `z \\| w` |": "abx || yz | w",
-        "| a | b |\n|-|-|\n| $P(A|B){$ | last |": "ab$P(A|B){$last",
+        "| a | b |\n|-|-|\n| $P(A | B|C){$ | last |": "ab$P(A | B|C){$last",
         "| P ($) | T ($) |\n|-|-|\n| $$ | $$$ |": "P ($)T ($)$$$$$",
         "| a | b |\n|-|-|\n| `` ` `` | `c` |": "ab`c",
         "**$HOME** and **${PATH}**": "$HOME and ${PATH}",
