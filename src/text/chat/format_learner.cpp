@@ -224,7 +224,7 @@ class Learner {
       open = parse(tags.first);
       close = parse(tags.second);
     }
-    open.front().space.clear();
+    if (open.front().is_tag()) open.front().space.clear();  // a word, as in " to=self", needs it
     close.front().space.clear();
     format_.reasoning_opens = {open};
     format_.reasoning_closes = {exactly(close)};

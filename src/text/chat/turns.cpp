@@ -106,7 +106,8 @@ void order_results(std::vector<Turn>& turns) {
     const std::span answers(turn + 1, std::ranges::find(turn + 1, turns.end(), MessageRole::Assistant, &Turn::role));
     for (Turn& answer : answers) {
       const auto caller = callers.find(answer.call_id);
-      const bool is_late = answer.role == MessageRole::Tool && caller != callers.end() && caller->second != &*turn;
+      const bool is_late = answer.role == MessageRole::Tool && !answer.call_id.empty() && caller != callers.end() &&
+                           caller->second != &*turn;
       if (is_late) give_to_user(answer);  // or it would seem to answer a call of this round
     }
     order_round(turn->calls, answers);

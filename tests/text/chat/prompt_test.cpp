@@ -104,6 +104,9 @@ TEST_F(Prompt, GivesNoCallAnothersResult) {
   Conversation late = conversation;
   late.messages.insert(late.messages.end(), {calls({{"c", "third"}}), result("a", "@a")});
   EXPECT_THAT(encode(kHermes, late).text, HasSubstr("user\nFrom the earlier call of first:\n<tool_response>\n@a"));
+  const Conversation without_ids = {
+      .messages = {user("u"), calls({{"", "f"}}), result("", "r"), calls({{"1", "f"}}), result("", "s")}};
+  EXPECT_THAT(encode(kHermes, without_ids).text, Not(HasSubstr("earlier")));
 }
 
 TEST_F(Prompt, PairsResultsWithinARoundWhereIdsRecur) {

@@ -277,6 +277,14 @@ TEST_F(PublishedFormats, AnAgentsHistoryKeepsItsTextAndItsFormat) {
   }
 }
 
+TEST_F(PublishedFormats, ReasoningIsContinuedAfterTheTemplatesOwnOpening) {
+  const Conversation conversation = {.messages = {user("u"), {MessageRole::Assistant, "", "r"}}};
+  EXPECT_THAT(ChatCodec(tokenizer, source("muse-glimmer")).encode(conversation).text,
+              EndsWith("assistant to=self<|message|>r"));
+  EXPECT_THAT(ChatCodec(tokenizer, source("MiniMax-M3")).encode(conversation).text,
+              testing::Not(HasSubstr("\n\n<mm:think>")));
+}
+
 TEST_F(PublishedFormats, MinistralSeesItsReasoningAgain) {
   const Conversation conversation = {.messages = {user("u"), {MessageRole::Assistant, "a", "r"}, user("v")}};
   EXPECT_THAT(ChatCodec(tokenizer, source("mistralai-Ministral-3-14B-Reasoning-2512")).encode(conversation).text,
