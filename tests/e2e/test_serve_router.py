@@ -232,11 +232,12 @@ def test_a_folder_shows_every_model_and_nothing_else(start, binary, tmp_path, mo
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
     clashing = ["one/Q8_0.gguf", "two/Q8_0.gguf"]
     beside = ["imatrix.gguf", "big-eagle3-Q8_0.gguf", "three/m-DFlash-Q8_0.gguf"]
-    for name in [*clashing, *beside, "one/Q4_0.gguf", "two/F16.gguf", "three/m.gguf", "small-MTP-Q8_0.gguf"]:
+    odd = ["small-MTP-Q8_0.gguf", "m_Q4_K_M-imatrix.gguf"]
+    for name in [*clashing, *beside, "one/Q4_0.gguf", "two/F16.gguf", "three/m.gguf", *odd]:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     server = start(binary, "serve", "--models-dir", f"{tmp_path}/", "--port", 0)
-    assert states(server).keys() == {*clashing, "Q4_0", "F16", "three", "small-MTP-Q8_0"}
+    assert states(server).keys() == {*clashing, "Q4_0", "F16", "three", *(Path(name).stem for name in odd)}
 
 
 def test_the_hubs_cache_is_served_and_a_request_downloads_nothing(route, sluice, folder, tmp_path, monkeypatch):

@@ -165,8 +165,7 @@ std::vector<std::string> model_words(std::string_view name) {
 bool is_importance_matrix(std::string_view name) {
   const std::vector<std::string> words = words_of(name);
   if (words.empty()) return false;
-  return words.front().starts_with("imatrix") ||
-         (words.back() == "imatrix" && std::ranges::none_of(words, is_format_word));
+  return words.front().starts_with("imatrix") || (words.back() == "imatrix" && !names_format(stem(name)));
 }
 
 Selection select_gguf(const std::string& name, const FileSizes& files) {
@@ -220,6 +219,14 @@ bool has_quant(std::string_view name, std::string_view quant) {
     }
   }
   return false;
+}
+
+bool names_format(std::string_view text) {
+  std::string words = to_lower_ascii(text);
+  std::ranges::replace_if(
+      words, [](char c) { return c == '_' || c == '.'; }, '-');
+  return std::ranges::any_of(split_list(words, '-'),
+                             [](const std::string& word) { return is_format_word(word) || word.ends_with("bit"); });
 }
 
 bool is_companion(std::string_view name) {

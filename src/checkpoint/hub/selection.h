@@ -41,6 +41,9 @@ std::vector<std::string> gguf_models(const FileSizes& files);
 // In any case. Q4_K is not in Q4_K_M, nor F16 in BF16.
 bool has_quant(std::string_view name, std::string_view quant);
 
+// Whether it has a word such as Q4, BF16 or 4bit.
+bool names_format(std::string_view text);
+
 // What a GGUF file's name ends in, such as Q4_K_M.
 std::string quant_of(std::string_view name);
 

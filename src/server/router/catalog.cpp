@@ -95,11 +95,10 @@ bool CatalogEntry::is_meant_by(std::string_view asked) const {
   };
   const size_t colon = asked.find(':');
   if (begins_name(asked)) return true;
-  if (!is_cached || colon == std::string_view::npos || path.extension() != ".gguf") return false;
-  const std::string file = path.filename().string();
-  const std::string quant = to_lower_ascii(asked.substr(colon + 1));
-  return begins_name(asked.substr(0, colon)) && quant.ends_with(to_lower_ascii(hub::quant_of(file))) &&
-         hub::has_quant(file, quant);
+  if (!is_cached || colon == std::string_view::npos) return false;
+  const std::string_view quant = asked.substr(colon + 1);
+  return begins_name(asked.substr(0, colon)) && hub::names_format(quant) &&
+         hub::has_quant(path.filename().string(), quant);
 }
 
 bool CatalogEntry::loads_like(const CatalogEntry& other) const {
