@@ -26,7 +26,7 @@ std::string read_all(std::FILE* stream, std::string_view name) {
 
 }  // namespace
 
-std::string read_file(const std::string& path) { return read_text({.file = path}); }
+std::string read_file(const std::string& path) { return decode_saved_text(read_bytes({.file = path}), path); }
 
 std::string read_bytes(const TextSource& source) {
   if (source.text) return *source.text;

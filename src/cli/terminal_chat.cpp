@@ -75,7 +75,7 @@ class TerminalChat {
 
   void read(const std::string& path) {
     require(!path.empty(), "/read takes the name of a file");
-    const std::string text = read_file(path);
+    const std::string text = read_text({.file = path});
     ChatMessage files = files_;
     files.content += fmt::format("{}:\n{}{}\n", path, text, text.ends_with('\n') ? "" : "\n");
     attach(files, path, text.size());

@@ -61,9 +61,12 @@ ChatTemplates find_chat_templates(const Checkpoint& checkpoint) {
 }
 
 ChatTemplates read_chat_template_file(const std::filesystem::path& path) {
-  const std::string source = checked_source(read_saved_text(path, "chat template", jinja::kMaxSourceBytes), path);
+  constexpr size_t kMaxJsonBytes = 32 << 20;  // tokenizer_config.json also lists added tokens
+  const bool is_json = path.extension() == ".json";
+  const size_t most = is_json ? kMaxJsonBytes : jinja::kMaxSourceBytes;
+  const std::string source = checked_source(read_saved_text(path, "chat template", most), path);
   require(!source.empty(), "the chat template {} is empty", path.string());
-  ChatTemplates templates = path.extension() == ".json" ? from_json(source, path) : ChatTemplates{source};
+  ChatTemplates templates = is_json ? from_json(source, path) : ChatTemplates{source};
   // As a model card's sketch with {prompt}, or one of Ollama's.
   require(contains(templates.chat + templates.tool_use, "messages"),
           "{} is no Jinja chat template: it never reads `messages`, so the model would see none", path.string());
