@@ -13,8 +13,10 @@
 namespace sluice::cli {
 namespace {
 
+// Ctrl-C may cut a write short. It stops the reply, and is no failure.
 bool write_all(std::FILE* stream, std::string_view text) {
-  return std::fwrite(text.data(), 1, text.size(), stream) == text.size() && std::fflush(stream) == 0;
+  return (std::fwrite(text.data(), 1, text.size(), stream) == text.size() && std::fflush(stream) == 0) ||
+         errno == EINTR;
 }
 
 }  // namespace

@@ -99,6 +99,7 @@ LineEditor::~LineEditor() {
 }
 
 const char* LineEditor::prompt_of(editline* editor) {
+  mark_pastes(true);  // here, since the prompt is drawn again after Ctrl-Z, when the shell has turned this off
   void* self = nullptr;
   el_get(editor, EL_CLIENTDATA, &self);
   return static_cast<LineEditor*>(self)->continuing_ ? ". " : "> ";
@@ -125,10 +126,8 @@ std::optional<std::string> LineEditor::read_message() {
   std::string message;
   for (continuing_ = false;; continuing_ = true) {
     int count = 0;
-    mark_pastes(true);
-    errno = 0;
     const char* typed = el_gets(editor_, &count);
-    const bool interrupted = errno == EINTR;
+    const bool interrupted = count < 0 && errno == EINTR;  // errno alone also tells of a resize
     mark_pastes(false);
     if (typed == nullptr) {
       write_aside("\n");

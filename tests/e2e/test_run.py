@@ -10,9 +10,11 @@ import subprocess
 import termios
 import time
 import tty
+from pathlib import Path
 
 import numpy as np
 import pytest
+from serving import wait_until
 
 REPETITIVE = "the shore is near and the sea is still " * 4
 
@@ -115,9 +117,10 @@ def test_a_real_model_answers_and_stops(sluice, device, real_model):
 class Terminal:
     def __init__(self, command):
         self.keys, child = pty.openpty()
-        self.process = subprocess.Popen(
-            command, stdin=child, stdout=child, stderr=child, env=os.environ | {"TERM": "dumb", "LC_ALL": "C"}
-        )
+        env = os.environ | {"TERM": "dumb", "LC_ALL": "C"}
+        # libedit passes a signal on to its whole process group.
+        self.process = subprocess.Popen(command, stdin=child, stdout=child, stderr=child, env=env, process_group=0)
+        self.name = os.ttyname(child)
         os.close(child)
         self.unread = b""
 
@@ -135,6 +138,25 @@ class Terminal:
             assert time.monotonic() < deadline, "the editor never started"
             time.sleep(0.01)
         os.write(self.keys, text.encode())
+
+    def type_ahead(self, keys):
+        """Keys take a while to arrive, and a signal could overtake them."""
+        os.write(self.keys, keys)
+        child = os.open(self.name, os.O_RDONLY | os.O_NOCTTY)
+        assert select.select([child], [], [], 60)[0]
+        os.close(child)
+
+    def signal_at_prompt(self, number):
+        """libedit notices a signal only if it ends the wait for a key, and a thread that is awake may take it."""
+
+        def all_sleep():
+            statuses = [path.read_text() for path in Path(f"/proc/{self.process.pid}/task").glob("*/status")]
+            return all("State:\tS" in status and f"ShdPnd:\t{0:016}" in status for status in statuses)
+
+        self.type("")
+        wait_until(all_sleep)
+        self.process.send_signal(number)
+        wait_until(all_sleep)
 
     def say(self, text):
         """Returns the prompt's length and how much of it was cached."""
@@ -224,10 +246,28 @@ def test_ctrl_c_stops_the_reply_and_not_the_program(chat):
     terminal = chat("-c", "200000")
     terminal.type("hello\n")
     terminal.expect("hello.{50}")
-    os.write(terminal.keys, b"\x04")  # a stray key must not spoil the next line
+    # Ctrl-S holds the program in a write, which the signal cuts short. A stray Ctrl-D must not spoil the next line.
+    terminal.type_ahead(b"\x13\x04")
+    time.sleep(0.2)
     terminal.process.send_signal(signal.SIGINT)
-    terminal.expect(r"generated \d+.*> $")
+    os.write(terminal.keys, b"\x11")
+    assert terminal.expect(r"(generated \d+|error: cannot write).*> $")[1].startswith(b"generated")
     terminal.type("/exit\n")
+    assert terminal.process.wait(60) == 0
+
+
+def test_ctrl_c_drops_the_line_and_ctrl_d_leaves_after_a_resize(chat):
+    terminal = chat("-n", "2")
+    whole, _ = terminal.say("12")
+    terminal.type("345")
+    terminal.expect("345")
+    terminal.signal_at_prompt(signal.SIGINT)
+    terminal.expect("> $")
+    terminal.type("/clear\n")
+    terminal.expect("/clear.*> $")
+    assert terminal.say("12")[0] == whole
+    terminal.signal_at_prompt(signal.SIGWINCH)
+    terminal.type("\x04")
     assert terminal.process.wait(60) == 0
 
 
