@@ -49,6 +49,11 @@ typedef struct sluice_model sluice_model;
  * leading dashes: {"model=model.gguf", "ctx-size=8192", "cpu-moe=on"}. A key alone turns a switch on. */
 SLUICE_API int sluice_model_open(const char* const* settings, size_t count, sluice_model** model);
 
+/* The same, but a download fails once `cancelled` returns other than 0, and keeps its bytes for the next try. */
+typedef int32_t (*sluice_cancel_callback)(void* user_data);
+SLUICE_API int sluice_model_open_cancellable(const char* const* settings, size_t count,
+                                             sluice_cancel_callback cancelled, void* user_data, sluice_model** model);
+
 /* The most used options as a struct, whose fields' names are keys too.
  * A field that is 0 or null has the default of the command line's flag. So where 0 is another value of the flag, the
  * field points to the value. */

@@ -135,11 +135,12 @@ class ReplyInfo(Struct):
 
 
 LogCallback = ctypes.CFUNCTYPE(None, c_void_p, c_int32, c_char_p)
+CancelCallback = ctypes.CFUNCTYPE(c_int32, c_void_p)
 SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "version": (c_char_p,),
     "last_error": (c_char_p,),
     "set_log": (None, LogCallback, c_void_p),
-    "model_open": (c_int32, POINTER(c_char_p), c_size_t, POINTER(c_void_p)),
+    "model_open_cancellable": (c_int32, POINTER(c_char_p), c_size_t, CancelCallback, c_void_p, POINTER(c_void_p)),
     "model_free": (None, c_void_p),
     "model_get_info": (c_int32, c_void_p, POINTER(ModelInfo)),
     "tokenize": (c_int32, c_void_p, c_char_p, c_size_t, c_uint32, POINTER(c_int32), c_size_t, POINTER(c_size_t)),

@@ -1,6 +1,8 @@
 import ctypes
+import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Self, Unpack
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from sluice import _library as c
 from sluice._options import AnyPath, ModelOptions, Sampling, reply_options, setting_array, strings
@@ -12,15 +14,35 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 
+def open_model(settings: Any) -> c.Handle:
+    """Not on the main thread, which would meet Ctrl-C in a callback, where exceptions are lost."""
+    handle, abandoned = c.Handle(c.library.sluice_model_free), threading.Event()
+
+    def load() -> None:
+        cancelled = c.CancelCallback(lambda _: abandoned.is_set())
+        c.check(c.library.sluice_model_open_cancellable(settings, len(settings), cancelled, None, handle.pointer))
+
+    if threading.current_thread() is not threading.main_thread():
+        load()
+        return handle
+    loader = ThreadPoolExecutor(1)
+    try:
+        loading = loader.submit(load)
+        loader.shutdown()
+    finally:
+        abandoned.set()
+    loading.result()
+    return handle
+
+
 class Model:
     """A GGUF file or model folder, or a repository of the hub. Any number of threads may use it at once."""
 
     def __init__(
         self, path: AnyPath | None = None, *, repository: str | None = None, **options: Unpack[ModelOptions]
     ) -> None:
-        handle, info = c.Handle(c.library.sluice_model_free), c.ModelInfo()
-        settings = setting_array({"path": path, "repository": repository, **options})
-        c.check(c.library.sluice_model_open(settings, len(settings), handle.pointer))
+        handle = open_model(setting_array({"path": path, "repository": repository, **options}))
+        info = c.ModelInfo()
         c.check(c.library.sluice_model_get_info(handle, info))
         self._open_handle: c.Handle | None = handle
         self.name: str = info.name.decode(errors="replace")

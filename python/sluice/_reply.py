@@ -57,32 +57,26 @@ class Reply:
     def __init__(self, handle: c.Handle) -> None:
         self._handle = handle
         self._events: list[Event] = []
-        self._calls: list[ToolCall] = []
+        self._id = uuid.uuid4().hex[:20]
 
     def __iter__(self) -> Iterator[Event]:
         """The events that have not been read yet."""
-        piece = c.Event()
-        while piece.kind != EVENT_END:
-            try:
-                c.check(c.library.sluice_reply_next(self._handle, PATIENCE_MS, piece))
-            except KeyboardInterrupt:
-                self.cancel()
-                raise
-            if event := self._record(piece):
-                yield event
+        kind = EVENT_NONE
+        while kind != EVENT_END:
+            if (kind := self._read(PATIENCE_MS)) in EVENT_KINDS:
+                yield self._events[-1]
 
     async def __aiter__(self) -> AsyncIterator[Event]:
         """The same, without holding up the event loop or taking a thread. Cancelling the task cancels the reply."""
-        piece = c.Event()
-        while piece.kind != EVENT_END:
+        kind = EVENT_NONE
+        while kind != EVENT_END:
             try:
-                await asyncio.sleep(POLL_SECONDS if piece.kind == EVENT_NONE else 0)
+                await asyncio.sleep(POLL_SECONDS if kind == EVENT_NONE else 0)
             except asyncio.CancelledError:
                 self.cancel()
                 raise
-            c.check(c.library.sluice_reply_next(self._handle, 0, piece))
-            if event := self._record(piece):
-                yield event
+            if (kind := self._read(0)) in EVENT_KINDS:
+                yield self._events[-1]
 
     def __await__(self) -> Generator[Any, None, Self]:
         """Waits for the end, after which no property waits."""
@@ -116,7 +110,13 @@ class Reply:
     def tool_calls(self) -> list[ToolCall]:
         """Whole ones only. One that broke off is left out, and `finish` is then not "stop"."""
         self._wait()
-        return [call for call in self._calls if is_json(call.arguments)]
+        calls: list[ToolCall] = []
+        for event in self._events:
+            if event.kind == "tool_call":
+                calls.append(ToolCall(f"call_{self._id}{len(calls):04x}", event.text, ""))
+            elif event.kind == "tool_arguments":
+                calls[-1].arguments += event.text
+        return [call for call in calls if is_json(call.arguments)]
 
     @property
     def message(self) -> Message:
@@ -167,16 +167,23 @@ class Reply:
         c.check(status)
         return Logprob(tokens[0], values[0], dict(zip(tokens[1:], values[1:], strict=True)))
 
-    def _record(self, piece: c.Event) -> Event | None:
-        if piece.kind not in EVENT_KINDS:
-            return None
-        event = Event(EVENT_KINDS[piece.kind], ctypes.string_at(piece.text, piece.length).decode())
-        self._events.append(event)
-        if event.kind == "tool_call":
-            self._calls.append(ToolCall(f"call_{uuid.uuid4().hex[:24]}", event.text, ""))
-        elif event.kind == "tool_arguments":
-            self._calls[-1].arguments += event.text
-        return event
+    def _read(self, patience_ms: int) -> int:
+        """Records the next event, and returns its kind."""
+        piece, known = c.Event(), len(self._events)
+
+        def record() -> None:
+            if piece.kind in EVENT_KINDS and len(self._events) == known:
+                self._events.append(Event(EVENT_KINDS[piece.kind], ctypes.string_at(piece.text, piece.length).decode()))
+
+        try:
+            c.check(c.library.sluice_reply_next(self._handle, patience_ms, piece))
+            record()
+        except KeyboardInterrupt:
+            self.cancel()
+            raise
+        finally:
+            record()  # a signal's handler may have raised after the library gave the event away
+        return int(piece.kind)
 
     def _wait(self) -> c.ReplyInfo:
         for _ in self:

@@ -76,8 +76,10 @@ std::shared_ptr<LoadedModel> load(const ModelSource& source, ModelOptions option
   return loaded;
 }
 
-int open_model(const std::function<std::vector<KeyValue>()>& get_settings, sluice_model** model) {
+int open_model(const std::function<std::vector<KeyValue>()>& get_settings, sluice_model** model,
+               std::function<bool()> cancelled = {}) {
   ModelArguments arguments;
+  arguments.source.hub.cancelled = std::move(cancelled);
   ChatArguments chat;
   ModelOptions options;
   const int status = guarded(SLUICE_INVALID_ARGUMENT, [&] {
@@ -117,6 +119,12 @@ using namespace sluice::api;
 
 int sluice_model_open(const char* const* settings, size_t count, sluice_model** model) {
   return open_model([&] { return read_settings(settings, count); }, model);
+}
+
+int sluice_model_open_cancellable(const char* const* settings, size_t count, sluice_cancel_callback cancelled,
+                                  void* user_data, sluice_model** model) {
+  return open_model([&] { return read_settings(settings, count); }, model,
+                    [=] { return cancelled != nullptr && cancelled(user_data) != 0; });
 }
 
 int sluice_model_load(const sluice_model_options* options, sluice_model** model) {

@@ -9,7 +9,9 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,6 +19,7 @@ import numpy as np
 import pytest
 import speaking
 from driver import ROOT
+from mock_hub import MockHub
 from tiny_families import family_model
 
 HEADER = (ROOT / "include/sluice/sluice.h").read_text()
@@ -243,6 +246,40 @@ def test_cancelling_from_another_thread(tireless):
     for reply in running:
         reply.cancel()
     assert tireless.generate("d", max_tokens=2, ignore_eos=True).finish == "length"
+
+
+def test_ctrl_c_loses_no_piece_of_a_reply(package, model, monkeypatch):
+    options = {"max_tokens": 30, "seed": 1, "ignore_eos": True}
+    expected = model.generate("Hi", **options).text
+    reply = model.generate("Hi", **options)
+    read = package._library.library.sluice_reply_next
+
+    def read_and_be_interrupted(handle, _patience, piece):
+        read(handle, -1, piece)
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(package._library.library, "sluice_reply_next", read_and_be_interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        next(iter(reply))
+    assert reply.text and expected.startswith(reply.text.rstrip("\ufffd"))
+
+
+def test_ctrl_c_stops_a_download(package, tiny, device, tmp_path):
+    hub, asked, let_go = MockHub(), threading.Event(), threading.Event()
+    hub.files = {"model-Q8_0.gguf": tiny.read_bytes()}
+    hub.before_download = lambda: asked.set() or let_go.wait()
+    script = f"import sluice; sluice.Model(repository={hub.repository!r}, device={device!r})"
+    env = {"PYTHONPATH": ROOT / "python", "HF_ENDPOINT": hub.urls[0], "HF_HUB_CACHE": tmp_path, "no_proxy": "127.0.0.1"}
+    process = subprocess.Popen([sys.executable, "-c", script], env=os.environ | env)
+    try:
+        assert asked.wait(60)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == -signal.SIGINT
+    finally:
+        process.kill()
+        let_go.set()
+        hub.close()
 
 
 def test_reply_outlives_its_model(package, tiny, device):
