@@ -181,6 +181,7 @@ void serve_as_worker(const ServeArguments& arguments) {
   const auto control = os::ProcessChannel::inherited(server::kControlChannel);
   const auto connections = os::ProcessChannel::inherited(server::kConnectionChannel);
   os::end_with_parent();
+  os::ignore_second_signal();  // systemd signals every process of a service, and then the router does too
   log::set_prefix(fmt::format("[{}] ", *arguments.worker));
   log::start_timestamps();
   try {

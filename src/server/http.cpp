@@ -36,6 +36,11 @@ ApiError refusal(const boost::beast::error_code& error) {
   return {400, "the request is not valid HTTP/1.1: " + error.message()};
 }
 
+size_t whole_events_size(std::string_view stream) {
+  const size_t last_break = stream.rfind("\n\n");
+  return last_break == std::string_view::npos ? 0 : last_break + 2;
+}
+
 // One request's part of what the process allows for bodies.
 class BodyShare {
  public:
@@ -97,8 +102,10 @@ bool Exchange::next() {
   State& state = *state_;
   state.share.resize(0);
   if (!state.reusable) {
+    // Most clients read no answer until they have sent the whole body.
+    const bool is_sending = !state.parser->is_done() && state.status != 408;
     state.parser.reset();
-    state.socket.linger(after(kLinger));
+    state.socket.linger(after(is_sending ? std::max(state.timeout, kLinger) : kLinger));
     return false;
   }
   const Duration patience = state.parser ? HttpLimits::kIdleTimeout : state.timeout;
@@ -188,7 +195,7 @@ void Exchange::stream(std::string_view bytes, bool last, std::string_view conten
 }
 
 bool Exchange::relay(Socket& worker, std::string_view key, std::string_view body) {
-  // Only the client's own leaving is to end this with Disconnected.
+  // The worker's leaving is not the client's.
   const auto reaches_worker = [](const auto& transfer) {
     try {
       transfer();
@@ -210,15 +217,23 @@ bool Exchange::relay(Socket& worker, std::string_view key, std::string_view body
   parser.body_limit(std::numeric_limits<uint64_t>::max());
   parser.eager(true);
   auto& response = parser.get();
+  const auto has_events = [&] { return response["Content-Type"].starts_with("text/event-stream"); };
   for (std::string unparsed; !parser.is_done();) {
     state_->socket.await(worker);
-    if (!reaches_worker([&] { worker.receive(unparsed, after(state_->timeout)); })) return false;
+    if (!reaches_worker([&] { worker.receive(unparsed, after(state_->timeout)); })) {
+      if (status() != 0 && !has_events()) throw Disconnected{};  // half a document has no place for an error
+      return false;
+    }
     boost::beast::error_code error;
     while (!error && !unparsed.empty() && !parser.is_done())
       unparsed.erase(0, parser.put(boost::asio::const_buffer(unparsed.data(), unparsed.size()), error));
     if (error && error != http::error::need_more) return false;
-    if (parser.is_header_done() && parser.chunked())
-      stream(std::exchange(response.body(), {}), parser.is_done(), response["Content-Type"]);
+    if (!parser.is_header_done() || !parser.chunked()) continue;
+    // Whole events only, so that an error can follow them if the worker ends.
+    std::string& unsent = response.body();
+    const size_t ready = has_events() ? whole_events_size(unsent) : unsent.size();
+    stream(std::string_view(unsent).substr(0, ready), parser.is_done(), response["Content-Type"]);
+    unsent.erase(0, ready);
   }
   if (parser.chunked()) return true;
   if (!response["Retry-After"].empty()) add_header("Retry-After", response["Retry-After"]);

@@ -94,6 +94,14 @@ def test_what_is_over_a_limit_is_refused(serve):
     assert server.fetch(CHAT).headers["Allow"] == "POST"
 
 
+def test_a_slow_client_that_sends_too_much_still_gets_the_reason(serve):
+    with serve("--timeout", 600).connect() as connection:
+        connection.sendall(b"POST /tokenize HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % (33 << 20))
+        time.sleep(2.5)
+        connection.sendall(b" " * (33 << 20))
+        assert read_all(connection).startswith(b"HTTP/1.1 413")
+
+
 @pytest.mark.parametrize("start_of_request", [b"GET /", b"POST /tokenize HTTP/1.1\r\nContent-Length: 9999\r\n\r\n"])
 def test_a_client_that_drips_is_cut_off(serve, start_of_request):
     server = serve("--timeout", SHORT_TIMEOUT)

@@ -4,9 +4,11 @@ SLUICE_SOAK_SECONDS  how long the soak runs (default 6)
 """
 
 import contextlib
+import http.client
 import json
 import os
 import random
+import re
 import signal
 import threading
 import time
@@ -114,8 +116,11 @@ def test_a_request_loads_its_model_and_gets_what_that_model_alone_gives(route, s
 
 def test_the_oldest_model_gives_way_but_not_to_one_that_cannot_load(route):
     server = route("--models-max", 2)
-    for name in "aba":
-        ask(server, name)
+    # A use counts from its end, just after the reply. On one connection, that is before the next begins.
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=120)) as connection:
+        for name in "aba":
+            connection.request("POST", COMPLETIONS, json.dumps({"model": name, "prompt": "a", "max_tokens": 8}))
+            assert json.load(connection.getresponse())["model"] == name
     assert "broken.gguf" in ask(server, "broken", status=500)["error"]["message"]
     assert loaded(server) == "ab"
     assert server.json("/v1/models/broken")["status"]["failed"]
@@ -169,6 +174,24 @@ def test_a_busy_model_is_not_unloaded_and_does_not_keep_others_waiting_for_ever(
         stream.close()
         assert waiting.result()["model"] == "b"
     assert loaded(server) == "b"
+
+
+def test_a_worker_that_is_told_to_stop_twice_still_ends_in_order(route):
+    """By systemd, which signals every process of a service, and by the router."""
+    server = route()
+    with contextlib.closing(server.send(COMPLETIONS, ENDLESS | {"model": "a", "stream": True})) as connection:
+        response = connection.getresponse()
+        worker = workers(server)["a"]
+        os.kill(worker, signal.SIGTERM)
+        wait_until(lambda: "finishing" in server.log())
+        os.kill(worker, signal.SIGTERM)
+        response.close()
+    assert wait_until(lambda: re.search(r"ended with status (\d+)", server.log()))[1] == "0"
+
+
+def test_a_long_answer_passes_through_whole(route, serve, folder):
+    body = {"model": "a", "content": "12345 " * 20_000, "with_pieces": True}
+    assert route().json("/tokenize", body) == serve(model=folder / "a.gguf").json("/tokenize", body)
 
 
 def test_a_crash_fails_only_that_models_requests(route):

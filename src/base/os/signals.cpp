@@ -5,6 +5,11 @@
 #include <csignal>
 
 namespace sluice::os {
+namespace {
+
+std::atomic<bool> second_signal_ends = true;
+
+}  // namespace
 
 const Flag& stop_signal() {
   static const Flag flag;
@@ -12,12 +17,14 @@ const Flag& stop_signal() {
   struct sigaction action {};
   action.sa_flags = SA_RESTART;
   action.sa_handler = [](int signal) {
-    if (raised.exchange(true)) _exit(128 + signal);
+    if (raised.exchange(true) && second_signal_ends) _exit(128 + signal);
     flag.raise();
   };
   for (const int signal : {SIGTERM, SIGINT}) sigaction(signal, &action, nullptr);
   return flag;
 }
+
+void ignore_second_signal() { second_signal_ends = false; }
 
 std::atomic<bool>& catch_interrupts() {
   static std::atomic<bool> interrupted = false;

@@ -8,6 +8,7 @@ namespace sluice::os {
 
 // From the first call on, SIGTERM or SIGINT raises this flag, and a second signal ends the process at once.
 const Flag& stop_signal();
+void ignore_second_signal();
 
 // From the first call on, Ctrl-C sets this, and ends a read of the terminal.
 std::atomic<bool>& catch_interrupts();
