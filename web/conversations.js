@@ -44,8 +44,11 @@ async function commit(change) {
 }
 
 export async function loadConversations() {
+  const meanwhile = []; // changes that what is read may lack
+  otherTabs.onmessage = ({ data }) => meanwhile.push(data);
   const [messages, renamed] = await openDatabase();
   apply({ messages: [...messages, ...(await takeWaitingMessages(messages))], titles: renamed });
+  meanwhile.forEach(apply);
   otherTabs.onmessage = ({ data }) => apply(data);
   addEventListener("pagehide", () => [...unsaved].filter(exists).forEach(keepUnsaved));
 }

@@ -8,9 +8,10 @@ const loads = new Map();
 // Resolves to the library's global, which is undefined in a build without it.
 function library(name, script, stylesheet) {
   if (!loads.has(name)) {
-    if (stylesheet) document.head.append(element("link", { rel: "stylesheet", href: stylesheet }));
-    const load = (done) => document.head.append(element("script", { src: script, onload: done, onerror: done }));
-    loads.set(name, new Promise(load));
+    const load = (tag, fields) =>
+      new Promise((done) => document.head.append(element(tag, { ...fields, onload: done, onerror: done })));
+    const style = stylesheet && load("link", { rel: "stylesheet", href: stylesheet });
+    loads.set(name, Promise.all([style, load("script", { src: script })]));
   }
   return loads.get(name).then(() => window[name]);
 }

@@ -72,6 +72,7 @@ def visit(browser):
         page.on("pageerror", lambda error: faults.append(error.message))
         page.on("request", lambda request: server.url in request.url or faults.append(request.url))
         page.goto(server.url)
+        expect(page).to_have_url(re.compile("#."))  # once it has read its storage
         return page
 
     yield open_page
@@ -86,6 +87,14 @@ def send(page, text):
 
 def finished(page):
     expect(page.locator("#send")).to_be_visible()
+
+
+def await_writes(page):
+    """A read of the database waits for the writes before it."""
+    page.evaluate("""() => new Promise((done) => {
+      indexedDB.open("sluice").onsuccess = ({ target }) =>
+        (target.result.transaction("messages").objectStore("messages").count().onsuccess = () => done());
+    })""")
 
 
 def press(page, name):
@@ -259,6 +268,7 @@ def test_conversations_are_listed_searched_exported_and_deleted(say, visit, tmp_
     backup = exported(page)
     press(page, "Delete")
     expect(page.locator("article")).to_have_count(0)
+    await_writes(page)
     page.reload()
     expect(titles(page)).to_have_text(["Renamed"])
     picture(page, "empty")
@@ -313,6 +323,7 @@ def test_two_tabs_overwrite_nothing(say, visit):
     for page in (one, two):
         expect(titles(page)).to_have_text(["right", "left"])
     titles(two).last.click()
+    expect(questions(two)).to_have_text(["left"])
     for page, text in ((one, "from one"), (two, "from two")):
         expect(questions(page)).to_have_text(["left"])
         press(page, "Edit")
@@ -321,6 +332,7 @@ def test_two_tabs_overwrite_nothing(say, visit):
     for page, label in ((one, "Temperature"), (two, "Top-k")):
         press(page, "Settings")
         page.get_by_label(label).fill("1")
+        expect(two.get_by_label("Temperature")).to_have_value("1")
     expect(one.get_by_label("Top-k")).to_have_value("1")
     for page, text in ((one, "from one"), (two, "from two")):
         page.reload()
