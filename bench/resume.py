@@ -87,7 +87,7 @@ def main() -> None:
 
     for tier in ("ram", "disk"):
         result[f"{tier}_cost_percent"] = 100 * (result[f"stream_with_{tier}_s"] / alone - 1)
-    print(json.dumps({name: round(value, 3) for name, value in result.items()}))
+    print(json.dumps({name: round(value, 5) for name, value in result.items()}))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <filesystem>
 #include <functional>
 #include <memory>
@@ -45,6 +46,8 @@ struct EngineOptions {
   std::filesystem::path cache_dir;         // empty: nothing goes to disk
   int64_t cache_disk = int64_t{32} << 30;  // bytes
   Digest cache_identity{};                 // with a folder, Model sets it
+  // When the disk falls behind and no RAM can hold its backlog, the engine waits for it: at most this long at once.
+  std::chrono::seconds longest_disk_wait{2};
   // Throws if the weights' files have changed, since a back end may read a table from them at any step. Any thread
   // may call it.
   std::function<void()> check_files = [] {};

@@ -62,8 +62,10 @@ TEST(ThreadPool, SleepsWhenIdleAndWakesForWork) {
   constexpr int kThreads = 4;
   ThreadPool pool(kThreads);
   for (int round = 0; round < 3; ++round) {
-    for (int wait = 0; wait < 10000 && !others_asleep(); ++wait) std::this_thread::sleep_for(1ms);
-    ASSERT_TRUE(others_asleep());
+    for (int wait = 0; !others_asleep(); ++wait) {
+      ASSERT_LT(wait, 10000);
+      std::this_thread::sleep_for(1ms);
+    }
     // No task ends until all have begun, which takes every thread.
     std::atomic<int> begun = 0;
     pool.for_each(kThreads, [&](int64_t /*task*/, int /*thread*/) {

@@ -56,15 +56,21 @@ def pages_in(folder):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_conversation_outlasts_another_and_a_restart(serve, model_of, tmp_path, kind):
+def test_a_conversation_outlasts_another_and_a_restart(serve, model_of, tmp_path, tmp_path_factory, kind):
     in_ram = serve(*ROOM_FOR_ONE, model=model_of(kind))
     cold, cached = ask(in_ram, A)
     assert cached == 0
     ask(in_ram, B)
     assert ask(in_ram, A) == (cold, WHOLE_PAGES if kind == "recurrent" else LENGTH - 1)
 
-    on_disk = serve(*ROOM_FOR_ONE, "--cache-ram", 0, "--cache-dir", tmp_path, model=model_of(kind))
-    assert ask(on_disk, A) == (cold, 0)
+    whole = tmp_path_factory.mktemp("whole")
+    stopped, on_disk = (
+        serve(*ROOM_FOR_ONE, "--cache-ram", 0, "--cache-dir", folder, model=model_of(kind))
+        for folder in (whole, tmp_path)
+    )
+    assert ask(stopped, A) == ask(on_disk, A) == (cold, 0)
+    stopped.stop()
+    wait_until(lambda: len(pages_in(tmp_path)) >= len(pages_in(whole)))  # the engine waits only briefly for a disk
     ask(on_disk, B)
     assert ask(on_disk, A) == (cold, WHOLE_PAGES)
     on_disk.process.kill()
@@ -159,5 +165,13 @@ def test_a_folder_that_cannot_be_used_is_refused(binary, device, tiny):
 
 def test_the_benchmark_runs(binary, device, tiny):
     command = [sys.executable, ROOT / "bench/resume.py", "--binary", binary, "-m", tiny, "--device", device, "-t", "1"]
-    result = json.loads(subprocess.check_output([*command, "-p", "640", "-n", "1500"]))
+
+    def measure():
+        """On so small a model, a stall of the script outlasts the stream."""
+        run = subprocess.run([*command, "-p", "640", "-n", "1500"], capture_output=True, text=True, check=False)
+        return "the stream ended before" not in run.stderr and run
+
+    run = wait_until(measure, 300)
+    assert run.returncode == 0, run.stderr
+    result = json.loads(run.stdout)
     assert min(result["cold_s"], result["from_ram_s"], result["from_disk_s"]) > 0

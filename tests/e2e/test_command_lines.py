@@ -1,5 +1,6 @@
 """llama-server's command lines carry over: each option is obeyed, is needless, or is refused with the reason."""
 
+import fcntl
 import json
 import re
 import shlex
@@ -186,9 +187,10 @@ def test_reasoning_in_the_content_ends_with_the_budgets_message(sluice, speaker)
 
 def test_a_log_that_nobody_reads_holds_up_no_request(binary, tiny, tmp_path):
     command = [binary, "serve", "-m", tiny, "--device", "cpu", "-t", "1", "--port", "0", "--log-file", tmp_path / "log"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, pipesize=4096) as process:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             ready = next(line for line in process.stderr if line.startswith("serving "))
+            fcntl.fcntl(process.stderr, fcntl.F_SETPIPE_SZ, 4096)
             client = Client(int(ready.rsplit(":", 1)[1]))
             for _ in range(100):
                 assert client.fetch("/" + "x" * 100).status == 404

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import pytest
 from mock_hub import MockHub, blob_hash
+from serving import free_port
 
 REPO = MockHub.repository
 GGUF = "model-Q4_K_M.gguf"
@@ -195,7 +196,7 @@ def test_new_commit_fetches_only_what_changed(pull, hub, cache):
     assert (cache / "refs/main").read_text() == hub.commit
 
 
-def test_cached_model_needs_no_hub(sluice, pull, hub):
+def test_cached_model_needs_no_hub(sluice, pull, hub, monkeypatch):
     assert "HF_HUB_OFFLINE" in sluice.fails("pull", REPO, env={"HF_HUB_OFFLINE": "1"})
     assert "not in the cache" in sluice.fails(
         "pull", REPO, env={"LLAMA_ARG_OFFLINE": "1", "LLAMA_ARG_CONTEXT_SHIFT": "1"}
@@ -205,7 +206,7 @@ def test_cached_model_needs_no_hub(sluice, pull, hub):
     assert Path(sluice("pull", REPO, "--offline").stdout.strip()) == path
     hub.status = 503
     assert f"using the cached {path}" in sluice("inspect", "-hf", REPO, status=None).stderr
-    hub.close()
+    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{free_port()}")
     assert f"using the cached {path}" in sluice("inspect", "-hf", REPO, status=None).stderr
     assert "no answer from" in sluice.fails("pull", REPO)
     assert "no answer from" in sluice.fails("pull", f"{REPO}:Q8_0")

@@ -16,6 +16,9 @@ from jinja_snippets import TEMPLATES, VARIABLES
 
 PUBLISHED = sorted([*ROOT.parent.glob("shared/chat-templates/*.jinja"), *ROOT.glob("shared/chat-templates/*.jinja")])
 FAILS = "(an error)"
+# Both tell the date in a zone where it is about noon, so that it cannot change between them.
+HOURS_AHEAD = 12 - datetime.datetime.now(datetime.UTC).hour
+ZONE = datetime.timezone(datetime.timedelta(hours=HOURS_AHEAD))
 
 
 class GenerationTag(jinja2.ext.Extension):
@@ -42,7 +45,7 @@ def compile_reference(source):
     )
     environment.filters["tojson"] = tojson
     environment.globals["raise_exception"] = raise_exception
-    environment.globals["strftime_now"] = lambda pattern: datetime.datetime.now().strftime(pattern)
+    environment.globals["strftime_now"] = lambda pattern: datetime.datetime.now(ZONE).strftime(pattern)
     return environment.from_string(source)
 
 
@@ -56,7 +59,8 @@ def or_failure(render):
 @pytest.fixture(scope="module")
 def render():
     program = pathlib.Path(os.environ.get("SLUICE_BIN", ROOT / "build/bin/sluice")).with_name("jinja_render")
-    with subprocess.Popen([program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+    env = os.environ | {"TZ": f"NOON{-HOURS_AHEAD}"}
+    with subprocess.Popen([program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env) as process:
 
         def ask(source, variables):
             print(json.dumps({"template": source, "variables": variables}), file=process.stdin, flush=True)

@@ -2,7 +2,7 @@
 
 import re
 
-from serving import CHAT, request_for, user, with_history
+from serving import CHAT, request_for, user, wait_until, with_history
 
 
 def test_verbose_says_why_a_prompt_missed_the_cache(serve):
@@ -24,8 +24,11 @@ def test_verbose_says_why_a_prompt_missed_the_cache(serve):
 
 def test_a_long_prompt_shows_its_progress(say):
     server = say("a", chunk=64, prompt_us=200_000)
-    events = server.stream(CHAT, request_for(CHAT, "1" * 1200, return_progress=True))
-    reports = [event["prompt_progress"] for event in events if "prompt_progress" in event]
+    events = server.stream(CHAT, request_for(CHAT, "1" * 7000, return_progress=True))
+    first = next(events)
+    wait_until(lambda: " a second" in server.log())
+    server.hurry()
+    reports = [event["prompt_progress"] for event in [first, *events] if "prompt_progress" in event]
     done = [report["processed"] for report in reports]
     assert len(done) > 2 and done == sorted(set(done)) and done[-1] == reports[-1]["total"]
     assert re.search(rf"read \d+ of {done[-1]} tokens \(0 cached\) at \d+ a second", server.log())

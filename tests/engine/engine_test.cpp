@@ -221,7 +221,8 @@ TEST(Engine, WakesAConsumerOnceUntilItTakes) {
   EXPECT_EQ(received, 300);
 
   Generation lazy = rig.engine.submit({.prompt = {1}, .max_tokens = 300, .on_update = [&] { ++wakes; }});
-  while (rig.engine.metrics().waiting + rig.engine.metrics().running > 0) std::this_thread::yield();
+  const auto is_busy = [](const EngineMetrics& metrics) { return metrics.waiting + metrics.running > 0; };
+  while (is_busy(rig.engine.metrics())) std::this_thread::yield();
   rig.engine.stop();
   EXPECT_EQ(wakes, 1);
 }

@@ -5,17 +5,19 @@
 #include <fstream>
 
 #include "base/error.h"
+#include "checkpoint/files.h"
 #include "engine/expert_profile.h"
 #include "engine/memory_plan.h"
 
 namespace sluice {
 namespace {
 
-using testing::ElementsAre;
-using testing::HasSubstr;
-using testing::IsEmpty;
-using testing::Pair;
-using testing::ThrowsMessage;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::IsEmpty;
+using ::testing::Pair;
+using ::testing::SizeIs;
+using ::testing::ThrowsMessage;
 
 // Op 0 is the embedding. Layer l has a product, op 2l + 1, and then four experts. Op 7 is the head.
 Plan three_layers(bool tied = false) {
@@ -42,7 +44,7 @@ TEST(Placement, FollowsLlamaCppsFlags) {
   EXPECT_THAT(asked({.gpu_layers = 0}).ops, ElementsAre(0, 1, 3, 5, 7));
   const Offload two_layers = asked({.gpu_layers = 99, .host_expert_layers = 2});
   EXPECT_THAT(two_layers.ops, IsEmpty());
-  EXPECT_THAT(two_layers.experts, ElementsAre(Pair(2, testing::SizeIs(4)), Pair(4, testing::SizeIs(4))));
+  EXPECT_THAT(two_layers.experts, ElementsAre(Pair(2, SizeIs(4)), Pair(4, SizeIs(4))));
   EXPECT_EQ(describe_offload(three_layers(), two_layers), "8 of 12 experts");
 }
 
@@ -103,7 +105,8 @@ TEST(Placement, OffloadsAsLittleAsMakesRoomForAUsefulContext) {
 }
 
 TEST(ExpertProfile, ReadsWhatWasWrittenAndNamesWhatIsWrong) {
-  const std::filesystem::path path = testing::TempDir() + "sluice expert profile";
+  const testing::TempFolder folder;
+  const std::filesystem::path path = folder.path() / "expert profile";
   const ExpertUsage usage{{0, int64_t{1} << 40, 3}, {7}};
   write_expert_profile(path, usage);
   EXPECT_EQ(read_expert_profile(path), usage);
@@ -118,7 +121,6 @@ TEST(ExpertProfile, ReadsWhatWasWrittenAndNamesWhatIsWrong) {
                                     {"sluice expert profile 1\n", "no counts"}}) {
     EXPECT_THAT(std::bind_front(read, text), ThrowsMessage<Error>(HasSubstr(cause)));
   }
-  std::filesystem::remove(path);
   EXPECT_THAT([&] { write_expert_profile(path / "nowhere", usage); }, ThrowsMessage<Error>(HasSubstr("cannot write")));
 }
 

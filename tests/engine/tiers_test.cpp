@@ -21,7 +21,9 @@ Request prompt(int kind) { return {.prompt = prompt_of(1000, kind), .max_tokens 
 
 Scene scene_with(const std::vector<Retention>& pools, int ram_pages, const std::filesystem::path& folder = {}) {
   return {.sizing = {.context = 1024, .parallel = 1, .prompt_rows = 128},
-          .options = {.cache_ram = ram_pages * scripted::kPageBytes, .cache_dir = folder},
+          .options = {.cache_ram = ram_pages * scripted::kPageBytes,
+                      .cache_dir = folder,
+                      .longest_disk_wait = std::chrono::seconds(60)},
           .pools = pools};
 }
 

@@ -13,8 +13,7 @@ namespace {
 using namespace std::chrono_literals;
 
 // When the disk falls behind, pages wait in the cache's backlog. With no RAM to hold them they might not last, so then
-// the engine waits for the disk: for this long at once, and for 1/50 of its time in the long run.
-constexpr auto kLongestWait = 2s;
+// the engine waits for the disk, but in the long run for only 1/50 of its time.
 constexpr int kTimePerWait = 50;
 
 constexpr auto kRestAfterFailure = 10s;
@@ -28,6 +27,7 @@ DiskTier::DiskTier(PageMemory& memory, const PageStore& store, const EngineOptio
       store_(store),
       identity_(options.cache_identity),
       check_files_(options.check_files),
+      longest_wait_(options.longest_disk_wait),
       folder_(options.cache_dir, options.cache_disk),
       waits_paid_at_(Clock::now()) {}
 
@@ -80,7 +80,7 @@ std::optional<PageMemory::Buffer> DiskTier::wait_for_buffer(int pool) {
   if (writer_.unfinished() == 0) return memory_.take(pool, PageMemory::Use::InTransit);
   const Clock::time_point begun = Clock::now();
   waits_paid_at_ = std::max(waits_paid_at_, begun);
-  auto buffer = memory_.take(pool, PageMemory::Use::InTransit, kLongestWait - (waits_paid_at_ - begun) / kTimePerWait);
+  auto buffer = memory_.take(pool, PageMemory::Use::InTransit, longest_wait_ - (waits_paid_at_ - begun) / kTimePerWait);
   waits_paid_at_ += (Clock::now() - begun) * kTimePerWait;
   return buffer;
 }

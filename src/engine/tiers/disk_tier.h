@@ -42,6 +42,7 @@ class DiskTier final : public PageArchive {
   const PageStore& store_;
   const Digest identity_;
   const std::function<void()> check_files_;
+  const Clock::duration longest_wait_;
   PageFolder folder_;
   Clock::time_point waits_paid_at_;  // by when the engine's waits for the disk will have been made up for
 
