@@ -25,6 +25,7 @@ class Function(TypedDict):
     name: str
     description: NotRequired[str]
     parameters: NotRequired[Json]
+    strict: NotRequired[bool]
 
 
 class Tool(TypedDict):

@@ -9,12 +9,8 @@ namespace sluice::api {
 namespace {
 
 MessageRole read_role(const std::string& name) {
-  if (name == "system") return MessageRole::System;
-  if (name == "developer") return MessageRole::Developer;
-  if (name == "user") return MessageRole::User;
-  if (name == "assistant") return MessageRole::Assistant;
-  require(name == "tool", "a role is system, developer, user, assistant or tool, not '{}'", name);
-  return MessageRole::Tool;
+  if (const std::optional<MessageRole> role = role_named(name)) return *role;
+  fail("a role is system, developer, user, assistant or tool, not '{}'", name);
 }
 
 ChatImage read_image(const sluice_image& image, std::string name) {

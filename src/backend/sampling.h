@@ -71,15 +71,18 @@ struct Draw {
   std::span<const Tally> tallies;
 };
 
+// SplitMix64.
+constexpr uint64_t mixed_bits(uint64_t bits) {
+  bits += 0x9e3779b97f4a7c15;
+  bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
+  bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
+  return bits ^ bits >> 31;
+}
+
 // In (0, 1). `position` is that of the token whose logits are sampled, so noise does not depend on how steps fall.
 constexpr float uniform_noise(uint64_t seed, int position, Token token) {
-  const auto mix = [](uint64_t bits) {  // SplitMix64
-    bits += 0x9e3779b97f4a7c15;
-    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
-    bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
-    return bits ^ bits >> 31;
-  };
-  const uint64_t bits = mix(mix(seed) ^ (static_cast<uint64_t>(position) << 32 | static_cast<uint32_t>(token)));
+  const uint64_t bits =
+      mixed_bits(mixed_bits(seed) ^ (static_cast<uint64_t>(position) << 32 | static_cast<uint32_t>(token)));
   return (static_cast<float>(bits >> 41) + 0.5F) * 0x1p-23F;
 }
 

@@ -1,1 +1,3 @@
-sluice_library(base RECURSE USES fmt::fmt nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
+find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+
+sluice_library(base RECURSE USES fmt::fmt nlohmann_json::nlohmann_json OpenSSL::Crypto Threads::Threads ${CMAKE_DL_LIBS})

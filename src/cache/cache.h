@@ -36,7 +36,7 @@ class Cache {
     int pages = 0;
     int used = 0;
     int idle = 0;
-    int owners = 0;  // that have anything cached or open
+    int owners = 0;  // that have anything cached or open; it shows a leak to tests
     int media = 0;   // likewise
   };
 
@@ -118,7 +118,7 @@ class Cache {
   // How many pages would leave the device if the open sequences ended, and `pages` more were wanted of the pool.
   int displaced_by(int pool, int pages) const;
 
-  // Fails, saying how, if the books do not balance.
+  // For tests. Fails, saying how, if the books do not balance.
   void check() const;
 
  private:

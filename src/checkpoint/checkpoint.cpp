@@ -42,12 +42,6 @@ std::optional<std::string> Checkpoint::side_file(std::string_view name) const {
   return decode_saved_text(file.text(), path.string());
 }
 
-Weight Checkpoint::weight(std::string_view name) const {
-  const auto found = tensors().find(name);
-  require(found != tensors().end(), "{} lacks the weight {}", path_.string(), name);
-  return as_weight(found->second);
-}
-
 Weight as_weight(const Tensor& tensor) {
   if (!tensor.format) require_known_formats({{tensor.source_name, tensor}});
   return {tensor.source_name, tensor.format.value(), tensor.rows, tensor.columns, tensor.data};

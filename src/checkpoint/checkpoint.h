@@ -38,8 +38,6 @@ class Checkpoint {
   const Tensors& tensors() const { return contents_.tensors; }
   const std::vector<MappedFile>& files() const { return contents_.files; }
   bool has_weight(std::string_view name) const { return contents_.tensors.contains(name); }
-  // Fails if the weight is absent or of a type that sluice cannot decode.
-  Weight weight(std::string_view name) const;
 
  private:
   Checkpoint(std::filesystem::path path, bool is_folder, Contents contents)

@@ -5,7 +5,6 @@
 
 #include "base/os/process.h"
 #include "cli/commands.h"
-#include "cli/console.h"
 #include "cli/input.h"
 #include "cli/loading.h"
 #include "image/decode.h"

@@ -225,7 +225,7 @@ Plan finish_with_block_drafter(PlanBuilder plan, Value logits, Reader& model, Re
   std::vector<KvViews> caches;
   for (const Retention& retention : sliding_windows(drafter)) caches.push_back(plan.kv_cache(shared.heads, retention));
   store_context(plan, drafter, taps, shared, caches);
-  plan.next_pass(logits, Pass::Kind::Draft);
+  plan.begin_draft_pass(logits);
 
   const Weights top = drafter.top();
   const Weight table = (top.has("token_embd") ? top : model.top()).matrix("token_embd");

@@ -267,9 +267,9 @@ void PlanBuilder::end_pass(Op ending, Value in) {
   plan_.passes.push_back(pass_);
 }
 
-void PlanBuilder::next_pass(Value logits, Pass::Kind kind) {
+void PlanBuilder::begin_draft_pass(Value logits) {
   end_pass(Sample{logits}, logits);
-  pass_ = {.kind = kind, .ops = {.begin = next_op()}};
+  pass_ = {.kind = Pass::Kind::Draft, .ops = {.begin = next_op()}};
 }
 
 Plan PlanBuilder::finish(Value logits) && {

@@ -149,8 +149,8 @@ class PlanBuilder {
   Value join(const std::vector<std::pair<Value, Bounds>>& parts);
   void deliver(Value in, int part = 0);
 
-  // Ends the pass with a Sample op, and begins another.
-  void next_pass(Value logits, Pass::Kind kind);
+  // Ends the pass with a Sample op, and begins a drafting head's.
+  void begin_draft_pass(Value logits);
   // Ends the plan with a Sample op.
   Plan finish(Value logits) &&;
   // Ends the plan by giving the host each output's row.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/strings.h"
 #include "engine/model.h"
 #include "server/infill.h"
 #include "server/openai.h"
@@ -12,9 +13,7 @@
 namespace sluice::server {
 namespace {
 
-size_t count_characters(std::string_view text) {
-  return std::ranges::count_if(text, [](char byte) { return (byte & 0xc0) != 0x80; });
-}
+size_t count_characters(std::string_view text) { return std::ranges::count_if(text, starts_character); }
 
 // Where tokens begin in a choice's text, in characters.
 class Offsets {

@@ -2,7 +2,6 @@
 
 #include "base/log.h"
 #include "server/api_error.h"
-#include "server/json.h"
 
 namespace sluice::server {
 namespace {

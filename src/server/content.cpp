@@ -108,11 +108,7 @@ Attachments AttachmentRule::operator()(size_t index, MessageRole role) const {
 
 MessageRole read_role(const Field& role) {
   const std::string name = role.string();
-  if (name == "system") return MessageRole::System;
-  if (name == "developer") return MessageRole::Developer;
-  if (name == "user") return MessageRole::User;
-  if (name == "assistant") return MessageRole::Assistant;
-  if (name == "tool" || name == "function") return MessageRole::Tool;
+  if (const std::optional<MessageRole> known = role_named(name == "function" ? "tool" : name)) return *known;
   role.refuse("must be system, developer, user, assistant or tool");
 }
 

@@ -1,34 +1,13 @@
 #include "server/data_url.h"
 
-#include <openssl/evp.h>
-
 #include <optional>
 #include <utility>
 
-#include "base/arithmetic.h"
+#include "base/base64.h"
 #include "base/error.h"
 #include "base/strings.h"
 
 namespace sluice::server {
-namespace {
-
-// It may come in lines, as the base64 command writes it, and without its padding.
-std::optional<std::string> decode_base64(std::string text) {
-  std::erase_if(text, [](char c) { return c == '\n' || c == '\r' || c == ' '; });
-  text.erase(text.find_last_not_of('=') + 1);
-  if (text.size() % 4 == 1 || text.find('=') != std::string::npos) return std::nullopt;
-  const size_t size = text.size() * 3 / 4;
-  text.resize(round_up(text.size(), size_t{4}), '=');
-  std::string bytes(text.size() / 4 * 3, '\0');
-  const int decoded =
-      EVP_DecodeBlock(reinterpret_cast<unsigned char*>(bytes.data()),
-                      reinterpret_cast<const unsigned char*>(text.data()), static_cast<int>(text.size()));
-  if (decoded != std::ssize(bytes)) return std::nullopt;
-  bytes.resize(size);
-  return bytes;
-}
-
-}  // namespace
 
 std::string read_data_url(std::string_view text) {
   const bool is_url = to_lower_ascii(text.substr(0, 5)) == "data:";

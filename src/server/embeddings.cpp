@@ -1,12 +1,11 @@
 // OpenAI's POST /v1/embeddings, and Jina's POST /v1/rerank.
 
-#include <openssl/evp.h>
-
 #include <algorithm>
 #include <array>
 #include <climits>
 #include <numeric>
 
+#include "base/base64.h"
 #include "base/log.h"
 #include "server/foreign_fields.h"
 #include "server/json.h"
@@ -68,15 +67,6 @@ Waiter waiter_for(Exchange& exchange) {
   return {exchange.waker(), [&exchange](Clock::duration patience) { exchange.wait(after(patience)); }};
 }
 
-// Of the floats' little-endian bytes.
-std::string to_base64(const std::vector<float>& vector) {
-  const size_t bytes = vector.size() * sizeof(float);
-  std::string text((bytes + 2) / 3 * 4, '\0');
-  EVP_EncodeBlock(reinterpret_cast<unsigned char*>(text.data()), reinterpret_cast<const unsigned char*>(vector.data()),
-                  static_cast<int>(bytes));
-  return text;
-}
-
 void respond(const Call& call, const Embedder& embedder, const char* key, Json items) {
   const int64_t tokens = embedder.token_count();
   log::info("{} 200: read {} tokens", call.exchange.path(), tokens);
@@ -102,7 +92,8 @@ void embeddings(const Call& call) {
   Json data = Json::array();
   for (const std::vector<float>& vector : embedder.embed(options, waiter_for(call.exchange))) {
     Json item{{"object", "embedding"}, {"index", data.size()}};
-    item["embedding"] = format == "float" ? array_of(vector, number) : Json(to_base64(vector));
+    item["embedding"] =
+        format == "float" ? array_of(vector, number) : Json(encode_base64(std::as_bytes(std::span(vector))));
     data.push_back(std::move(item));
   }
   respond(call, embedder, "data", std::move(data));

@@ -6,7 +6,6 @@
 #include "base/os/signals.h"
 #include "checkpoint/printable.h"
 #include "server/api_error.h"
-#include "server/json.h"
 #include "server/web_files.h"
 
 namespace sluice::server {

@@ -6,6 +6,8 @@
 #include <numeric>
 #include <set>
 
+#include "base/strings.h"
+
 namespace sluice {
 namespace {
 
@@ -19,10 +21,8 @@ std::string with_dashes(std::string_view flag) {
   return result;
 }
 
-bool is_digit(char character) { return std::isdigit(static_cast<unsigned char>(character)) != 0; }
-
 // Not so a negative number.
-bool looks_like_flag(std::string_view word) { return word.size() > 1 && word[0] == '-' && !is_digit(word[1]); }
+bool looks_like_flag(std::string_view word) { return word.size() > 1 && word[0] == '-' && !is_ascii_digit(word[1]); }
 
 // Insertions, deletions, changes and swaps of neighbours each count one.
 size_t edit_distance(std::string_view from, std::string_view to) {
@@ -187,7 +187,7 @@ size_t OptionTable::take_flag(std::span<const std::string> words) {
 
   const Option* option = find_flag(flag);
   if (option == nullptr) {
-    const Option* brief = word.size() > 2 && is_digit(word[2]) ? find_flag(word.substr(0, 2)) : nullptr;
+    const Option* brief = word.size() > 2 && is_ascii_digit(word[2]) ? find_flag(word.substr(0, 2)) : nullptr;
     if (brief != nullptr && !brief->placeholder.empty()) {  // as in -c512
       give(*brief, {word.substr(0, 2), word.substr(2)});
       return 1;

@@ -32,7 +32,7 @@ TEST_P(Ops, DrawsAroundAGapAsIfItWereMasked) {
   const Projection output{random.matrix(Format::Q6_K, kTokens, kWidth, 3), random.values(kTokens)};
   PlanBuilder builder;
   const auto logits = [&] { return builder.linear({builder.select_rows(input(builder, random, kWidth))}, {output}); };
-  builder.next_pass(logits(), Pass::Kind::Draft);
+  builder.begin_draft_pass(logits());
   const Value drafted = logits();
   Plan plan = std::move(builder).finish(drafted);
   plan.shortlists = {drafted, {{256, 1792}, {1024, 1792}}};
@@ -64,7 +64,7 @@ using Layers = std::function<Value(PlanBuilder&)>;
 // them as blocks, and gives the host its rows.
 void check_blocks(Backend& backend, reference::Rounding rounding, const Texts& texts, const Layers& layers) {
   PlanBuilder builder;
-  builder.next_pass(builder.select_rows(layers(builder)), Pass::Kind::Draft);
+  builder.begin_draft_pass(builder.select_rows(layers(builder)));
   const Value rows = builder.select_rows(layers(builder));
   Plan plan = std::move(builder).finish_with_vectors(rows);
   plan.blocks.emplace();

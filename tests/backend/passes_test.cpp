@@ -17,7 +17,7 @@ TEST_P(Ops, CarriesRowsFromOnePassToAnother) {
   const int port = builder.port(kWidth);
   const Value rows = builder.select_rows(input(builder, random, kWidth));
   builder.emit(rows, port);
-  builder.next_pass(builder.combine(rows, {}), Pass::Kind::Draft);
+  builder.begin_draft_pass(builder.combine(rows, {}));
   const Plan plan = show(builder, builder.combine(builder.feed(port), {.scale = 2}));
   const auto program = backend().compile(
       plan, {.sequences = 2, .positions = 64, .prompt_rows = 8, .generated_rows = 2, .outputs = 3, .port_rows = 5});

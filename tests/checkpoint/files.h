@@ -14,6 +14,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "checkpoint/checkpoint.h"
 
 namespace sluice::testing {
 
@@ -21,6 +22,10 @@ namespace sluice::testing {
 inline auto fails_with(const std::string& part) {
   using ::testing::HasSubstr;
   return ::testing::ThrowsMessage<Error>(::testing::AllOf(HasSubstr(part), ::testing::Not(HasSubstr("\n"))));
+}
+
+inline Weight weight_of(const Checkpoint& checkpoint, const std::string& name) {
+  return as_weight(checkpoint.tensors().at(name));
 }
 
 class TempFolder {

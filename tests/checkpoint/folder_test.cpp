@@ -25,10 +25,10 @@ TEST_F(Folder, GivesWeights) {
   const Checkpoint checkpoint = open();
   EXPECT_TRUE(checkpoint.is_folder());
   EXPECT_EQ(checkpoint.tensors().size(), 2);
-  const Weight table = checkpoint.weight("model.embed_tokens.weight");
+  const Weight table = weight_of(checkpoint, "model.embed_tokens.weight");
   EXPECT_EQ(table.rows, 4);
   EXPECT_EQ(table.columns, 2);
-  EXPECT_EQ(checkpoint.weight("model.layers.10.self_attn.q_proj.bias").format, Format::BF16);
+  EXPECT_EQ(weight_of(checkpoint, "model.layers.10.self_attn.q_proj.bias").format, Format::BF16);
 }
 
 TEST_F(Folder, GivesTheTextModelsSettings) {

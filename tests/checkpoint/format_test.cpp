@@ -6,7 +6,7 @@
 #include <limits>
 
 #include "base/half.h"
-#include "checkpoint/checkpoint.h"
+#include "checkpoint/files.h"
 
 namespace sluice {
 namespace {
@@ -99,8 +99,8 @@ TEST_F(ReferenceBlocks, DecodeExactly) {
   for (const FormatTraits& format : all_formats()) {
     if (format.format == Format::F32 || format.format == Format::F16 || format.gguf_type > kLastType) continue;
     const std::string name(format.name);
-    EXPECT_EQ(file.weight(name + ".q").format, format.format);
-    EXPECT_EQ(decoded(file.weight(name + ".q")), decoded(file.weight(name + ".f32"))) << name;
+    EXPECT_EQ(testing::weight_of(file, name + ".q").format, format.format);
+    EXPECT_EQ(decoded(testing::weight_of(file, name + ".q")), decoded(testing::weight_of(file, name + ".f32"))) << name;
   }
 }
 

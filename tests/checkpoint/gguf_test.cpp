@@ -93,14 +93,13 @@ TEST_F(Gguf, FindsWeightsAtAnyAlignmentAndKeepsThemWhenMoved) {
     file_.alignment = alignment;
     file_.settings["general.alignment"] = gguf_int(alignment);
     std::optional<Checkpoint> opened = open(file_.bytes());
-    const Weight first = opened->weight("first");
+    const Weight first = weight_of(*opened, "first");
     const Checkpoint moved = *std::move(opened);
     opened = std::nullopt;
     EXPECT_EQ(first.rows, 6);
     EXPECT_EQ(first.columns, 5);
     EXPECT_EQ(first_value(first), 1);
-    EXPECT_EQ(first_value(moved.weight("last")), 2);
-    EXPECT_THAT([&] { moved.weight("other"); }, fails_with("lacks the weight other"));
+    EXPECT_EQ(first_value(weight_of(moved, "last")), 2);
   }
 }
 
@@ -164,8 +163,8 @@ TEST_F(Gguf, RefusesTypesByNameOnlyWhenTheyAreNeeded) {
   file_.tensors["odd"] = {{1, 256}, std::string(292, 0), 15};
   file_.tensors["new"] = {{1, 256}, std::string(7, 0), 142};
   const Checkpoint checkpoint = open(file_.bytes());
-  EXPECT_EQ(first_value(checkpoint.weight("last")), 2);
-  EXPECT_THAT([&] { checkpoint.weight("odd"); }, fails_with("Q8_K (odd); sluice runs only F32, F16"));
+  EXPECT_EQ(first_value(weight_of(checkpoint, "last")), 2);
+  EXPECT_THAT([&] { weight_of(checkpoint, "odd"); }, fails_with("Q8_K (odd); sluice runs only F32, F16"));
   EXPECT_THAT([&] { require_known_formats(checkpoint.tensors()); }, fails_with("unknown type 142 (new), Q8_K (odd)"));
 }
 
@@ -199,7 +198,7 @@ TEST_F(SplitGguf, OpensFromAnyShardAndThroughLinks) {
   for (const int number : {1, 2, 3}) {
     const Checkpoint checkpoint = open_shard(number);
     EXPECT_EQ(checkpoint.settings().get<std::string>("general.name"), "split");
-    for (const int index : {0, 1, 2}) EXPECT_EQ(first_value(checkpoint.weight(std::to_string(index))), index);
+    for (const int index : {0, 1, 2}) EXPECT_EQ(first_value(weight_of(checkpoint, std::to_string(index))), index);
   }
 }
 

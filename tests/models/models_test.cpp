@@ -165,7 +165,7 @@ TEST_F(Models, TakeSixOpsALayerAndTieAnAbsentHead) {
   const Checkpoint tied = gguf();
   const Plan plan = build_plan(tied);
   EXPECT_EQ(plan.ops.size(), 1 + 2 * 6 + 3);
-  EXPECT_EQ(ops_of<Linear>(plan).back().parts[0].weight.data, tied.weight("token_embd.weight").data);
+  EXPECT_EQ(ops_of<Linear>(plan).back().parts[0].weight.data, weight_of(tied, "token_embd.weight").data);
   expect_refused(folder(R"("tie_word_embeddings": false)"), "lacks the weight lm_head.weight");
   tensors_["output.weight"] = filled({kVocabulary, kWidth});
   EXPECT_EQ(ops_of<Linear>(build_plan(gguf())).back().parts[0].weight.name, "output.weight");

@@ -200,7 +200,7 @@ TEST(Builder, RecordsLayersAndPasses) {
   const int port = plan.port(kWidth);
   const Value selected = plan.select_rows(x);
   plan.emit(selected, port);
-  plan.next_pass(plan.linear({selected}, {{matrix(100, kWidth)}}), Pass::Kind::Draft);
+  plan.begin_draft_pass(plan.linear({selected}, {{matrix(100, kWidth)}}));
   PlanBuilder leaking = plan;
   EXPECT_THAT([&] { finish(leaking, x); }, fails_with("a value of another"));
 

@@ -1,11 +1,8 @@
 #include "backend/cpu/memory.h"
 
 #include <algorithm>
-#include <fstream>
-#include <sstream>
 #include <string>
 
-#include "base/os/file.h"
 #include "base/os/memory.h"
 
 namespace sluice::cpu {

@@ -61,18 +61,10 @@ struct Lists {
   }
 };
 
-// The first of uniform_noise's two rounds, which is the same for every token.
-uint64_t mixed_bits(uint64_t bits) {
-  bits += 0x9e3779b97f4a7c15;
-  bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
-  bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
-  return bits ^ bits >> 31;
-}
-
 void describe(const Draw& draw, int vocabulary, Lists& lists, DeviceOutput& output) {
   const SamplerSettings& settings = draw.settings;
   const std::span<const Token> recent = settings.penalises() ? draw.recent : std::span<const Token>();
-  output.mixed_seed = mixed_bits(settings.seed);
+  output.mixed_seed = mixed_bits(settings.seed);  // uniform_noise's first round, the same for every token
   output.flags |= DeviceOutput::kDraws;
   output.top_k = std::max(settings.top_k, 0);
   output.temperature = settings.temperature;

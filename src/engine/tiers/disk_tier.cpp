@@ -75,7 +75,7 @@ bool DiskTier::keep(const PageName& name, PageSource from, Stamp stamp) {
 }
 
 std::optional<PageMemory::Buffer> DiskTier::wait_for_buffer(int pool) {
-  const bool has_ram = memory_.limit_bytes(PageMemory::Use::Kept) > 0;
+  const bool has_ram = memory_.kept_limit_bytes() > 0;
   if (auto buffer = memory_.take(pool, PageMemory::Use::InTransit); buffer || has_ram) return buffer;
   if (writer_.unfinished() == 0) return memory_.take(pool, PageMemory::Use::InTransit);
   const Clock::time_point begun = Clock::now();

@@ -57,9 +57,9 @@ PageMemory::PageMemory(Program& program, int pools, int64_t budget, bool has_tra
 
 int64_t PageMemory::chunks_of(int pool) const { return ceil_div(page_bytes_[pool], chunk_bytes_); }
 
-int64_t PageMemory::limit_bytes(Use use) const {
+int64_t PageMemory::kept_limit_bytes() const {
   const std::lock_guard lock(mutex_);
-  return share(use).limit * chunk_bytes_;
+  return kept_.limit * chunk_bytes_;
 }
 
 int64_t PageMemory::used_bytes(Use use) const {

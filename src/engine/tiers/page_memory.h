@@ -33,7 +33,7 @@ class PageMemory {
 
   // What a page of the pool takes here.
   int64_t buffer_bytes(int pool) const { return chunks_of(pool) * chunk_bytes_; }
-  int64_t limit_bytes(Use use) const;
+  int64_t kept_limit_bytes() const;
   int64_t used_bytes(Use use) const;
 
   // Starts making memory ready, so that this much more can be kept without a wait.

@@ -30,7 +30,7 @@ std::vector<int64_t> host_bytes(const PageMemory& memory, const Workload& model,
     bytes.push_back(memory.buffer_bytes(pool));
     point_bytes += std::min(pages_of_a_resume_point(model.plan->pools[pool]), model.limits.pages[pool]) * bytes.back();
   }
-  const int64_t limit = memory.limit_bytes(PageMemory::Use::Kept);
+  const int64_t limit = memory.kept_limit_bytes();
   if (point_bytes <= limit) return bytes;
   if (options.cache_ram != 0) {
     log::warn("no conversation is kept in RAM: one takes at least {} MiB, and --cache-ram leaves {}",

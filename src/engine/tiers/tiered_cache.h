@@ -34,7 +34,7 @@ class TieredCache {
   void prepare_memory();
 
   int64_t ram_bytes() const { return memory_.used_bytes(PageMemory::Use::Kept); }
-  int64_t ram_limit() const { return host_bytes_.empty() ? 0 : memory_.limit_bytes(PageMemory::Use::Kept); }
+  int64_t ram_limit() const { return host_bytes_.empty() ? 0 : memory_.kept_limit_bytes(); }
 
   // With no sequence open: moves the device's pages to RAM, and lets go of the program.
   void detach();

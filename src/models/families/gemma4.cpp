@@ -127,7 +127,7 @@ Value with_assistant(PlanBuilder& plan, Reader& model, Value x, Caches& caches) 
 
   const int port = plan.port(model.width());
   plan.emit(plan.combine(x, {.norm = model.top().norm("output_norm")}), port);
-  plan.next_pass(gemma::head(plan, model, x), Pass::Kind::Draft);
+  plan.begin_draft_pass(gemma::head(plan, model, x));
 
   const Value embedded = gemma::embed(plan, model);
   x = plan.linear_of_joined({embedded}, {plan.feed(port)}, head.top().matrix("nextn.pre_projection"));

@@ -53,7 +53,7 @@ Value with_prediction_head(PlanBuilder& plan, Reader& model, const Layer& head, 
   plan.rope_and_store(plan.linear(in, read_gated_attention(head, shared.heads).qkv), shared.heads, shared.rope, cache,
                       head_norms(head));
   plan.emit(plan.select_rows(state), port);
-  plan.next_pass(output_head(plan, model, x), Pass::Kind::Draft);
+  plan.begin_draft_pass(output_head(plan, model, x));
 
   const Value drafted =
       plan.select_rows(block(plan, head, head_input(plan.feed(port)), shared, cache));  // [outputs, width]

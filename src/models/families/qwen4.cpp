@@ -229,7 +229,7 @@ Value with_prediction_head(PlanBuilder& plan, Reader& model, const Layer& head, 
   store_block_keys(plan, head, indexed, shared, cache);
   const Value state = plan.select_rows(x);  // [outputs, streams * width]
   plan.emit(state, port);
-  plan.next_pass(logits_of(plan, model, model.top(), "output_hc", state, streams), Pass::Kind::Draft);
+  plan.begin_draft_pass(logits_of(plan, model, model.top(), "output_hc", state, streams));
 
   const Value drafted =
       plan.select_rows(block(plan, head, head_input(plan, model, head, plan.feed(port), streams), shared, cache));

@@ -21,10 +21,10 @@ std::vector<size_t> boundary_offsets(const Text& prompt, std::span<const Text::R
     const std::string_view content = message.content;
     size_t begin = 0;
     for (const ChatImage& image : message.images) {
-      contents.insert(trim(content.substr(begin, image.offset - begin)));
+      contents.insert(trim_spaces(content.substr(begin, image.offset - begin)));
       begin = image.offset;
     }
-    contents.insert(trim(content.substr(begin)));
+    contents.insert(trim_spaces(content.substr(begin)));
   }
   std::vector<Text::Range> ranges;
   std::ranges::merge(prompt.input_ranges(), images, std::back_inserter(ranges), {}, &Text::Range::begin,
@@ -41,8 +41,8 @@ std::vector<size_t> boundary_offsets(const Text& prompt, std::span<const Text::R
   };
   for (const Text::Range& range : ranges) {
     const bool is_image = prompt.origin_at(range.begin) == jinja::Origin::Template;
-    const bool is_content = is_image || contents.contains(trim(part(range.begin, range.end)));
-    const bool goes_on = follows_content && (is_image || follows_image) && trim(part(gap, range.begin)).empty();
+    const bool is_content = is_image || contents.contains(trim_spaces(part(range.begin, range.end)));
+    const bool goes_on = follows_content && (is_image || follows_image) && trim_spaces(part(gap, range.begin)).empty();
     if ((is_content || follows_content) && !goes_on) end_gap(range.begin);
     follows_image = is_image;
     follows_content = is_content;

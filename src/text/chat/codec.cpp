@@ -101,7 +101,7 @@ Dict template_options(const Conversation& conversation, std::optional<bool> thin
 // Whether the template, and not a message, ended the prompt with `tag`.
 bool ends_with_tag(const Text& prompt, std::string_view tag) {
   const std::string_view text = prompt.view().substr(0, prompt.view().find_last_not_of(" \n") + 1);
-  return text.ends_with(trim(tag)) && prompt.origin_at(text.size() - 1) == Origin::Template;
+  return text.ends_with(trim_spaces(tag)) && prompt.origin_at(text.size() - 1) == Origin::Template;
 }
 
 // What a last assistant message has said so far.

@@ -12,6 +12,15 @@ namespace sluice {
 
 enum class MessageRole { System, Developer, User, Assistant, Tool };
 
+inline std::optional<MessageRole> role_named(std::string_view name) {
+  if (name == "system") return MessageRole::System;
+  if (name == "developer") return MessageRole::Developer;
+  if (name == "user") return MessageRole::User;
+  if (name == "assistant") return MessageRole::Assistant;
+  if (name == "tool") return MessageRole::Tool;
+  return std::nullopt;
+}
+
 struct ToolCall {
   std::string id;
   std::string name;

@@ -33,17 +33,12 @@ std::optional<std::string_view> between(std::string_view text, std::string_view 
   return at == kNotFound ? std::nullopt : std::optional(rest.substr(0, at));
 }
 
-void replace_all(std::string& text, std::string_view from, std::string_view to) {
-  for (size_t at = text.find(from); at != kNotFound; at = text.find(from, at + to.size()))
-    text.replace(at, from.size(), to);
-}
-
 // What follows the user's words, with slots for the tool's name and the calls' ids.
 std::string reply_part(std::string_view rendering) {
   const size_t at = rendering.rfind(kUser);
   std::string text(at == kNotFound ? "" : rendering.substr(at + kUser.size()));
-  replace_all(text, kTool, kName);
-  for (const std::string_view id : kIds) replace_all(text, id, "{id}");
+  text = replace_all(text, kTool, kName);
+  for (const std::string_view id : kIds) text = replace_all(text, id, "{id}");
   return text;
 }
 
@@ -182,7 +177,7 @@ class Learner {
     const std::string before_number(between(turns_.call, "probe_more", "4242").value_or(before_text));
     for (const char* type : {"number", "integer", "boolean", "array", "object", "null"}) {
       std::string text = before_number;
-      replace_all(text, contains(text, "integer") ? "integer" : "number", type);
+      text = replace_all(text, contains(text, "integer") ? "integer" : "number", type);
       if (parse(text) != members.before_text) add_new(members.before_value, parse(text));
     }
     std::string example = plain_text(members.before_name) + "KEY" + std::string(before_text) + "VALUE" +
@@ -288,9 +283,9 @@ class Learner {
     const auto ends_in_space = [](std::string_view text) { return !text.empty() && is_json_space(text.back()); };
     calls.heads.front().front().loose =
         ends_in_space(between_calls.value_or("")) || ends_in_space(turns_.call.substr(0, turns_.call.find(kName)));
-    calls.example = trim(plain_text(open) + plain_text(calls.heads.front()) + arguments.example +
-                         plain_text(calls.closes.front()) + plain_text(calls.last_close));
-    replace_all(calls.example, kName, "NAME");
+    calls.example = trim_spaces(plain_text(open) + plain_text(calls.heads.front()) + arguments.example +
+                                plain_text(calls.closes.front()) + plain_text(calls.last_close));
+    calls.example = replace_all(calls.example, kName, "NAME");
     add_habits(calls);
     format_.calls = std::move(calls);
   }

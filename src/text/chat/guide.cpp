@@ -222,7 +222,7 @@ const std::vector<uint32_t>& GuideMaker::prose_tokens(bool with_words) const {
   mask.resize(grammar::mask_words(tokenizer_.size()));
   for (Token token = 0; token < tokenizer_.size(); ++token) {
     const std::string_view bytes = tokenizer_.bytes(token);
-    const std::string_view text = trim(bytes);
+    const std::string_view text = trim_spaces(bytes);
     const bool prose = text.empty() ? bytes == " " : !is_one_of(text.front(), "{[<");
     if (prose && !tokenizer_.is_control(token) && (with_words || !is_word_byte(bytes.front()))) {
       set_allowed(mask, {&token, 1}, true);

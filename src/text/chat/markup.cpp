@@ -129,7 +129,7 @@ class Search {
 
 bool is_tag_token(const Tokenizer& tokenizer, Token token) {
   const std::string_view bytes = tokenizer.bytes(token);
-  if (tokenizer.is_control(token)) return !trim(bytes).empty();
+  if (tokenizer.is_control(token)) return !trim_spaces(bytes).empty();
   return tokenizer.kind(token) == TokenKind::UserDefined && bytes.size() > 2 && is_one_of(bytes.front(), "<[");
 }
 

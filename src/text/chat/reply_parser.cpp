@@ -219,7 +219,7 @@ bool ReplyParser::open_call(bool& may_grow) {
 bool ReplyParser::call_is_in_doubt() const {
   if (call() == nullptr || call_->announced() || opener_->names_tool) return false;
   const bool is_header = format_->has_headers() && opener_->word_follows;  // such as "to=", which no prose goes on from
-  return !is_header && trim(std::string_view(call_text_).substr(opener_size_)).empty();
+  return !is_header && trim_spaces(std::string_view(call_text_).substr(opener_size_)).empty();
 }
 
 void ReplyParser::read_call(char c) {

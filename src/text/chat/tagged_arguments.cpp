@@ -19,7 +19,7 @@ constexpr size_t kMaxReadings = 64;  // of one call's doubtful values
 
 // Templates print values as Python does, so models do too. Empty if the text is no value, or is a string.
 std::string as_json(std::string_view text) {
-  text = trim(text);
+  text = trim_spaces(text);
   if (text.empty() || !is_one_of(text.front(), "{[-0123456789tfnTFN")) return {};
   if (!is_one_of(text.front(), "{[")) return std::string(json_constant(text));
   JsonTranslator translator(Notation::Json);
@@ -131,7 +131,7 @@ bool TaggedArguments::allows(std::string_view type) const {
 
 bool TaggedArguments::must_be_string() const {
   if (!allows("string") || tags_->cdata || is_json_space(text_.back())) return false;
-  const std::string_view type = type_beginning(trim(text_).front());
+  const std::string_view type = type_beginning(trim_spaces(text_).front());
   return type == "string" || !allows(type);
 }
 

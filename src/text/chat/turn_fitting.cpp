@@ -129,7 +129,7 @@ std::vector<Turn> alternating(std::vector<Turn> turns) {
 // <tool_response> tags for a result too.
 void add_missing_user(std::vector<Turn>& turns, const TemplateTraits& traits) {
   const auto asks = [](const Turn& turn) {
-    const std::string_view text = trim(turn.content.view());
+    const std::string_view text = trim_spaces(turn.content.view());
     return turn.role == MessageRole::User &&
            !(text.starts_with("<tool_response>") && text.ends_with("</tool_response>"));
   };

@@ -25,7 +25,7 @@ std::vector<std::string> reasoning_tags_in(const ChatMessage& message, const Rep
   if (message.role != MessageRole::Assistant) return {};
   const std::string open = format.reasoning_open();
   const std::string close = format.reasoning_close();
-  if (trim(message.content).starts_with(open)) return {open, close};
+  if (trim_spaces(message.content).starts_with(open)) return {open, close};
   const size_t end = message.content.find(close);
   if (end == std::string::npos || !message.reasoning.empty()) return {};
   const std::string_view before = std::string_view(message.content).substr(0, end);

@@ -98,7 +98,7 @@ class Automaton {
     bool unknown = false;                    // one was forgotten
   };
 
-  Stack push(Rule rule, Stack below, uint32_t position = 0);
+  Stack push(Rule rule, Stack below, uint32_t position);
   uint32_t number_of(Cursor cursor);
   uint32_t number_of(Written written);
   const Taken& taken_before(const Frame& name) const;

@@ -34,7 +34,6 @@ struct Form {
   enum class Kind : uint8_t {
     Literal,
     Json,
-    Python,
     RawJson,
     TaggedMembers,
     KeywordMembers,
@@ -61,11 +60,7 @@ struct Form {
     return {Kind::Json, {}, {}, std::move(schema), std::move(use)};
   }
   static Form json_object() { return json(R"({"type":"object"})"); }
-  // The same, or as Python prints it: True, False and None, and strings in single quotes or with raw line breaks.
-  static Form python(std::string schema, SchemaUse use = {}) {
-    return {Kind::Python, {}, {}, std::move(schema), std::move(use)};
-  }
-  // The same in Gemma's notation: names are bare, and a string is raw text between two `quote`.
+  // A value in Gemma's notation: names are bare, and a string is raw text between two `quote`.
   static Form raw_json(std::string schema, std::string quote, SchemaUse use = {}) {
     return {Kind::RawJson, {std::move(quote)}, {}, std::move(schema), std::move(use)};
   }
@@ -88,7 +83,8 @@ struct Form {
 // A member is `before_name`, its name, and then one of these:
 //   any_text                               for a string that the schema does not limit
 //   before_text TEXT after_text            for another string; TEXT is raw, and holds none of `text_ends`
-//   before_value VALUE after_value         for any other value, which is written as in Form::python
+//   before_value VALUE after_value         for any other value, which is JSON, or as Python prints it
+// Python has True, False and None, and strings in single quotes or with raw line breaks.
 // Without `raw_strings`, strings are written in the third way too.
 struct MemberForms {
   Form before_name;

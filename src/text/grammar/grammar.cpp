@@ -33,7 +33,6 @@ class FormCompiler {
     switch (form.kind) {
       case Form::Kind::Literal: return rules.literal(texts[0]);
       case Form::Kind::Json: return compile_schema(target, form, target.notation(Notation::Kind::Json));
-      case Form::Kind::Python: return compile_schema(target, form, target.notation(Notation::Kind::Python));
       case Form::Kind::RawJson: return compile_schema(target, form, target.notation(Notation::Kind::Raw, texts[0]));
       case Form::Kind::TaggedMembers:
       case Form::Kind::KeywordMembers:

@@ -4,6 +4,8 @@
 #include <charconv>
 #include <cmath>
 
+#include "base/strings.h"
+
 namespace sluice::grammar {
 namespace {
 
@@ -14,8 +16,6 @@ constexpr size_t kBoundDigits = 20;
 constexpr size_t kMaxExponentDigits = 3;
 constexpr int kAnyScale = 10'000;
 constexpr long double kIntegerLimit = 0x1p64L;
-
-bool is_digit(char c) { return c >= '0' && c <= '9'; }
 
 std::string_view without_last_zeros(std::string_view digits) {
   return digits.substr(0, digits.find_last_not_of('0') + 1);
@@ -91,13 +91,13 @@ NumberScanner::Spelling NumberScanner::read(std::string_view text, bool integers
   for (const char c : text.substr(number.negative ? 1 : 0)) {
     const Part last = number.part;
     const bool is_padding = integers && number.point != 1;
-    if (is_digit(c) && (last == Part::Sign || (last == Part::Whole && !number.digits.empty()))) {
+    if (is_ascii_digit(c) && (last == Part::Sign || (last == Part::Whole && !number.digits.empty()))) {
       number.part = Part::Whole;
       if (c != '0' || last == Part::Whole) number.digits += c;
       number.point = static_cast<int>(number.digits.size());
     } else if (c == '.' && last == Part::Whole) {
       number.part = Part::Point;
-    } else if (is_digit(c) && (last == Part::Point || last == Part::Fraction)) {
+    } else if (is_ascii_digit(c) && (last == Part::Point || last == Part::Fraction)) {
       if (is_padding && c != '0') return {Part::Invalid};
       number.part = Part::Fraction;
       if (c == '0' && number.digits.empty()) {
@@ -110,7 +110,7 @@ NumberScanner::Spelling NumberScanner::read(std::string_view text, bool integers
     } else if ((c == '+' || (c == '-' && !integers)) && last == Part::Mark) {
       number.part = Part::ExponentSign;
       number.exponent_sign = c == '-' ? -1 : 1;
-    } else if (is_digit(c) && last >= Part::Mark && ++number.exponent_digits <= kMaxExponentDigits) {
+    } else if (is_ascii_digit(c) && last >= Part::Mark && ++number.exponent_digits <= kMaxExponentDigits) {
       number.part = Part::Exponent;
       number.exponent = number.exponent * 10 + (c - '0');
     } else {

@@ -4,6 +4,7 @@
 #include <charconv>
 
 #include "base/error.h"
+#include "base/strings.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/printing.h"
 
@@ -20,8 +21,6 @@ struct FieldStyle {
   int64_t precision = -1;
   char type = 0;
 };
-
-bool is_one_of(char c, std::string_view set) { return set.find(c) != Text::kEnd; }
 
 // Takes one of `set` from the front of `rest`; 0 if there is none.
 char take_one_of(std::string_view& rest, std::string_view set) {

@@ -4,6 +4,7 @@
 #include <charconv>
 
 #include "base/error.h"
+#include "base/strings.h"
 #include "text/jinja/text.h"
 
 namespace sluice::jinja {
@@ -11,7 +12,6 @@ namespace {
 
 using LexemeKind = Lexeme::Kind;
 
-bool is_ascii_digit(char c) { return c >= '0' && c <= '9'; }
 bool is_name_character(char c) {
   return is_ascii_digit(c) || c == '_' || ((c | 0x20) >= 'a' && (c | 0x20) <= 'z') ||
          static_cast<unsigned char>(c) >= 0x80;

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/strings.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/formatting.h"
 #include "text/jinja/operators.h"
@@ -62,7 +63,7 @@ Value has_only_case(const Value& self, const Arguments& /*arguments*/) {
 
 size_t previous_character(std::string_view bytes, size_t end) {
   size_t at = end - 1;
-  while (at > 0 && end - at < 4 && (static_cast<unsigned char>(bytes[at]) & 0xc0) == 0x80) --at;
+  while (at > 0 && end - at < 4 && !starts_character(bytes[at])) --at;
   return at + character_at(bytes, at).size == end ? at : end - 1;
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/base64.h"
 #include "base/error.h"
 #include "text/tokenizer/pre_tokenizers.h"
 #include "text/tokenizer/spec.h"
@@ -10,23 +11,6 @@ namespace sluice {
 namespace {
 
 constexpr size_t kMaxRanks = 1 << 22;  // so that every rank is exact as a score
-
-std::optional<std::string> decode_base64(std::string_view text) {
-  constexpr std::string_view kDigits = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-  std::string bytes;
-  uint32_t bits = 0;
-  int unwritten = 0;
-  for (const char digit : text.substr(0, text.find_last_not_of('=') + 1)) {
-    const size_t value = kDigits.find(digit);
-    if (value == std::string_view::npos) return std::nullopt;
-    bits = bits << 6 | static_cast<uint32_t>(value);
-    unwritten += 6;
-    if (unwritten < 8) continue;
-    unwritten -= 8;
-    bytes += static_cast<char>(bits >> unwritten);
-  }
-  return bytes;
-}
 
 }  // namespace
 
@@ -43,7 +27,7 @@ TokenizerSpec read_tiktoken(std::string_view content) {
     const size_t rank = spec.spellings.size();
     const std::string ending = fmt::format(" {}", rank);
     const auto bytes =
-        line.ends_with(ending) ? decode_base64(line.substr(0, line.size() - ending.size())) : std::nullopt;
+        line.ends_with(ending) ? decode_base64(std::string(line.substr(0, line.size() - ending.size()))) : std::nullopt;
     require(bytes && !bytes->empty(), "tiktoken.model is malformed: its next line should be the token of rank {}",
             rank);
     require(rank < kMaxRanks, "tiktoken.model has more than {} tokens", kMaxRanks);

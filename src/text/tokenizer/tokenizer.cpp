@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/os/memory.h"
+#include "base/strings.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/model_file.h"
 #include "text/tokenizer/added_tokens.h"
@@ -23,14 +24,6 @@ constexpr auto kEndSpellings = std::to_array<std::string_view>(
     {"<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|return|>", "<|call|>",
      "<end_of_turn>", "<turn|>", "<|tool_response>", "<eos>", "<EOT>", "<|EOT|>", "<|eot|>", "[EOT]", "[EOS]",
      "<｜end▁of▁sentence｜>"});
-
-std::string replace_all(std::string_view text, std::string_view from, std::string_view to) {
-  std::string result;
-  for (size_t at = 0; (at = text.find(from)) != std::string_view::npos; text.remove_prefix(at + from.size())) {
-    result.append(text.substr(0, at)).append(to);
-  }
-  return result.append(text);
-}
 
 std::string normalize(const TokenizerSpec& spec, std::string_view text) {
   std::string result;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/strings.h"
 #include "text/tokenizer/merger.h"
 
 namespace sluice {
@@ -14,8 +15,6 @@ constexpr std::string_view kControlPattern = R"((?![\t\n\r])[\p{Cc}\p{Cf}\p{Co}\
 constexpr std::string_view kChinesePattern =
     R"([\x{3400}-\x{4dbf}\x{4e00}-\x{9fff}\x{f900}-\x{faff}\x{20000}-\x{2a6df}\x{2a700}-\x{2b81f})"
     R"(\x{2b920}-\x{2ceaf}\x{2f800}-\x{2fa1f}])";
-
-bool starts_character(char byte) { return (static_cast<uint8_t>(byte) & 0xc0U) != 0x80; }
 
 }  // namespace
 

@@ -49,6 +49,12 @@ TEST_F(Matching, ReadsAMarkedTagByItsTokenAlone) {
   EXPECT_THAT(allowed(matcher), ElementsAre(token("<call>")));
 }
 
+// The one member has no name, so its value stands alone.
+Form python_value(const std::string& schema) {
+  const std::string object = R"({"additionalProperties":false,"required":[""],"properties":{"":)" + schema + "}}";
+  return Form::tagged_members(object, {.raw_strings = false});
+}
+
 // The mask takes short cuts through the vocabulary. Feeding a token's bytes takes none.
 TEST_F(Matching, MasksExactlyTheTokensWhoseBytesFit) {
   std::mt19937 random(1);
@@ -56,7 +62,7 @@ TEST_F(Matching, MasksExactlyTheTokensWhoseBytesFit) {
   for (const Form& form : {Form::json_object(), Form::json(R"({"type":"string","minLength":2,"maxLength":40})"),
                            Form::json(R"({"items":{"type":"string","pattern":"^[^c]{2,30}c?$"}})"),
                            Form::json(R"({"type":"string","pattern":"ab","maxLength":12})"),
-                           Form::python(R"({"items":{"type":"string","maxLength":2},"uniqueItems":true})"),
+                           python_value(R"({"items":{"type":"string","maxLength":2},"uniqueItems":true})"),
                            text_through("bc"), parameters(R"({"properties":{"a":{"maxLength":3},"b":{}}})")}) {
     Matcher matcher(compiler.compile(form));
     for (int step = 0; step < 100; ++step) {
@@ -164,7 +170,7 @@ TEST_F(Matching, TakesOtherTaggedMembersOnceEach) {
 TEST_F(Matching, TakesOtherNotations) {
   const std::string schema = R"({"properties":{"b":{"type":"string"},"a b":{"enum":[true,"it's"]}},
                                  "additionalProperties":{"type":"null"}})";
-  expect_language(Form::python(schema), {"{'a b': True, \"b\": 'x\"\ny', 'c': None}", R"({'a b': 'it\'s'})"},
+  expect_language(python_value(schema), {"{'a b': True, \"b\": 'x\"\ny', 'c': None}", R"({'a b': 'it\'s'})"},
                   {"{'a b': 'it's'}", "{'c': null, \"c\": null}", "{'b': 'x\"}"});
   expect_language(Form::raw_json(schema, "<q>"), {"{b:<q>\"\\\n<q>,<q>a b<q>:<q>it's<q>,c:null}"},
                   {"{c:null,<q>c<q>:null}", "{b:null}", "{path='a':null}"});
