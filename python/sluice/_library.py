@@ -4,10 +4,10 @@ import atexit
 import ctypes
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import POINTER, c_char_p, c_float, c_int32, c_int64, c_size_t, c_uint32, c_void_p
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 LOAD_ERROR, OUT_OF_MEMORY, PROMPT_TOO_LONG, BUFFER_TOO_SMALL, BAD_SETTING = 3, 4, 5, 6, 7
 ADD_SPECIAL, SPECIAL_TEXT = 1, 2
@@ -197,9 +197,17 @@ class Handle:
     def __init__(self, free: Any) -> None:
         self._as_parameter_ = self.pointer = c_void_p()
         self._free = free
+        self._process = os.getpid()
 
-    def __del__(self) -> None:
-        self._free(self.pointer)
+    def __del__(self, getpid: Callable[[], int] = os.getpid) -> None:  # `os` may be gone as Python exits
+        if getpid() == self._process:
+            self._free(self.pointer)
+
+    def usable(self) -> Self:
+        """A forked process has none of the engine's threads."""
+        if os.getpid() != self._process:
+            raise Error("a model does not survive fork; load it in this process")
+        return self
 
 
 def log(_user_data: int, level: int, line: bytes) -> None:

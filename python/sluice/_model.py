@@ -163,7 +163,7 @@ class Model:
     def _handle(self) -> c.Handle:
         if (handle := self._open_handle) is None:
             raise ValueError("the model is closed")
-        return handle
+        return handle.usable()
 
     def _tokens_of(self, prompt: str | Sequence[int]) -> Sequence[int]:
         return self.tokenize(prompt) if isinstance(prompt, str | bytes) else prompt

@@ -1,6 +1,7 @@
 import asyncio
 import ctypes
 import json
+import threading
 import uuid
 from collections.abc import AsyncIterator, Generator, Iterator
 from dataclasses import dataclass
@@ -55,7 +56,8 @@ class Reply:
     """Is generated in the background. Iterate over it (or `async for`) to stream; its properties wait for the end."""
 
     def __init__(self, handle: c.Handle) -> None:
-        self._handle = handle
+        self._own_handle = handle
+        self._reading = threading.Lock()
         self._events: list[Event] = []
         self._id = uuid.uuid4().hex[:20]
 
@@ -63,20 +65,21 @@ class Reply:
         """The events that have not been read yet."""
         kind = EVENT_NONE
         while kind != EVENT_END:
-            if (kind := self._read(PATIENCE_MS)) in EVENT_KINDS:
-                yield self._events[-1]
+            kind, events = self._read(PATIENCE_MS)
+            yield from events
 
     async def __aiter__(self) -> AsyncIterator[Event]:
         """The same, without holding up the event loop or taking a thread. Cancelling the task cancels the reply."""
-        kind = EVENT_NONE
-        while kind != EVENT_END:
-            try:
+        kind, task = EVENT_NONE, asyncio.current_task()
+        try:
+            while kind != EVENT_END:
                 await asyncio.sleep(POLL_SECONDS if kind == EVENT_NONE else 0)
-            except asyncio.CancelledError:
+                kind, events = self._read(0)
+                for event in events:
+                    yield event
+        finally:
+            if task and task.cancelling():  # here, or in the body of the caller's loop
                 self.cancel()
-                raise
-            if (kind := self._read(0)) in EVENT_KINDS:
-                yield self._events[-1]
 
     def __await__(self) -> Generator[Any, None, Self]:
         """Waits for the end, after which no property waits."""
@@ -167,23 +170,29 @@ class Reply:
         c.check(status)
         return Logprob(tokens[0], values[0], dict(zip(tokens[1:], values[1:], strict=True)))
 
-    def _read(self, patience_ms: int) -> int:
-        """Records the next event, and returns its kind."""
-        piece, known = c.Event(), len(self._events)
+    @property
+    def _handle(self) -> c.Handle:
+        return self._own_handle.usable()
+
+    def _read(self, patience_ms: int) -> tuple[int, list[Event]]:
+        """Returns the next event's kind, and records and returns the event if it is one for the user."""
+        handle, piece = self._handle, c.Event()
 
         def record() -> None:
             if piece.kind in EVENT_KINDS and len(self._events) == known:
                 self._events.append(Event(EVENT_KINDS[piece.kind], ctypes.string_at(piece.text, piece.length).decode()))
 
-        try:
-            c.check(c.library.sluice_reply_next(self._handle, patience_ms, piece))
-            record()
-        except KeyboardInterrupt:
-            self.cancel()
-            raise
-        finally:
-            record()  # a signal's handler may have raised after the library gave the event away
-        return int(piece.kind)
+        with self._reading:
+            known = len(self._events)
+            try:
+                c.check(c.library.sluice_reply_next(handle, patience_ms, piece))
+                record()
+            except KeyboardInterrupt:
+                self.cancel()
+                raise
+            finally:
+                record()  # a signal's handler may have raised after the library gave the event away
+            return piece.kind, self._events[known:]
 
     def _wait(self) -> c.ReplyInfo:
         for _ in self:

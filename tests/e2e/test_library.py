@@ -282,6 +282,51 @@ def test_ctrl_c_stops_a_download(package, tiny, device, tmp_path):
         hub.close()
 
 
+def test_two_threads_both_get_the_whole_text(model):
+    options = {"max_tokens": 1000, "seed": 1, "ignore_eos": True}
+    reply = model.generate("Hi", **options)
+    with ThreadPoolExecutor(2) as pool:
+        texts = list(pool.map(lambda _: reply.text, range(2)))
+    assert texts == [model.generate("Hi", **options).text] * 2
+
+
+def test_a_forked_process_is_refused_the_model_and_ends_cleanly(package, tiny):
+    script = f"""
+import os, sluice
+model = sluice.Model({str(tiny)!r}, device="cpu", threads=1)
+reply = model.generate("Hi", max_tokens=2)
+reply.text
+if os.fork() == 0:
+    for use in (lambda: model.generate("Hi"), lambda: reply.text):
+        try:
+            use()
+        except sluice.Error as error:
+            print(error)
+else:
+    print(os.wait()[1], model.generate("Hi", max_tokens=2, ignore_eos=True).finish)
+"""
+    env = os.environ | {"PYTHONPATH": ROOT / "python"}
+    lines = subprocess.check_output([sys.executable, "-c", script], env=env, text=True, timeout=60).splitlines()
+    assert lines == ["a model does not survive fork; load it in this process"] * 2 + ["0 length"]
+
+
+def test_a_task_that_is_cancelled_between_events_cancels_its_reply(tireless):
+    async def main():
+        reply, reading = tireless.generate("a", ignore_eos=True), asyncio.Event()
+
+        async def read():
+            async for _ in reply:
+                reading.set()
+                await asyncio.Future()
+
+        task = asyncio.create_task(read())
+        await reading.wait()
+        task.cancel()
+        return (await reply).finish
+
+    assert asyncio.run(main()) == "cancelled"
+
+
 def test_reply_outlives_its_model(package, tiny, device):
     with package.Model(tiny, device=device, threads=1) as model:
         reply = model.generate("Hi", max_tokens=8, ignore_eos=True)
