@@ -1,8 +1,15 @@
 #include "engine/tiers/workers.h"
 
+#include <system_error>
 #include <utility>
 
+#include "base/error.h"
+
 namespace sluice {
+
+Workers::Workers(size_t most_threads) : most_threads_(most_threads) {
+  require(add_thread(), "cannot start a thread for the cache; raise the limit on processes, or lower -t");
+}
 
 Workers::~Workers() {
   {
@@ -15,7 +22,7 @@ Workers::~Workers() {
 
 void Workers::add(std::function<void()> task) {
   const std::lock_guard lock(mutex_);
-  if (threads_.size() <= unfinished_ && threads_.size() < most_threads_) threads_.emplace_back([this] { work(); });
+  if (threads_.size() <= unfinished_ && threads_.size() < most_threads_) add_thread();
   tasks_.push_back(std::move(task));
   ++unfinished_;
   task_added_.notify_one();
@@ -29,6 +36,13 @@ size_t Workers::unfinished() const {
 void Workers::finish() {
   std::unique_lock lock(mutex_);
   task_finished_.wait(lock, [&] { return unfinished_ == 0; });
+}
+
+bool Workers::add_thread() try {
+  threads_.emplace_back([this] { work(); });
+  return true;
+} catch (const std::system_error&) {
+  return false;
 }
 
 void Workers::work() {

@@ -9,10 +9,10 @@
 
 namespace sluice {
 
-// Starts tasks in order, on threads that are made when they are first needed. A task must not throw.
+// Starts tasks in order. One thread is made at once, and others if they are needed and can be. A task must not throw.
 class Workers {
  public:
-  explicit Workers(size_t most_threads) : most_threads_(most_threads) {}
+  explicit Workers(size_t most_threads);
   // Finishes every task.
   ~Workers();
 
@@ -21,6 +21,7 @@ class Workers {
   void finish();
 
  private:
+  bool add_thread();
   void work();
 
   const size_t most_threads_;
