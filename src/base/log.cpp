@@ -2,8 +2,11 @@
 
 #include <array>
 #include <atomic>
+#include <cerrno>
 #include <chrono>
+#include <cstring>
 #include <ctime>
+#include <filesystem>
 #include <fstream>
 #include <mutex>
 
@@ -25,6 +28,7 @@ Sink current_sink;
 bool allows_timestamps = true;
 bool has_timestamps = false;
 std::string line_prefix;
+std::string copy_path;
 std::ofstream copy_file;
 int64_t dropped_lines = 0;
 
@@ -50,10 +54,19 @@ void write_or_drop(std::string text) {
   dropped_lines = written ? 0 : dropped_lines + 1;
 }
 
+// A file is opened anew for each line, since it may have been rotated, or its disk been full. A pipe is not.
+void copy_to_file(std::string_view text) {
+  if (copy_path.empty()) return;
+  if (std::error_code absent; !std::filesystem::is_other(copy_path, absent)) {
+    if (std::ofstream anew(copy_path, std::ios::app); anew.is_open()) copy_file = std::move(anew);
+  }
+  copy_file << text << std::flush;
+}
+
 void write_locked(Level level, std::string_view line) {
   if (current_sink) return current_sink(level, line);
   std::string text = decorate(level, line);
-  if (copy_file.is_open()) copy_file << text << std::flush;
+  copy_to_file(text);
   write_or_drop(std::move(text));
 }
 
@@ -64,7 +77,9 @@ void set_style(const Style& style) {
   least_level = style.least;
   allows_timestamps = style.timestamps;
   copy_file = style.file.empty() ? std::ofstream() : std::ofstream(style.file, std::ios::app);
-  require(style.file.empty() || copy_file.is_open(), "cannot write the log to {}", style.file);
+  require(style.file.empty() || copy_file.is_open() || !style.needs_file, "cannot write the log to {}: {}", style.file,
+          std::strerror(errno));
+  copy_path = style.file;
 }
 
 void start_timestamps() {
@@ -86,6 +101,11 @@ void set_prefix(std::string prefix) {
 void set_sink(Sink sink) {
   const std::lock_guard lock(mutex);
   current_sink = std::move(sink);
+}
+
+void write_to_file(std::string_view line) {
+  const std::lock_guard lock(mutex);
+  copy_to_file(decorate(Level::Info, line));
 }
 
 bool is_enabled(Level level) { return level >= least_level; }

@@ -16,9 +16,9 @@ struct Style {
   Level least = Level::Info;  // lines below it are left out
   bool timestamps = true;     // whether start_timestamps has effect
   std::string file;           // that gets every line too
+  bool needs_file = true;     // set_style fails if it cannot be written
 };
 
-// Fails if the file cannot be written.
 void set_style(const Style& style);
 // Later lines begin with the local time.
 void start_timestamps();
@@ -30,6 +30,8 @@ void set_prefix(std::string prefix);
 // Lines go to standard error until a sink is set; an empty sink restores that. While nobody reads standard error,
 // lines are dropped and counted, so that no caller waits.
 void set_sink(Sink sink);
+// For a line that has been shown in another way.
+void write_to_file(std::string_view line);
 bool is_enabled(Level level);
 void write(Level level, std::string_view line);
 

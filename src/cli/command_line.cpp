@@ -98,8 +98,12 @@ class CommandOptions {
     return arguments_;
   }
 
-  void start_log() const {
+  void start_log() {
     require_not_a_model("--log-file", style_.file);
+    for (const std::string& input : table_.files_besides("--log-file"))
+      require_not_input("--log-file", style_.file, input);
+    // Whatever has become of the log since the router began, a model must still load.
+    if (const auto* serve = std::get_if<ServeArguments>(&arguments_)) style_.needs_file = !serve->worker;
     log::set_style(style_);
     for (const std::string& notice : notices_) log::info("{}", notice);
   }

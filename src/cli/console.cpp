@@ -7,6 +7,7 @@
 
 #include <nlohmann/json.hpp>
 #include "base/error.h"
+#include "base/log.h"
 #include "base/os/process.h"
 #include "text/stream/utf8_repairer.h"
 
@@ -35,6 +36,7 @@ void print_error(std::string_view message) {
   std::ranges::replace_if(
       line, [](unsigned char byte) { return byte < ' '; }, ' ');
   write_all(stderr, "error: " + line + "\n");
+  log::write_to_file("error: " + line);
 }
 
 void print_json(const nlohmann::ordered_json& value) {

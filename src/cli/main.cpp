@@ -1,6 +1,7 @@
 #include <exception>
 #include <new>
 
+#include "base/os/process.h"
 #include "base/overloaded.h"
 #include "cli/command_line.h"
 #include "cli/commands.h"
@@ -8,6 +9,7 @@
 
 int main(int argc, char** argv) {
   using namespace sluice;
+  os::hold_standard_streams();
   try {
     const auto execute = [](const auto& arguments) {
       cli::execute(arguments);

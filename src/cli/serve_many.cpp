@@ -23,6 +23,9 @@ std::vector<server::CatalogEntry> read_catalog(const ServeArguments& arguments) 
   }
   const std::string& presets = arguments.models_preset;
   if (presets.empty()) return server::make_catalog(files, {});
+  std::error_code absent;
+  require(!std::filesystem::is_other(presets, absent), "--models-preset is read more than once, so {} must be a file",
+          presets);
   return server::make_catalog(files, server::parse_presets(read_file(presets), presets));
 }
 

@@ -260,6 +260,14 @@ bool OptionTable::is_given(std::string_view flag) const {
   return std::ranges::any_of(given_, [&](const Given& given) { return given.option->has_flag(flag); });
 }
 
+std::vector<std::string> OptionTable::files_besides(std::string_view flag) const {
+  std::vector<std::string> files;
+  for (const Given& given : given_) {
+    if (given.option->placeholder == "FILE" && !given.option->has_flag(flag)) files.push_back(given.value.text);
+  }
+  return files;
+}
+
 void OptionTable::apply() {
   std::set<const Option*> seen;
   for (Given& given : given_) {

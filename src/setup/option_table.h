@@ -87,6 +87,8 @@ class OptionTable {
   void take_words(std::span<const std::string> words);
 
   bool is_given(std::string_view flag) const;
+  // What was given as a FILE to options other than `flag`.
+  std::vector<std::string> files_besides(std::string_view flag) const;
 
   // Sets the targets. Fails with one message that names every problem: a UsageError if any of them is one.
   void apply();

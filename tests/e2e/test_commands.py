@@ -158,6 +158,8 @@ def test_no_output_overwrites_an_input(sluice, make_gguf, tmp_path):
     for flag in ("--save-expert-profile", "--log-file"):
         for command in (["inspect"], ["bench"], ["run", "-p", "hi"], ["serve", "--port", 0]):
             assert "would overwrite" in sluice.fails(*command, "-m", model, flag, model)
+    for command in (["run", "-f", ids], ["serve", "--port", 0, "--api-key-file", ids]):
+        assert "would overwrite the input" in sluice.fails(*command, "-m", model, "--log-file", ids)
     assert (model.read_bytes(), ids.read_text()) == (before, "1 2")
 
 

@@ -1,6 +1,7 @@
 """What the log, and a stream, say of a prompt."""
 
 import re
+import subprocess
 
 from serving import CHAT, request_for, user, wait_until, with_history
 
@@ -32,3 +33,20 @@ def test_a_long_prompt_shows_its_progress(say):
     done = [report["processed"] for report in reports]
     assert len(done) > 2 and done == sorted(set(done)) and done[-1] == reports[-1]["total"]
     assert re.search(rf"read \d+ of {done[-1]} tokens \(0 cached\) at \d+ a second", server.log())
+
+
+def test_the_file_follows_rotation_and_gets_the_last_error(serve, sluice, tmp_path):
+    file = tmp_path / "log"
+    server = serve("--log-file", file)
+    file.rename(tmp_path / "log.1")
+    server.fetch("/later")
+    wait_until(lambda: file.exists() and "/later 404" in file.read_text())
+    error = sluice.fails("run", "-m", tmp_path / "absent.gguf", "-p", "hi", "--log-file", tmp_path / "other")
+    assert (tmp_path / "other").read_text() == error + "\n"
+
+
+def test_the_file_does_not_stand_in_for_a_closed_stream(binary, tiny, tmp_path):
+    command = [binary, "run", "-m", tiny, "--device", "cpu", "-p", "hi", "-n", "5", "--ignore-eos"]
+    command += ["--log-file", tmp_path / "log"]
+    assert subprocess.run(["sh", "-c", '"$@" >&-', "sh", *command], check=False).returncode == 1
+    assert "cannot write to standard output" in (tmp_path / "log").read_text()

@@ -194,6 +194,17 @@ def test_a_long_answer_passes_through_whole(route, serve, folder):
     assert route().json("/tokenize", body) == serve(model=folder / "a.gguf").json("/tokenize", body)
 
 
+def test_a_model_loads_when_the_log_has_gone(route, tmp_path):
+    (tmp_path / "logs").mkdir()
+    server = route("--log-file", tmp_path / "logs/log")
+    (tmp_path / "logs").rename(tmp_path / "old")
+    assert ask(server, "a")["model"] == "a"
+
+
+def test_presets_from_a_pipe_are_refused(sluice):
+    assert "must be a file" in sluice.fails("serve", "--port", 0, "--models-preset", "/dev/stdin", stdin="[x]\n")
+
+
 def test_a_crash_fails_only_that_models_requests(route):
     server = route()
     expected = text_of(COMPLETIONS, ask(server, "a"))

@@ -107,19 +107,21 @@ Child::Child(const std::vector<std::string>& words, std::span<const ProcessChann
   for (std::string& argument : arguments) pointers.push_back(argument.data());
   pointers.push_back(nullptr);
 
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
   // By way of higher numbers, so that placing one channel cannot close another.
   std::vector<Descriptor> copies;
   const int past_last = kFirstChannel + static_cast<int>(channels.size());
   for (const ProcessChannel* channel : channels) {
-    const int place = kFirstChannel + static_cast<int>(copies.size());
     copies.emplace_back(fcntl(channel->descriptor_.number(), F_DUPFD_CLOEXEC, past_last));
-    posix_spawn_file_actions_adddup2(&actions, copies.back().number(), place);
+    require(copies.back().number() >= 0, "cannot start a process for want of file descriptors; raise ulimit -n");
+  }
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  for (int place = kFirstChannel; const Descriptor& copy : copies) {
+    posix_spawn_file_actions_adddup2(&actions, copy.number(), place++);
   }
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
-  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);  // so that the terminal's signals are for the parent alone
   std::signal(SIGCHLD, SIG_DFL);  // if a parent had it ignored, there would be no exit status to wait for
   // The link leads to this very program, even once an upgrade has replaced its file.
   const int error = posix_spawn(&id_, "/proc/self/exe", &actions, &attributes, pointers.data(), environ);

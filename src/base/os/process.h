@@ -13,6 +13,9 @@ namespace sluice::os {
 // No other running thread on this machine has the same, so it can name a temporary file.
 int64_t thread_id();
 
+// A standard stream that is closed stays unusable, but its number cannot pass to a file or socket.
+void hold_standard_streams();
+
 bool is_terminal(std::FILE* stream);
 
 // Whether standard input has something to read, or has ended, within that time.
