@@ -113,12 +113,13 @@ class Reply:
     def tool_calls(self) -> list[ToolCall]:
         """Whole ones only. One that broke off is left out, and `finish` is then not "stop"."""
         self._wait()
-        calls: list[ToolCall] = []
+        texts: list[list[str]] = []  # of each call: its name, and the pieces of its arguments
         for event in self._events:
             if event.kind == "tool_call":
-                calls.append(ToolCall(f"call_{self._id}{len(calls):04x}", event.text, ""))
+                texts.append([event.text])
             elif event.kind == "tool_arguments":
-                calls[-1].arguments += event.text
+                texts[-1].append(event.text)
+        calls = (ToolCall(f"call_{self._id}{at:04x}", name, "".join(rest)) for at, (name, *rest) in enumerate(texts))
         return [call for call in calls if is_json(call.arguments)]
 
     @property

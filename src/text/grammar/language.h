@@ -43,6 +43,8 @@ class Language {
 
   // Whether it was left as Language() made it. Another language may hold every text too.
   bool unlimited() const { return data_ == Language().data_; }
+  // Its copies have the same, for as long as one of them lasts.
+  const void* identity() const { return data_.get(); }
   bool empty() const { return !accepts(kStart) && edges(kStart).empty(); }
   bool contains(std::u32string_view text) const;
 

@@ -151,7 +151,11 @@ class SchemaCompiler {
 
   Rule raw_string(const Strings& strings) {
     if (strings.texts.unlimited() && strings.length == Count{}) return tags_->any_text;
-    const Rule text = rules_.text({{strings.texts & tags_->texts, strings.length}, {}});
+    auto known = raw_texts_.find(strings.texts.identity());
+    if (known == raw_texts_.end()) {
+      known = raw_texts_.try_emplace(strings.texts.identity(), strings.texts, strings.texts & tags_->texts).first;
+    }
+    const Rule text = rules_.text({{known->second.second, strings.length}, {}});
     return rules_.sequence({tags_->before_text, text, tags_->after_text});
   }
 
@@ -303,6 +307,8 @@ class SchemaCompiler {
   const MemberTags* tags_;
   ShapeSet set_;
   std::map<std::pair<Shapes, Style>, Task> tasks_;
+  // Many properties may share one large enum. By its identity: the language, and those of its texts that can be raw.
+  std::map<const void*, std::pair<Language, Language>> raw_texts_;
   std::deque<Task*> pending_;
   Task* current_ = nullptr;
 };
