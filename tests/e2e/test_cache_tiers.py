@@ -83,6 +83,17 @@ def test_a_conversation_outlasts_another_and_a_restart(serve, model_of, tmp_path
         assert stat.S_IMODE(path.stat().st_mode) == (0o700 if path.is_dir() else 0o600)
 
 
+def test_a_conversation_is_saved_whole_again_once_its_pages_are_deleted(serve, model_of, ask_once, tmp_path):
+    ask_once()
+    server = serve("--cache-dir", tmp_path, model=model_of("plain"))
+    assert ask(server, A)[1] == WHOLE_PAGES
+    for page in pages_in(tmp_path):
+        page.unlink()
+    ask(server, A + B[:200])
+    server.stop()
+    assert ask_once()[1] == WHOLE_PAGES
+
+
 def test_an_entry_is_keyed_by_weights_settings_and_key(ask_once, model_of, tmp_path_factory):
     keys = ("--api-key", "one,two")
     model = tmp_path_factory.mktemp("copy") / "model.gguf"

@@ -42,7 +42,8 @@ bool DiskTier::has(const PageName& name) const {
 
 bool DiskTier::keep(const PageName& name, PageSource from, Stamp stamp) {
   std::unique_lock lock(mutex_);
-  if ((from.device == kNoPage && from.host == kNoPage) || known_.contains(name) || unwritten_.contains(name)) {
+  const bool is_written = known_.contains(name) && folder_.has(name);
+  if ((from.device == kNoPage && from.host == kNoPage) || is_written || unwritten_.contains(name)) {
     if (writer_.unfinished() < kMaxQueuedStamps) writer_.add([this, name, stamp] { restamp(name, stamp); });
     return true;
   }
