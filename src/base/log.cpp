@@ -11,6 +11,7 @@
 #include <mutex>
 
 #include "base/error.h"
+#include "base/os/file.h"
 #include "base/os/process.h"
 
 namespace sluice::log {
@@ -76,7 +77,8 @@ void set_style(const Style& style) {
   const std::lock_guard lock(mutex);
   least_level = style.least;
   allows_timestamps = style.timestamps;
-  copy_file = style.file.empty() ? std::ofstream() : std::ofstream(style.file, std::ios::app);
+  const bool does_without = style.file.empty() || (!style.needs_file && os::is_pipe_without_reader(style.file));
+  copy_file = does_without ? std::ofstream() : std::ofstream(style.file, std::ios::app);
   require(style.file.empty() || copy_file.is_open() || !style.needs_file, "cannot write the log to {}: {}", style.file,
           std::strerror(errno));
   copy_path = style.file;

@@ -98,12 +98,13 @@ class CommandOptions {
     return arguments_;
   }
 
+  bool is_worker() const { return table_.is_given("--worker"); }
+
   void start_log() {
     require_not_a_model("--log-file", style_.file);
     for (const std::string& input : table_.files_besides("--log-file"))
       require_not_input("--log-file", style_.file, input);
-    // Whatever has become of the log since the router began, a model must still load.
-    if (const auto* serve = std::get_if<ServeArguments>(&arguments_)) style_.needs_file = !serve->worker;
+    style_.needs_file = !is_worker();  // whatever has become of the log since the router began, a model must load
     log::set_style(style_);
     for (const std::string& notice : notices_) log::info("{}", notice);
   }
@@ -185,14 +186,16 @@ Command parse_command_line(const std::vector<std::string>& words) {
   if (options.table().is_given("--list-devices")) return DevicesArguments{};
   if (options.table().is_given("--cache-list")) return ListArguments{};
   Command chosen = options.apply();
-  options.start_log();
+  if (!options.is_worker()) options.start_log();  // a worker waits for its preset
   return chosen;
 }
 
 ServeArguments parse_serve(const std::vector<std::string>& words, std::span<const KeyValue> preset) {
   CommandOptions options(ServeArguments{});
   options.take(words, preset);
-  return std::get<ServeArguments>(options.apply());
+  Command chosen = options.apply();
+  if (options.is_worker()) options.start_log();
+  return std::get<ServeArguments>(std::move(chosen));
 }
 
 }  // namespace sluice::cli

@@ -24,12 +24,12 @@ std::vector<server::CatalogEntry> read_catalog(const ServeArguments& arguments) 
   const std::string& presets = arguments.models_preset;
   if (presets.empty()) return server::make_catalog(files, {});
   std::error_code absent;
-  require(!std::filesystem::is_other(presets, absent), "--models-preset is read more than once, so {} must be a file",
+  require(!std::filesystem::is_fifo(presets, absent), "--models-preset is read more than once, so {} must be a file",
           presets);
   return server::make_catalog(files, server::parse_presets(read_file(presets), presets));
 }
 
-// One model's bad preset leaves the others running. But whoever wrote a key there believes the server to be locked.
+// One model's bad preset leaves the others running, unless it has a key.
 void check_preset(const server::CatalogEntry& entry, const ServeArguments& arguments) {
   std::optional<ServeArguments> own;
   try {
@@ -39,15 +39,23 @@ void check_preset(const server::CatalogEntry& entry, const ServeArguments& argum
     log::warn("{} will not load: {}", entry.name, error.what());
   }
   if (!own) return;
-  require(own->api_keys == arguments.api_keys && own->api_key_file == arguments.api_key_file,
-          "the preset of {} sets an API key, but keys are the whole server's; give them on the command line",
-          entry.name);
-  if (own->host != arguments.host || own->port != arguments.port) {
-    log::warn("the host and port in the preset of {} have no effect: all models are behind one port", entry.name);
+  require_same_keys(*own, arguments, entry.name);
+  const auto of_whole_server = [](const ServeArguments& given) {
+    return std::tie(given.host, given.port, given.webui, given.allowed_hosts, given.allowed_origins,
+                    given.max_connections, given.timeout, given.models_dir, given.models_max, given.models_autoload);
+  };
+  if (of_whole_server(*own) != of_whole_server(arguments)) {
+    log::warn("the preset of {} has options of the whole server, such as the port; they have no effect there",
+              entry.name);
   }
 }
 
 }  // namespace
+
+void require_same_keys(const ServeArguments& with_preset, const ServeArguments& common, std::string_view model) {
+  require(with_preset.api_keys == common.api_keys && with_preset.api_key_file == common.api_key_file,
+          "the preset of {} sets an API key, but keys are the whole server's; give them on the command line", model);
+}
 
 void serve_many(const ServeArguments& arguments, server::Server& server) {
   for (const server::CatalogEntry& entry : read_catalog(arguments)) {

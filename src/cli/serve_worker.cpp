@@ -138,6 +138,8 @@ void work(const ServeArguments& common, const os::ProcessChannel& control, const
   const os::Flag never;
   const auto order = json::parse(control.receive(never).value()).get<WorkOrder>();
   ServeArguments arguments = parse_serve(common.words, order.settings);
+  log::start_timestamps();
+  require_same_keys(arguments, common, *common.worker);  // the preset may be newer than the router
   ModelSource& source = arguments.model.source;
   if (source.empty() && order.is_cached) source.repository = *common.worker;
   if (source.empty() && !order.path.empty()) {
@@ -183,7 +185,6 @@ void serve_as_worker(const ServeArguments& arguments) {
   os::end_with_parent();
   os::ignore_second_signal();  // systemd signals every process of a service, and then the router does too
   log::set_prefix(fmt::format("[{}] ", *arguments.worker));
-  log::start_timestamps();
   try {
     work(arguments, control, connections);
   } catch (const std::exception& error) {

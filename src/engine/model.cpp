@@ -224,6 +224,10 @@ const Tokenizer& Model::tokenizer() const {
   return *tokenizer_;
 }
 
+void Model::check_files() const {
+  for (const MappedFile* file : plan_.files) file->require_unchanged();
+}
+
 std::unique_ptr<Engine> Model::start(KeptConversations&& kept) const {
   memory_.require_runnable();
   const int positions = memory_.model.limits.positions;
@@ -235,9 +239,7 @@ std::unique_ptr<Engine> Model::start(KeptConversations&& kept) const {
   }
   const Clock::time_point begun = Clock::now();
   EngineOptions options = options_.engine;
-  options.check_files = [this] {
-    for (const MappedFile* file : plan_.files) file->require_unchanged();
-  };
+  options.check_files = [this] { check_files(); };
   if (options.caches_on_disk() && !kept) {
     // Here, so that a folder which cannot be used fails before the weights are read.
     const PageFolder folder(options.cache_dir, options.cache_disk);
@@ -245,7 +247,7 @@ std::unique_ptr<Engine> Model::start(KeptConversations&& kept) const {
     options.cache_identity = cache_identity(checkpoint_, memory_.model, *backend_, options_.backend);
   }
   auto engine = std::make_unique<Engine>(*backend_, memory_.model, options, memory_.draft_model, std::move(kept));
-  options.check_files();
+  check_files();
   if (const int64_t limit = engine->metrics().cache_ram_limit; limit > 0) {
     log::info("conversations: up to {} of RAM; --cache-ram sets another", format_bytes(limit));
   }

@@ -45,6 +45,8 @@ class Model {
   // Fails if the model cannot run or does not fit. The model must outlive the engine. `kept` is from the
   // Engine::stop of an earlier one.
   std::unique_ptr<Engine> start(KeptConversations&& kept = {}) const;
+  // Throws if a file of the weights has been written to since it was opened.
+  void check_files() const;
 
   // Fails, saying what it is for, if the model gives vectors or scores.
   void require_generation() const;

@@ -80,7 +80,13 @@ bool Sleeper::is_asleep() const {
 
 std::optional<std::string> Sleeper::failure() const {
   const std::lock_guard lock(mutex_);
-  return engine_ ? engine_->failure() : std::nullopt;
+  if (engine_) return engine_->failure();
+  try {
+    model_.check_files();  // or it can never wake
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return std::nullopt;
 }
 
 EngineMetrics Sleeper::metrics() const {

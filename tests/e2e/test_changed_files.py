@@ -4,7 +4,7 @@ import os
 import shutil
 
 import pytest
-from serving import COMPLETIONS, request_for, text_of
+from serving import COMPLETIONS, request_for, text_of, wait_until
 
 REQUEST = request_for(COMPLETIONS, "the river runs", 8, temperature=0, ignore_eos=True, cache_prompt=False)
 
@@ -23,6 +23,14 @@ def test_a_changed_file_is_named(serve, make_gguf, change, max_tokens):
     response = server.fetch(COMPLETIONS, REQUEST | {"max_tokens": max_tokens})
     assert response.status in (500, 503)
     assert f"{model} was changed" in response.data.decode()
+    assert f"{model} was changed" in server.json("/health", status=503)["error"]["message"]
+
+
+def test_a_model_that_can_never_wake_is_unhealthy(serve, make_gguf):
+    model = make_gguf()
+    server = serve("--sleep-idle-seconds", 1, model=model)
+    wait_until(lambda: server.json("/props")["is_sleeping"])
+    os.truncate(model, 100)
     assert f"{model} was changed" in server.json("/health", status=503)["error"]["message"]
 
 

@@ -9,6 +9,7 @@ import json
 import os
 import random
 import re
+import shutil
 import signal
 import threading
 import time
@@ -199,6 +200,39 @@ def test_a_model_loads_when_the_log_has_gone(route, tmp_path):
     server = route("--log-file", tmp_path / "logs/log")
     (tmp_path / "logs").rename(tmp_path / "old")
     assert ask(server, "a")["model"] == "a"
+
+
+def test_a_model_loads_when_the_logs_reader_has_gone(route, tmp_path):
+    os.mkfifo(tmp_path / "log")
+    reader = os.open(tmp_path / "log", os.O_RDONLY | os.O_NONBLOCK)
+    server = route("--log-file", tmp_path / "log")
+    os.close(reader)
+    assert ask(server, "a")["model"] == "a"
+
+
+def test_a_changed_preset_is_obeyed_or_refused(route, tmp_path):
+    presets = tmp_path / "presets.ini"
+    presets.write_text("[a]\nctx-sise = 1\n[b]\nmodels-max = 1")
+    server = route("--models-preset", presets)
+    assert "the preset of b has options of the whole server" in server.log()
+    ask(server, "a", status=500)
+    presets.write_text(f"[a]\nlog-file = {tmp_path / 'log'}")
+    assert server.json("/v1/models/a")["status"] == {"value": "unloaded"}
+    ask(server, "a")
+    assert "[a] loaded" in (tmp_path / "log").read_text()
+    presets.write_text("[*]\napi-key = secret")
+    assert "sets an API key" in ask(server, "a", status=500)["error"]["message"]
+
+
+@pytest.mark.parametrize("put", [shutil.copyfile, os.replace])
+def test_a_new_file_is_loaded_by_the_next_request(route, folder, tmp_path, put):
+    shutil.copy2(folder / "a.gguf", tmp_path / "a.gguf")
+    server = route("--models-dir", tmp_path)
+    old = text_of(COMPLETIONS, ask(server, "a"))
+    shutil.copyfile(folder / "b.gguf", tmp_path / "b.gguf")
+    new = text_of(COMPLETIONS, ask(server, "b"))
+    put(tmp_path / "b.gguf", tmp_path / "a.gguf")
+    assert text_of(COMPLETIONS, ask(server, "a")) == new != old
 
 
 def test_presets_from_a_pipe_are_refused(sluice):

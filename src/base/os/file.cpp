@@ -140,6 +140,11 @@ void release_pages(std::span<const std::byte> mapping, std::span<const std::byte
   if (first < last) madvise(const_cast<std::byte*>(mapping.data()) + (first - begin), last - first, MADV_DONTNEED);
 }
 
+bool is_pipe_without_reader(const std::filesystem::path& path) {
+  const Descriptor trial(open(path.c_str(), O_WRONLY | O_CLOEXEC | O_NONBLOCK));
+  return trial.number() < 0 && errno == ENXIO;
+}
+
 bool make_private_folders(const std::filesystem::path& folder) {
   std::filesystem::path made;
   for (const std::filesystem::path& part : folder) {

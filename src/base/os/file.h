@@ -72,6 +72,9 @@ void unmap(std::span<const std::byte> mapping);
 // Takes `part` of a file's `mapping`, and its neighbours, out of resident memory. A later read finds them in the file.
 void release_pages(std::span<const std::byte> mapping, std::span<const std::byte> part);
 
+// To open such a pipe for writing would wait.
+bool is_pipe_without_reader(const std::filesystem::path& path);
+
 // Makes those of the folder and its ancestors that are absent, for their owner alone. Returns whether it now exists.
 bool make_private_folders(const std::filesystem::path& folder);
 

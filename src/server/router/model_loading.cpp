@@ -96,7 +96,7 @@ void ModelPool::serve(const std::shared_ptr<Model>& model, Lock& lock) {
   } catch (const std::exception& error) {
     if (!closing_) log::warn("{} did not load: {}", model->entry.name, error.what());
     model->failure = error.what();
-    model->exit_status = model->worker ? model->worker->exit_status().value_or(1) : 1;
+    model->exit_status = std::max(1, model->worker ? model->worker->exit_status().value_or(1) : 1);
     model->is_unwanted = true;
     if (model->users == 0) stop(*model, lock);
     settle_tickets(*model, model->failure);

@@ -30,6 +30,7 @@ void ModelPool::set_catalog(std::vector<CatalogEntry> catalog) {
     if (!model.entry.loads_like(entry)) {
       model.is_unwanted = model.state != ModelState::Unloaded;
       model.has_loaded = false;
+      model.failure.clear();
     }
     model.entry = std::move(entry);
     model.is_listed = true;
