@@ -14,8 +14,9 @@ inline std::vector<KeyValue> read_settings(const char* const* texts, size_t coun
   for (const char* text : span_of(texts, count, "settings")) {
     const std::string_view setting = &pointee(text, "a setting");
     const size_t equals = setting.find('=');
-    settings.push_back({std::string(setting.substr(0, equals)),
-                        std::string(equals == std::string_view::npos ? "on" : setting.substr(equals + 1))});
+    const bool alone = equals == std::string_view::npos;
+    settings.push_back(
+        {std::string(setting.substr(0, equals)), std::string(alone ? "on" : setting.substr(equals + 1)), alone});
   }
   return settings;
 }

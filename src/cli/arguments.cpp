@@ -24,6 +24,12 @@ OptionReader once(std::optional<std::string>& place) {
   return [&place](const OptionValue& value) { set_once(place, value, value.text); };
 }
 
+OptionReader once(std::string& required) {
+  return [&required, place = std::optional<std::string>()](const OptionValue& value) mutable {
+    set_once(place, value, required = value.text);
+  };
+}
+
 void declare(OptionTable& table, TextSource& source) {
   table.add("-p,--prompt", "TEXT", once(source.text), "The text");
   table.add("-f,--file", "FILE", once(source.file), "A file that holds the text").excludes("--prompt");
@@ -143,7 +149,7 @@ void declare(OptionTable& table, InspectArguments& inspect) {
 }
 
 void declare(OptionTable& table, LogitsArguments& logits) {
-  table.add("--tokens-file", "FILE", logits.tokens_file, "Token ids, separated by spaces").required();
+  table.add("--tokens-file", "FILE", once(logits.tokens_file), "Token ids, separated by spaces").required();
   table.add("-o,--output", "OUT.npy", logits.output, "Gets float32 [tokens, vocabulary]").required();
   table.add("--decode-from", "K", logits.decode_from, "Feed tokens from index K on as generated ones are");
   const auto image = [&](const OptionValue& value) { logits.images.push_back(value.text); };
@@ -159,7 +165,8 @@ void declare(OptionTable& table, TokenizeArguments& tokenize) {
 }
 
 void declare(OptionTable& table, PerplexityArguments& perplexity) {
-  table.add("-f,--file", "FILE", perplexity.file, "The text, which is cut into chunks of -c (default 512)").required();
+  table.add("-f,--file", "FILE", once(perplexity.file), "The text, which is cut into chunks of -c (default 512)")
+      .required();
   table.add("--chunks", "N", perplexity.chunks, "Score only the first N chunks");
   declare(table, perplexity.model);
 }

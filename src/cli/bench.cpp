@@ -166,7 +166,8 @@ class Runner {
     const Clock::time_point begun = Clock::now();
     const Usage usage = finish(engine_.submit(std::move(request)));
     // Another test may by chance have left more of the prompt there.
-    return seconds_between(begun, Clock::now()) * test.prompt / (usage.prompt_tokens - usage.cached_tokens);
+    const int computed = std::min(test.prompt, usage.prompt_tokens - usage.cached_tokens);
+    return seconds_between(begun, Clock::now()) * test.prompt / computed;
   }
 
   // No sequence generates until the last prompt ends, and the clock runs from there until all tokens are delivered.

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "base/os/process.h"
+#include "base/os/signals.h"
 #include "cli/commands.h"
 #include "cli/input.h"
 #include "cli/loading.h"
@@ -37,6 +38,7 @@ class NpyWriter {
         draft_path_(replaceable(path) ? fmt::format("{}.{}.partial", path, os::thread_id()) : path),
         file_(std::fopen(draft_path_.c_str(), "wb")) {
     check(file_ != nullptr);
+    if (draft_path_ != path_) os::delete_if_stopped(draft_path_);
     constexpr size_t kHeaderBytes = 118;  // with the 10 before it, a multiple of 64
     const std::string fields =
         fmt::format("{{'descr': '<f4', 'fortran_order': False, 'shape': ({}, {})}}", rows, columns);

@@ -156,8 +156,12 @@ void OptionTable::take_settings(std::span<const KeyValue> settings) {
       const bool matches = row.other_key == setting.key || row.variable_name == setting.key;
       if (option == nullptr && matches && !setting.key.empty()) option = &row;
     }
-    if (option == nullptr) {
+    if (option == nullptr && setting.key.starts_with("--")) {
+      note_misuse(fmt::format("write the key {} without its leading dashes", setting.key));
+    } else if (option == nullptr) {
       note_unknown(setting.key, long_flag);
+    } else if (setting.stands_alone && !option->placeholder.empty() && !option->placeholder.starts_with('[')) {
+      note_misuse(fmt::format("{} needs a value: {}", setting.key, option->placeholder));
     } else if (contains(option->negations, long_flag) || contains(option->negations, "-" + setting.key)) {
       give(*option, {option->negations.front(), setting.value}, true);
     } else {

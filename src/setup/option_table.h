@@ -25,6 +25,7 @@ namespace sluice {
 struct KeyValue {
   std::string key;
   std::string value;
+  bool stands_alone = false;  // the key came without a value, which turns a switch on
 };
 
 struct Option {

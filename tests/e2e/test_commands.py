@@ -2,9 +2,12 @@
 
 import json
 import math
+import signal
+import subprocess
 
 import numpy as np
 import pytest
+from serving import wait_until
 
 TEXT = "the shore is near and the sea is still, so start the other test then " * 12
 
@@ -192,6 +195,20 @@ def test_perplexity_scores_the_second_half_of_each_chunk(sluice, device, make_gg
     words = sluice(*flags, "-c", 160, "--chunks", 2).stdout.split()
     assert float(words[2]) == pytest.approx(math.exp(np.mean(losses)), rel=1e-5)
     assert "fewer than one chunk" in sluice.fails(*flags, "-c", 4000)
+
+
+def test_a_second_input_file_is_refused(command, tmp_path):
+    for words in (["perplexity", "-f"], ["logits", "-o", tmp_path / "out", "--tokens-file"]):
+        assert "would replace the one before" in command(*words, "one", words[-1], "two", status=2).stderr
+
+
+def test_logits_that_are_stopped_leave_no_file(binary, device, tiny, tmp_path):
+    (tmp_path / "ids").write_text("5 " * 100_000)
+    flags = ["--device", device, "-t", "1", "--tokens-file", tmp_path / "ids", "--decode-from", "0"]
+    with subprocess.Popen([binary, "logits", "-m", tiny, *flags, "-o", tmp_path / "out.npy"]) as process:
+        wait_until(lambda: any(draft.stat().st_size for draft in tmp_path.glob("out*")))
+        process.terminate()
+    assert (process.returncode, list(tmp_path.glob("out*"))) == (-signal.SIGTERM, [])
 
 
 def test_bench_reports_each_test(command):

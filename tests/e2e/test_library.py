@@ -327,6 +327,14 @@ def test_a_task_that_is_cancelled_between_events_cancels_its_reply(tireless):
     assert asyncio.run(main()) == "cancelled"
 
 
+def test_a_key_alone_is_only_for_a_switch(package, tiny):
+    c = package._library
+    for setting, complaint in [(b"cache-dir", "cache-dir needs a value"), (b"--ctx-size=64", "without its leading")]:
+        settings = c.array_of(ctypes.c_char_p, [b"model=" + bytes(tiny), b"no-kv-unified", setting])
+        with pytest.raises(package.OptionError, match=f"^[^;]*{complaint}[^;]*$"):
+            c.check(c.library.sluice_model_open(settings, len(settings), ctypes.byref(ctypes.c_void_p())))
+
+
 def test_reply_outlives_its_model(package, tiny, device):
     with package.Model(tiny, device=device, threads=1) as model:
         reply = model.generate("Hi", max_tokens=8, ignore_eos=True)

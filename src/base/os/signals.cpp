@@ -39,6 +39,18 @@ void exit_interrupted() {
   std::raise(SIGINT);
 }
 
+void delete_if_stopped(const std::string& path) {
+  static const std::string doomed = path;
+  const auto stop = [](int signal) {
+    unlink(doomed.c_str());
+    std::signal(signal, SIG_DFL);
+    std::raise(signal);
+  };
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
+    if (std::signal(signal, stop) == SIG_IGN) std::signal(signal, SIG_IGN);  // as under nohup
+  }
+}
+
 void ignore_broken_pipes() { std::signal(SIGPIPE, SIG_IGN); }
 
 void survive_file_size_limit() {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <string>
 
 #include "base/os/socket.h"
 
@@ -14,6 +15,9 @@ void ignore_second_signal();
 std::atomic<bool>& catch_interrupts();
 // Ends the process as an uncaught Ctrl-C does, so that the script which started it stops too.
 void exit_interrupted();
+
+// If a signal to stop ends the process, this file is deleted first. A process has one such file.
+void delete_if_stopped(const std::string& path);
 
 // A write to a pipe whose reader has gone then fails, and does not end the process.
 void ignore_broken_pipes();
