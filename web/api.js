@@ -1,6 +1,7 @@
 // The server, through the routes that any client uses. Addresses are relative, so a proxy may add a prefix.
 
 export async function call(path, key, options = {}) {
+  if (/[^ -~]/.test(key ?? "")) throw new Error("The API key in Settings has a character that is not plain ASCII");
   const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
   const response = await fetch(path, { headers, ...options }).catch((cause) => {
     throw new Error("The server cannot be reached", { cause });

@@ -1,6 +1,6 @@
 // The address says what is shown: #CONVERSATION, #CONVERSATION/MESSAGE for the branch through a message, or #new.
 
-import { openDraft, startComposer } from "./composer.js";
+import { openDraft, rescueDraft, startComposer, wasUsedEarly } from "./composer.js";
 import { addMessage, branchOf, findConversation, loadConversations, newestFirst, onChange } from "./conversations.js";
 import { byId, notify, setChildren } from "./dom.js";
 import { questionView, replyView } from "./messages.js";
@@ -76,7 +76,10 @@ function scrollToEnd() {
   scroller.scrollTop = scroller.scrollHeight;
 }
 
+// A reply that this one displaces would go on unseen, and hold it up.
 function follow(reply) {
+  const displaced = shownMessages().findLast((message) => message !== reply && isRunning(message));
+  stop(displaced);
   go(reply.conversation, reply.id);
   scrollToEnd();
 }
@@ -108,10 +111,12 @@ function openAddress() {
   const parts = location.hash.slice(1).split("/");
   // Unlike decodeURIComponent, this takes any text.
   const [named, anchor] = parts.map((part) => new URLSearchParams(`id=${part}`).get("id"));
-  const conversation = findConversation(named) ?? (named ? undefined : newestFirst()[0]);
+  // While the page was loading, it looked like a new chat.
+  const conversation = findConversation(named) ?? (named || wasUsedEarly() ? undefined : newestFirst()[0]);
   place = { conversation: conversation?.id ?? "new" };
   // The branch is fixed now, so that another tab's retry does not change what this one shows.
   go(place.conversation, anchor ?? shownMessages().at(-1)?.id);
+  if (named && named !== place.conversation) rescueDraft(named);
   scrollToEnd();
   if (!views.has(anchor) || anchor === shownMessages().at(-1).id) return;
   following = false;

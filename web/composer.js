@@ -7,6 +7,7 @@ import { recall, remember } from "./storage.js";
 const box = byId("prompt");
 const drafts = new Map(); // {name, content, attachments}, by name
 let draft = null;
+const reads = new Set(); // of files; each resolves to whether all were taken
 let onOpened;
 const opened = new Promise((resolve) => (onOpened = resolve)); // the conversations take a moment to load
 
@@ -35,31 +36,55 @@ function show() {
   fit();
 }
 
-async function attach(files) {
-  const chosen = [...files];
+async function read(files) {
   await opened;
   const target = draft;
-  for (const file of chosen) {
+  let tookAll = true;
+  for (const file of files) {
     try {
-      target.attachments.push(await readAttachment(file));
+      const attachment = await readAttachment(file);
+      target.attachments.push(attachment);
     } catch (error) {
       notify(error.message);
+      tookAll = false;
     }
   }
   save(target);
   show();
+  return tookAll;
 }
 
-export function openDraft(name) {
+function attach(files) {
+  const reading = read([...files]).finally(() => reads.delete(reading));
+  reads.add(reading);
+}
+
+function draftOf(name) {
   if (!drafts.has(name)) {
     // The first draft takes what was typed while the page was starting.
     const content = (recall("sessionStorage", `sluice.draft.${name}`) ?? "") + (draft ? "" : box.value);
     drafts.set(name, { name, content, attachments: recall("sessionStorage", `sluice.files.${name}`) ?? [] });
   }
-  draft = drafts.get(name);
+  return drafts.get(name);
+}
+
+export function openDraft(name) {
+  draft = draftOf(name);
   onOpened();
   show();
 }
+
+// Adds the draft of a conversation that has gone to the open one.
+export function rescueDraft(name) {
+  const lost = draftOf(name);
+  draft.content = [draft.content, lost.content].filter(Boolean).join("\n\n");
+  draft.attachments.push(...lost.attachments);
+  save(draft);
+  save(Object.assign(lost, { content: "", attachments: [] }));
+  show();
+}
+
+export const wasUsedEarly = () => !draft && (box.value !== "" || reads.size > 0);
 
 // `send` returns whether it took the message.
 export function startComposer(send) {
@@ -67,6 +92,7 @@ export function startComposer(send) {
     event.preventDefault();
     await opened;
     const sent = draft;
+    if ((await Promise.all(reads)).includes(false) || sent !== draft) return;
     const { content, attachments } = sent;
     if ((!content.trim() && attachments.length === 0) || !send({ content, attachments })) return;
     save(Object.assign(sent, { content: "", attachments: [] }));

@@ -43,13 +43,24 @@ async function commit(change) {
   }
 }
 
+// One tab may still write to a conversation that another has deleted, until it hears of that.
+function hear({ messages = [], titles: renamed, deleted = [] }) {
+  const begun = new Set(messages.filter(({ parent }) => !parent).map(({ conversation }) => conversation));
+  const gone = new Set(deleted);
+  const known = deleted.flatMap((id) => [...(conversations.get(id)?.messages.values() ?? [])]);
+  const late = known.filter((message) => unsaved.has(message) || !gone.has(message.id));
+  if (late.length > 0) write({ deleted: late.map(({ id }) => id) });
+  const belongs = (message) => exists(message) || begun.has(message.conversation);
+  apply({ messages: messages.filter(belongs), titles: renamed, deleted });
+}
+
 export async function loadConversations() {
   const meanwhile = []; // changes that what is read may lack
   otherTabs.onmessage = ({ data }) => meanwhile.push(data);
   const [messages, renamed] = await openDatabase();
   apply({ messages: [...messages, ...(await takeWaitingMessages(messages))], titles: renamed });
-  meanwhile.forEach(apply);
-  otherTabs.onmessage = ({ data }) => apply(data);
+  meanwhile.forEach(hear);
+  otherTabs.onmessage = ({ data }) => hear(data);
   addEventListener("pagehide", () => [...unsaved].filter(exists).forEach(keepUnsaved));
 }
 

@@ -6,10 +6,14 @@ import { codeBlock, maths } from "./typesetting.js";
 const { marked } = window; // undefined in a build without it
 
 // marked acts on these before it finds the code or maths around them, so there a noncharacter stands in for each.
-const HIDDEN = "\t|*_";
-const STAND_INS = "\ufdd0\ufdd1\ufdd2\ufdd3";
+const HIDDEN = "\t|*_!";
+const STAND_INS = "\ufdd0\ufdd1\ufdd2\ufdd3\ufdd4";
 const hidden = (text, which) => text.replace(which, (character) => STAND_INS[HIDDEN.indexOf(character)]);
-const revealed = (text) => text.replace(/[\ufdd0-\ufdd3]/g, (standIn) => HIDDEN[STAND_INS.indexOf(standIn)]);
+const revealed = (text) => text.replace(/[\ufdd0-\ufdd4]/g, (standIn) => HIDDEN[STAND_INS.indexOf(standIn)]);
+
+// marked takes quadratic time over a line of these, as a model in a loop writes.
+const MARKS = /[*_!]/g;
+const MAX_MARKS = 1000;
 
 // As in Pandoc, a single $ touches its maths on both sides and no digit follows it, so that "$5 or $6" is text.
 const INLINE_MATHS = /^(?:\$\$([^]{1,2000}?)\$\$|\\\[([^]{1,2000}?)\\\]|\\\(([^]{1,2000}?)\\\))/;
@@ -58,10 +62,11 @@ function hideInSpan(span) {
 function hideInCodeAndMaths(text) {
   let fence = null;
   const hide = (line) => {
-    const [, indent, mark, rest] = /^([ \t]*)(`{3,}|~{3,})?([^]*)/.exec(line);
-    if (!fence && mark && !rest.includes("`")) fence = { indent, mark };
+    const [, indent, bullet = "", mark, rest] = /^([ \t]*)([-*+] +|\d{1,9}[.)] +)?(`{3,}|~{3,})?([^]*)/.exec(line);
+    if (!fence && mark && !rest.includes("`")) fence = { indent: indent + " ".repeat(bullet.length), mark };
+    else if (!fence && line.match(MARKS)?.length > MAX_MARKS) return hidden(line, MARKS);
     else if (!fence) return line.replace(SPAN, hideInSpan);
-    else if (mark?.startsWith(fence.mark) && !rest.trim()) fence = null;
+    else if (!bullet && mark?.startsWith(fence.mark) && !rest.trim()) fence = null;
     else if (line.startsWith(fence.indent)) return fence.indent + hidden(line.slice(fence.indent.length), /\t/g);
     return line;
   };
@@ -97,6 +102,13 @@ function item({ task, checked, tokens }) {
   return element("li", { className: task ? "task" : "" }, box, nodesOf(blocks));
 }
 
+function list({ ordered, start, items }) {
+  const node = element(ordered ? "ol" : "ul", { start }, items.map(item));
+  const digits = ordered ? String(start + items.length - 1).length : 0;
+  if (digits > 1) node.style.paddingLeft = `${digits + 1.5}ch`; // or the answer "1984." would lose a digit
+  return node;
+}
+
 function nodeOf(token, inCell) {
   const inner = () => nodesOf(token.tokens, inCell);
   switch (token.type) {
@@ -107,7 +119,7 @@ function nodeOf(token, inCell) {
     case "heading": return element(`h${token.depth}`, { dir: "auto" }, inner());
     case "blockquote": case "strong": case "em": case "del": return element(token.type, {}, inner());
     case "br": case "hr": return element(token.type);
-    case "list": return element(token.ordered ? "ol" : "ul", { start: token.start }, token.items.map(item));
+    case "list": return list(token);
     case "table": return table(token);
     case "link": return link(token, inner());
     case "image": return link(token, decoded(token.text || token.href));

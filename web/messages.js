@@ -60,18 +60,24 @@ export function questionView(question, actions) {
   const files = (question.attachments ?? []).map((file) => (file.image ? imageView : fileView)(file));
   const node = element("article", { className: "user" });
   const draftName = `sluice.edit.${question.id}`;
+  const removedName = `sluice.removed.${question.id}`; // the indices of attachments
   const close = () => {
-    remember("sessionStorage", draftName, null);
+    for (const name of [draftName, removedName]) remember("sessionStorage", name, null);
     setChildren(node, [...files, ...plain]);
   };
   const edit = (value) => {
     const rows = Math.min(12, value.split("\n").length + 2);
     const box = element("textarea", { value, rows, ariaLabel: "Edited message" });
-    const kept = new Set(question.attachments);
+    const all = question.attachments ?? [];
+    const removed = recall("sessionStorage", removedName) ?? [];
+    const kept = new Set(all.filter((_, index) => !removed.includes(index)));
     const chips = [...kept].map((attachment, index) =>
       removableChip(attachment, () => {
         kept.delete(attachment);
         chips[index].remove();
+        removed.push(all.indexOf(attachment));
+        remember("sessionStorage", removedName, removed);
+        box.oninput();
       }),
     );
     const save = () => {

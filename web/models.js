@@ -9,7 +9,7 @@ const note = byId("model").querySelector("span");
 let refreshes = 0;
 let picked = settings.model; // another tab may pick another
 
-export const model = { name: undefined, context: 0, isBlind: false, onchange: () => {} };
+export const model = { name: picked, context: 0, isBlind: false, onchange: () => {} };
 
 const isUp = ({ status }) => ["loaded", "sleeping"].includes(status?.value);
 // What a model is for is known only once it has been loaded.

@@ -47,7 +47,9 @@ function row(conversation, current, { message, excerpt }) {
 export function showSidebar(current) {
   const query = byId("search").value.trim();
   const conversations = newestFirst();
-  const state = JSON.stringify([query, current?.id, conversations.map((each) => [each.updated, titleOf(each)])]);
+  const growing = (each) => query && [...each.messages.values()].some(({ unfinished }) => unfinished);
+  const rowStates = conversations.map((each) => [each.updated, titleOf(each), growing(each)]);
+  const state = JSON.stringify([query, current?.id, rowStates]);
   if (state === shown) return;
   shown = state;
   const words = query && new RegExp(query.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&").replace(/\s+/g, "\\s+"), "i");

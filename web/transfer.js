@@ -25,10 +25,13 @@ export function exportBranch(conversation, messages) {
 }
 
 export function exportAll() {
+  // A browser that was short of space may have saved a reply and not its question.
+  const rooted = (message) =>
+    findConversation(message.conversation).messages.has(message.parent) ? message : { ...message, parent: null };
   const conversations = newestFirst().map((conversation) => ({
     id: conversation.id,
     title: givenTitle(conversation),
-    messages: oldestFirst(conversation),
+    messages: oldestFirst(conversation).map(rooted),
   }));
   const name = `sluice-${new Date().toISOString().slice(0, 10)}.json`;
   download(name, "application/json", JSON.stringify({ ...FORMAT, conversations }, null, 1));

@@ -341,6 +341,69 @@ def test_two_tabs_overwrite_nothing(say, visit):
         expect(page.get_by_label("Temperature")).to_have_value("1")
 
 
+def test_a_conversation_stays_deleted_though_another_tab_was_writing_to_it(say, visit):
+    server = say("a" * 5000, token_us=20_000)
+    one = visit(server)
+    send(one, "go")
+    expect(one.locator(".assistant .content")).to_contain_text("a" * 20)
+    one.get_by_placeholder("Message").fill("half a thought")
+    # Its question takes a while, in which it hears nothing.
+    two = visit(server, "confirm = () => { for (const end = Date.now() + 700; Date.now() < end; ); return true; }")
+    press(two, "Delete")
+    expect(one.locator("article")).to_have_count(0)
+    server.wait_idle()
+    assert json.loads(exported(two))["conversations"] == []
+    await_writes(one)
+    one.reload()
+    expect(one.get_by_placeholder("Message")).to_have_value("half a thought")
+    assert json.loads(exported(one))["conversations"] == []
+
+
+def test_a_message_waits_for_its_file_and_an_edit_remembers_its_removal(say, visit):
+    slow = """const read = Blob.prototype.arrayBuffer;
+    Blob.prototype.arrayBuffer = async function () {
+      await new Promise((done) => setTimeout(done, 500));
+      return read.call(this);
+    };"""
+    page = visit(say("Noted."), slow)
+    with page.expect_request("**/chat/completions") as sent:
+        page.locator("#files").set_input_files({"name": "a.txt", "mimeType": "text/plain", "buffer": b"secret"})
+        send(page, "look")
+    assert "secret" in sent.value.post_data
+    expect(page.locator(".assistant .content")).to_have_text("Noted.")
+    press(page, "Edit")
+    page.locator(".user .chip button").click()
+    page.reload()
+    with page.expect_request("**/chat/completions") as sent:
+        press(page, "Save")
+    assert sent.value.post_data_json["messages"] == [{"role": "user", "content": "look"}]
+
+
+def test_an_edit_stops_the_reply_that_it_replaces(say, visit):
+    page = visit(say("a" * 5000, token_us=100_000, parallel=1))
+    send(page, "go")
+    expect(page.locator(".assistant .content")).to_contain_text("a")
+    press(page, "Edit")
+    page.get_by_label("Edited message").fill("again")
+    press(page, "Save")
+    expect(questions(page)).to_have_text(["again"])
+    expect(page.locator(".assistant .content")).to_contain_text("a")
+    press(page, "Stop")
+
+
+def test_long_numbers_tabs_and_runs_of_marks_are_shown_whole(say, visit):
+    page = visit(say("1984.\n\nThen:\n\n- ```make\n  \tcc\n  ```\n\n" + "*a " * 1100))
+    send(page, "go")
+    expect(page.locator(".content > p").last).to_have_text("*a " * 1100)
+    assert page.locator(".content pre").text_content() == "\tcc"
+    room, needed = page.locator(".content ol").evaluate("""(list) => {
+      const style = getComputedStyle(list);
+      const pen = Object.assign(new OffscreenCanvas(1, 1).getContext("2d"), { font: style.font });
+      return [parseFloat(style.paddingLeft), pen.measureText("1984. ").width];
+    }""")
+    assert room >= needed
+
+
 def test_the_storage_of_version_1_opens_whole(say, visit):
     timings = {"predicted_n": 7, "predicted_per_second": 12.5, "cache_n": 1, "prompt_n": 9}
     messages = [
