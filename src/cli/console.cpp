@@ -31,6 +31,22 @@ void write_aside(std::string_view text) {
   write_all(stderr, styled ? fmt::format("\x1b[2m{}\x1b[0m", text) : text);
 }
 
+std::string as_shown_on(std::FILE* stream, std::string_view text) {
+  if (!os::is_terminal(stream)) return std::string(text);
+  std::string shown;
+  for (size_t at = 0; at < text.size(); ++at) {
+    const auto byte = static_cast<unsigned char>(text[at]);
+    if (byte == 0xc2 && at + 1 < text.size() && static_cast<unsigned char>(text[at + 1]) < 0xa0) {
+      shown += fmt::format("M-^{:c}", static_cast<unsigned char>(text[++at]) - 0x40);  // as `cat -v` does
+    } else if ((byte < ' ' && byte != '\n' && byte != '\t') || byte == 0x7f) {
+      shown += fmt::format("^{:c}", byte ^ 0x40);
+    } else {
+      shown += text[at];
+    }
+  }
+  return shown;
+}
+
 void print_error(std::string_view message) {
   std::string line = repair_utf8(message);
   std::ranges::replace_if(

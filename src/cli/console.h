@@ -21,6 +21,9 @@ void print(fmt::format_string<Args...> text, Args&&... args) {
 // To standard error, faint at a terminal.
 void write_aside(std::string_view text);
 
+// At a terminal, the UTF-8 text with its control characters made visible, but for line breaks and tabs. Else as it is.
+std::string as_shown_on(std::FILE* stream, std::string_view text);
+
 // As one line, whatever the message holds.
 void print_error(std::string_view message);
 

@@ -31,7 +31,7 @@ class ReplyPrinter {
 
  private:
   void write(std::string_view text) {
-    (reasoning_ ? write_aside : write_result)(text);
+    (reasoning_ ? write_aside : write_result)(as_shown_on(reasoning_ ? stderr : stdout, text));
     line_open_ = !text.ends_with('\n');
   }
 

@@ -37,9 +37,8 @@ std::string read_bytes(const TextSource& source) {
 }
 
 std::string read_text(const TextSource& source) {
-  if (source.text) return *source.text;
-  const std::string name = source.file.value_or("standard input");
-  std::string text = decode_saved_text(read_bytes(source), name);
+  const std::string name = source.text ? "the prompt" : source.file.value_or("standard input");
+  std::string text = source.text ? *source.text : decode_saved_text(read_bytes(source), name);
   // Another encoding would reach the model garbled. The last character may be cut, as by `head -c`.
   const std::string_view rest = std::string_view(text).substr(valid_utf8_prefix(text));
   const bool is_utf8 = rest.empty() || (first_utf8_unit(rest).kind == Utf8Unit::Kind::Unfinished);

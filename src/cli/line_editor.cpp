@@ -2,15 +2,16 @@
 
 #include <histedit.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
-#include <string_view>
-
 #include <filesystem>
+#include <string_view>
 #include <system_error>
 #include <utility>
+
 #include "base/error.h"
 #include "base/os/file.h"
 #include "base/os/process.h"
@@ -42,8 +43,27 @@ void mark_pastes(bool on) {
   std::fflush(screen());
 }
 
+LineEditor& owner_of(EditLine* editor) {
+  void* owner = nullptr;
+  el_get(editor, EL_CLIENTDATA, &owner);
+  return *static_cast<LineEditor*>(owner);
+}
+
+// Ctrl-D. libedit's own would leave the EINTR of an earlier resize, and so pass for Ctrl-C.
+unsigned char delete_or_leave(EditLine* editor, int /*key*/) {
+  const LineInfoW* line = el_wline(editor);
+  errno = 0;
+  if (line->buffer == line->lastchar) return CC_EOF;
+  if (line->cursor == line->lastchar) return CC_ERROR;
+  el_cursor(editor, 1);
+  el_deletestr(editor, 1);
+  return CC_REFRESH;
+}
+
+}  // namespace
+
 // Inserts a paste whole, so that its line ends do not each send a message.
-unsigned char insert_paste(EditLine* editor, int /*key*/) {
+unsigned char LineEditor::insert_paste(EditLine* editor, int /*key*/) {
   constexpr std::wstring_view kEnd = L"\x1b[201~";
   std::wstring text;
   for (wchar_t next = 0, last = 0; !text.ends_with(kEnd); last = next) {
@@ -52,11 +72,11 @@ unsigned char insert_paste(EditLine* editor, int /*key*/) {
     if (next != L'\r' || last != L'\n') text += next == L'\r' ? L'\n' : next;
   }
   text.resize(text.size() - kEnd.size());
+  std::ranges::replace(text, L'\0', L'\ufffd');
+  owner_of(editor).pasted_backslash_ = text.ends_with(L'\\');
   el_winsertstr(editor, text.c_str());
   return CC_REFRESH;
 }
-
-}  // namespace
 
 LineEditor::LineEditor() : history_file_(history_file()) {
   os::use_utf8_characters();  // in the plain C locale, which containers have, libedit drops all but ASCII
@@ -74,7 +94,11 @@ LineEditor::LineEditor() : history_file_(history_file()) {
   el_set(editor_, EL_PROMPT, prompt_of);
   el_set(editor_, EL_ADDFN, "insert-paste", "Insert pasted text", insert_paste);
   el_set(editor_, EL_BIND, "\\e[200~", "insert-paste", nullptr);
-  // A Ctrl-D typed during a reply arrives as a NUL, which would cut the next message short.
+  el_set(editor_, EL_ADDFN, "delete-or-leave", "Delete a character, or end the input", delete_or_leave);
+  el_set(editor_, EL_BIND, "^D", "delete-or-leave", nullptr);
+  // What is typed or pasted during a reply waits as it is. The terminal's own editing would cut it at 4,095 bytes.
+  el_set(editor_, EL_SETTY, "-x", "-icanon", "-echo", "+inlcr", nullptr);
+  // A NUL would cut the message short.
   el_set(editor_, EL_BIND, "^@", "ed-ignore", nullptr);
   // Ctrl or Alt with an arrow, as terminals send them; and Home, End and Delete.
   for (const auto& [keys, action] : {std::pair{"\\e[1;5D", "ed-prev-word"},
@@ -86,6 +110,7 @@ LineEditor::LineEditor() : history_file_(history_file()) {
                                      {"\\e[1~", "ed-move-to-beg"},
                                      {"\\e[4~", "ed-move-to-end"},
                                      {"\\e[3~", "ed-delete-next-char"},
+                                     {"^I", "ed-insert"},
                                      {"^W", "ed-delete-prev-word"},
                                      {"^R", "em-inc-search-prev"}}) {
     el_set(editor_, EL_BIND, keys, action, nullptr);
@@ -94,19 +119,19 @@ LineEditor::LineEditor() : history_file_(history_file()) {
 }
 
 LineEditor::~LineEditor() {
+  mark_pastes(false);
   el_end(editor_);
   history_end(history_);
 }
 
 const char* LineEditor::prompt_of(editline* editor) {
   mark_pastes(true);  // here, since the prompt is drawn again after Ctrl-Z, when the shell has turned this off
-  void* self = nullptr;
-  el_get(editor, EL_CLIENTDATA, &self);
-  return static_cast<LineEditor*>(self)->continuing_ ? ". " : "> ";
+  return owner_of(editor).continuing_ ? ". " : "> ";
 }
 
 // The file is read again first, since another chat may have added to it. libedit writes it for its owner alone.
 void LineEditor::remember(const std::string& line) {
+  if (line.empty()) return;
   HistEvent event;
   history(history_, &event, H_ENTER, line.c_str());
   if (history_file_.empty()) return;
@@ -115,8 +140,9 @@ void LineEditor::remember(const std::string& line) {
   history(kept, &event, H_SETUNIQUE, 1);
   std::error_code absent;
   // A file that is there and is no history is not overwritten.
-  const bool is_ours =
-      history(kept, &event, H_LOAD, history_file_.c_str()) >= 0 || !std::filesystem::exists(history_file_, absent);
+  const bool is_ours = history(kept, &event, H_LOAD, history_file_.c_str()) >= 0 ||
+                       !std::filesystem::exists(history_file_, absent) ||
+                       std::filesystem::is_empty(history_file_, absent);
   history(kept, &event, H_ENTER, line.c_str());
   if (is_ours) history(kept, &event, H_SAVE, history_file_.c_str());
   history_end(kept);
@@ -126,20 +152,23 @@ std::optional<std::string> LineEditor::read_message() {
   std::string message;
   for (continuing_ = false;; continuing_ = true) {
     int count = 0;
+    pasted_backslash_ = false;
+    errno = 0;
     const char* typed = el_gets(editor_, &count);
-    const bool interrupted = count < 0 && errno == EINTR;  // errno alone also tells of a resize
-    mark_pastes(false);
     if (typed == nullptr) {
+      const bool interrupted = errno == EINTR;
+      remember(message);
       write_aside("\n");
       return interrupted ? std::optional<std::string>("") : std::nullopt;
     }
-    std::string line = typed;
-    if (line.ends_with('\n')) line.pop_back();
-    if (!line.empty()) remember(line);
+    std::string_view line = typed;
+    if (line.ends_with('\n')) line.remove_suffix(1);
     message += line;
-    if (!line.ends_with('\\')) return message;
+    if (!line.ends_with('\\') || pasted_backslash_) break;
     message.back() = '\n';
   }
+  remember(message);
+  return message;
 }
 
 }  // namespace sluice::cli

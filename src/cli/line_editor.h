@@ -22,12 +22,14 @@ class LineEditor {
 
  private:
   void remember(const std::string& line);
+  static unsigned char insert_paste(editline* editor, int key);
   static const char* prompt_of(editline* editor);
 
   editline* editor_;
   struct history* history_;
   std::string history_file_;  // empty: none is kept
   bool continuing_ = false;
+  bool pasted_backslash_ = false;  // which does not continue the line
 };
 
 }  // namespace sluice::cli

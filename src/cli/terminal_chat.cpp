@@ -91,7 +91,7 @@ class TerminalChat {
   void attach(const ChatMessage& files, const std::string& path, size_t bytes) {
     dialogue_.turn_for(files);  // a file that does not fit is refused now, and not with every later message
     files_ = files;
-    write_aside(fmt::format("{} ({} bytes) will go with your next message\n", path, bytes));
+    write_aside(fmt::format("{} ({} bytes) will go with your next message\n", as_shown_on(stderr, path), bytes));
   }
 
   void send(const std::string& text) {

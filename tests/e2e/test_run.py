@@ -9,7 +9,6 @@ import signal
 import subprocess
 import termios
 import time
-import tty
 from pathlib import Path
 
 import numpy as np
@@ -132,11 +131,6 @@ class Terminal:
         return match
 
     def type(self, text):
-        # libedit shows its prompt just before it takes over the terminal, which until then would swallow a Ctrl-D.
-        deadline = time.monotonic() + 60
-        while termios.tcgetattr(self.keys)[tty.LFLAG] & termios.ICANON:
-            assert time.monotonic() < deadline, "the editor never started"
-            time.sleep(0.01)
         os.write(self.keys, text.encode())
 
     def type_ahead(self, keys):
@@ -153,7 +147,6 @@ class Terminal:
             statuses = [path.read_text() for path in Path(f"/proc/{self.process.pid}/task").glob("*/status")]
             return all("State:\tS" in status and f"ShdPnd:\t{0:016}" in status for status in statuses)
 
-        self.type("")
         wait_until(all_sleep)
         self.process.send_signal(number)
         wait_until(all_sleep)
@@ -236,9 +229,11 @@ def test_commands_never_reach_the_model(chat, tmp_path):
 
 
 def test_the_history_is_kept_and_words_can_be_passed(chat, tmp_path):
-    first, _ = chat("-n", "2").say("11 22")
+    chat("-n", "2").say("9")
+    (tmp_path / "sluice/history").write_text("")  # as users clear it
+    first, _ = chat("-n", "2").say("1\\\n1 22")
     assert (tmp_path / "sluice/history").stat().st_mode & 0o777 == 0o600
-    # Ctrl-P recalls the line, Ctrl-Left goes before its last word, and Ctrl-K deletes that.
+    # Ctrl-P recalls both lines, Ctrl-Left goes before its last word, and Ctrl-K deletes that.
     assert chat("-n", "2").say("\x10\x1b[1;5D\x0b")[0] == first - 2
 
 
@@ -246,14 +241,53 @@ def test_ctrl_c_stops_the_reply_and_not_the_program(chat):
     terminal = chat("-c", "200000")
     terminal.type("hello\n")
     terminal.expect("hello.{50}")
-    # Ctrl-S holds the program in a write, which the signal cuts short. A stray Ctrl-D must not spoil the next line.
-    terminal.type_ahead(b"\x13\x04")
+    # Ctrl-S holds the program in a write, which the signal cuts short. What is typed meanwhile waits.
+    terminal.type_ahead(b"\x13/")
     time.sleep(0.2)
     terminal.process.send_signal(signal.SIGINT)
     os.write(terminal.keys, b"\x11")
-    assert terminal.expect(r"(generated \d+|error: cannot write).*> $")[1].startswith(b"generated")
-    terminal.type("/exit\n")
+    assert terminal.expect(r"(generated \d+|error: cannot write).*> /$")[1].startswith(b"generated")
+    terminal.type("exit\n")
     assert terminal.process.wait(60) == 0
+    modes = termios.tcgetattr(terminal.keys)[3]
+    assert modes & termios.ICANON and modes & termios.ECHO
+
+
+def test_what_is_typed_or_pasted_reaches_the_model_whole(chat, run):
+    def size_of(message):
+        return counts(run("-p", message, "-n", 1))["prompt"]
+
+    for keys, message in [
+        ("1\t2", "1\t2"),
+        ("123\x02\x02\x04", "13"),
+        ("\x1b[200~1\x002\x1b[201~", "1\ufffd2"),
+        ("\x1b[200~1\\\x1b[201~", "1\\"),
+    ]:
+        assert chat("-n", "1").say(keys)[0] == size_of(message), keys
+
+
+def test_a_long_paste_during_a_reply_is_one_whole_message(chat, tmp_path):
+    terminal = chat("-c", "200000")
+    terminal.type("hello\n")
+    terminal.expect("hello.{50}")
+    terminal.type_ahead(b"\x1b[200~" + b"1" * 5000 + b"\r\n\t/clear\x1b[201~\n")
+    terminal.process.send_signal(signal.SIGINT)
+    terminal.expect("/clear")
+    history = tmp_path / "sluice/history"
+    wait_until(lambda: "/clear\n" in history.read_text())
+    assert history.read_text().splitlines()[1:] == ["hello", "1" * 5000 + r"\012\011/clear"]
+
+
+def test_a_terminal_does_not_obey_the_model(binary, device, make_gguf, sluice):
+    text = "a\r\x1b[8m\x9b\x7fé\tb"
+    model = make_gguf(added_tokens=[text])
+    token = json.loads(sluice("tokenize", "-m", model, "--no-bos", "-p", text).stdout)[-1]
+    command = [binary, "run", "-m", model, "--device", device, "-p", "hi", "-n", "1", "-l", f"{token}+100"]
+    assert subprocess.check_output(command, stdin=subprocess.DEVNULL) == f"{text}\n".encode()
+    terminal = Terminal(command)
+    terminal.expect(re.escape("a^M^[[8mM-^[^?é\tb"))
+    assert terminal.process.wait(60) == 0
+    os.close(terminal.keys)
 
 
 def test_ctrl_c_drops_the_line_and_ctrl_d_leaves_after_a_resize(chat):
@@ -266,6 +300,10 @@ def test_ctrl_c_drops_the_line_and_ctrl_d_leaves_after_a_resize(chat):
     terminal.type("/clear\n")
     terminal.expect("/clear.*> $")
     assert terminal.say("12")[0] == whole
+    terminal.type("\x121")  # Ctrl-R
+    terminal.expect("bck:1")
+    terminal.signal_at_prompt(signal.SIGINT)
+    terminal.expect("\n.*> $")
     terminal.signal_at_prompt(signal.SIGWINCH)
     terminal.type("\x04")
     assert terminal.process.wait(60) == 0
