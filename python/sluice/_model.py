@@ -31,6 +31,7 @@ def open_model(settings: Any) -> c.Handle:
         loader.shutdown()
     finally:
         abandoned.set()
+        loader.shutdown(wait=False)
     loading.result()
     return handle
 
@@ -145,7 +146,7 @@ class Model:
         count, status = ctypes.c_size_t(len(data) + 4), c.BUFFER_TOO_SMALL
         while status == c.BUFFER_TOO_SMALL:
             tokens = (ctypes.c_int32 * count.value)()
-            status = c.library.sluice_tokenize(self._handle, data, len(data), flags, tokens, len(tokens), count)
+            status = c.library.sluice_tokenize(self._tokenizer, data, len(data), flags, tokens, len(tokens), count)
         c.check(status)
         return list(tokens[: count.value])
 
@@ -155,15 +156,20 @@ class Model:
         length, status = ctypes.c_size_t(8 * len(ids)), c.BUFFER_TOO_SMALL
         while status == c.BUFFER_TOO_SMALL:
             text = ctypes.create_string_buffer(length.value)
-            status = c.library.sluice_detokenize(self._handle, ids, len(ids), flags, text, len(text), length)
+            status = c.library.sluice_detokenize(self._tokenizer, ids, len(ids), flags, text, len(text), length)
         c.check(status)
         return text.raw[: length.value].decode(errors="replace")
 
     @property
     def _handle(self) -> c.Handle:
+        return self._tokenizer.usable()
+
+    @property
+    def _tokenizer(self) -> c.Handle:
+        """The same handle, for what also works after fork."""
         if (handle := self._open_handle) is None:
             raise ValueError("the model is closed")
-        return handle.usable()
+        return handle
 
     def _tokens_of(self, prompt: str | Sequence[int]) -> Sequence[int]:
         return self.tokenize(prompt) if isinstance(prompt, str | bytes) else prompt

@@ -77,9 +77,13 @@ class Reply:
                 kind, events = self._read(0)
                 for event in events:
                     yield event
-        finally:
-            if task and task.cancelling():  # here, or in the body of the caller's loop
+        except asyncio.CancelledError:
+            self.cancel()
+            raise
+        except GeneratorExit:
+            if task and task.cancelling():  # in the body of the caller's loop
                 self.cancel()
+            raise
 
     def __await__(self) -> Generator[Any, None, Self]:
         """Waits for the end, after which no property waits."""

@@ -302,12 +302,13 @@ if os.fork() == 0:
             use()
         except sluice.Error as error:
             print(error)
+    print(model.detokenize(model.tokenize("Hi", add_special=False)).strip())
 else:
     print(os.wait()[1], model.generate("Hi", max_tokens=2, ignore_eos=True).finish)
 """
     env = os.environ | {"PYTHONPATH": ROOT / "python"}
     lines = subprocess.check_output([sys.executable, "-c", script], env=env, text=True, timeout=60).splitlines()
-    assert lines == ["a model does not survive fork; load it in this process"] * 2 + ["0 length"]
+    assert lines == ["a model does not survive fork; load it in this process"] * 2 + ["Hi", "0 length"]
 
 
 def test_a_task_that_is_cancelled_between_events_cancels_its_reply(tireless):

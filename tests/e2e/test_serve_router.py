@@ -227,12 +227,16 @@ def test_a_changed_preset_is_obeyed_or_refused(route, tmp_path):
 @pytest.mark.parametrize("put", [shutil.copyfile, os.replace])
 def test_a_new_file_is_loaded_by_the_next_request(route, folder, tmp_path, put):
     shutil.copy2(folder / "a.gguf", tmp_path / "a.gguf")
-    server = route("--models-dir", tmp_path)
+    os.utime(tmp_path / "a.gguf", (1e9, 1e9))
+    server, manual = route("--models-dir", tmp_path), route("--models-dir", tmp_path, "--no-models-autoload")
+    manual.json("/models/load", {"model": "a"})
     old = text_of(COMPLETIONS, ask(server, "a"))
     shutil.copyfile(folder / "b.gguf", tmp_path / "b.gguf")
     new = text_of(COMPLETIONS, ask(server, "b"))
     put(tmp_path / "b.gguf", tmp_path / "a.gguf")
     assert text_of(COMPLETIONS, ask(server, "a")) == new != old
+    if put is os.replace:
+        assert text_of(COMPLETIONS, ask(manual, "a")) == old
 
 
 def test_presets_from_a_pipe_are_refused(sluice):

@@ -105,7 +105,7 @@ bool CatalogEntry::loads_like(const CatalogEntry& other) const {
   const auto same = [](const KeyValue& one, const KeyValue& two) {
     return one.key == two.key && one.value == two.value;
   };
-  return path == other.path && written_at == other.written_at && std::ranges::equal(settings, other.settings, same);
+  return path == other.path && version == other.version && std::ranges::equal(settings, other.settings, same);
 }
 
 std::vector<ModelFile> find_models(const fs::path& folder) {
@@ -136,7 +136,8 @@ std::vector<CatalogEntry> make_catalog(std::span<const ModelFile> files, std::sp
   for (const ModelFile& file : files) {
     CatalogEntry& entry = entries[file.name] = {.name = file.name, .path = file.path, .is_cached = file.is_cached};
     std::error_code absent;
-    if (fs::is_regular_file(file.path, absent)) entry.written_at = fs::last_write_time(file.path, absent);
+    if (fs::is_regular_file(file.path, absent))
+      entry.version = {fs::last_write_time(file.path, absent), fs::file_size(file.path, absent)};
   }
   std::vector<std::pair<const Preset*, CatalogEntry*>> sections;
   for (const Preset& preset : presets) {

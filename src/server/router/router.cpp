@@ -58,7 +58,7 @@ std::string error_event(const Exchange& exchange, const ApiError& error) {
 }  // namespace
 
 Router::Router(Options options) : options_(std::move(options)), pool_(options_.pool) {
-  const std::vector<CatalogEntry> catalog = options_.read_catalog();
+  const std::vector<CatalogEntry> catalog = read_catalog();
   const auto eager = std::ranges::count_if(catalog, &CatalogEntry::loads_on_startup);
   const int most = options_.pool.most_loaded;
   require(most == 0 || eager <= most, "{} models have load-on-startup, but --models-max is {}", eager, most);
@@ -95,7 +95,15 @@ ModelStatus Router::resolve(const std::string& name) {
   throw listing(models, {404, fmt::format("there is no model '{:.200}'", name), "model_not_found", "model"});
 }
 
-void Router::refresh() { pool_.set_catalog(options_.read_catalog()); }
+std::vector<CatalogEntry> Router::read_catalog() const {
+  std::vector<CatalogEntry> catalog = options_.read_catalog();
+  for (CatalogEntry& entry : catalog) {
+    if (!options_.autoloads) entry.version = {};  // a model stays with its old file, since nothing would load the new
+  }
+  return catalog;
+}
+
+void Router::refresh() { pool_.set_catalog(read_catalog()); }
 
 void Router::forward(const Visit& visit) {
   Exchange& exchange = visit.exchange;

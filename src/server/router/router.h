@@ -26,6 +26,7 @@ class Router {
 
  private:
   ModelStatus resolve(const std::string& name);
+  std::vector<CatalogEntry> read_catalog() const;
   void refresh();
   void forward(const Visit& visit);
   void list(Exchange& exchange);
