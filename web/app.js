@@ -103,7 +103,9 @@ function send(draft) {
     notify(`${model.name} cannot see images. Remove them, or pick another model.`);
     return false;
   }
-  ask({ conversation: last?.conversation, parent: last?.id, ...draft });
+  // Another tab may still be adding to the reply, so the message follows a copy of what the model will see.
+  const parent = last?.unfinished ? addMessage({ ...last, unfinished: undefined, ending: "interrupted" }) : last;
+  ask({ conversation: parent?.conversation, parent: parent?.id, ...draft });
   return true;
 }
 

@@ -341,6 +341,22 @@ def test_two_tabs_overwrite_nothing(say, visit):
         expect(page.get_by_label("Temperature")).to_have_value("1")
 
 
+def test_a_follow_up_from_another_tab_shows_the_reply_as_the_model_saw_it(say, visit):
+    server = say("a" * 5000, token_us=20_000)
+    one = visit(server)
+    send(one, "go")
+    expect(one.locator(".assistant .content")).to_contain_text("a" * 20)
+    two = visit(server)
+    expect(two.locator(".assistant .content")).to_contain_text("a" * 20)
+    with two.expect_request("**/chat/completions") as sent:
+        send(two, "and then?")
+    seen = sent.value.post_data_json["messages"][1]["content"]
+    expect(one.locator(".assistant .content")).to_contain_text(seen + "a" * 40)
+    expect(two.locator(".assistant .content").first).to_have_text(seen)
+    for page in (one, two):
+        press(page, "Stop")
+
+
 def test_a_conversation_stays_deleted_though_another_tab_was_writing_to_it(say, visit):
     server = say("a" * 5000, token_us=20_000)
     one = visit(server)
