@@ -22,7 +22,8 @@ def open_model(settings: Any) -> c.Handle:
         cancelled = c.CancelCallback(lambda _: abandoned.is_set())
         c.check(c.library.sluice_model_open_cancellable(settings, len(settings), cancelled, None, handle.pointer))
 
-    if threading.current_thread() is not threading.main_thread():
+    main = threading.main_thread()
+    if threading.current_thread() is not main or not main.is_alive():  # as Python exits, it starts no thread
         load()
         return handle
     loader = ThreadPoolExecutor(1)

@@ -311,6 +311,12 @@ else:
     assert lines == ["a model does not survive fork; load it in this process"] * 2 + ["Hi", "0 length"]
 
 
+def test_a_model_loads_as_python_exits(package, tiny):
+    script = f"import atexit, sluice; atexit.register(lambda: print(sluice.Model({str(tiny)!r}, device='cpu').name))"
+    env = os.environ | {"PYTHONPATH": ROOT / "python"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=env, text=True) == "tiny\n"
+
+
 def test_a_task_that_is_cancelled_between_events_cancels_its_reply(tireless):
     async def main():
         reply, reading = tireless.generate("a", ignore_eos=True), asyncio.Event()
