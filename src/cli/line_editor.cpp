@@ -16,6 +16,7 @@
 #include "base/os/file.h"
 #include "base/os/process.h"
 #include "cli/console.h"
+#include "text/stream/utf8_repairer.h"
 
 namespace sluice::cli {
 namespace {
@@ -64,22 +65,27 @@ unsigned char delete_or_leave(EditLine* editor, int /*key*/) {
 
 // Inserts a paste whole, so that its line ends do not each send a message.
 unsigned char LineEditor::insert_paste(EditLine* editor, int /*key*/) {
-  constexpr std::wstring_view kEnd = L"\x1b[201~";
-  std::wstring text;
-  for (wchar_t next = 0, last = 0; !text.ends_with(kEnd); last = next) {
-    if (el_wgetc(editor, &next) != 1) return CC_ERROR;
+  constexpr std::string_view kEnd = "\x1b[201~";
+  std::string text;
+  // As bytes, since libedit would drop those that are not UTF-8. Those, and a NUL, become U+FFFD.
+  for (int next = 0, last = 0; !text.ends_with(kEnd); last = next) {
+    next = std::fgetc(stdin);
+    // After a resize the paste goes on, and after Ctrl-C it does not.
+    if (next == EOF && errno == EINTR && os::await_standard_input(std::chrono::seconds(1))) next = std::fgetc(stdin);
+    if (next == EOF) return CC_ERROR;
     // libedit has the terminal swap the two, so a pasted CRLF comes as LF and CR.
-    if (next != L'\r' || last != L'\n') text += next == L'\r' ? L'\n' : next;
+    if (next != '\r' || last != '\n') text += static_cast<char>(next == '\r' ? '\n' : next);
   }
   text.resize(text.size() - kEnd.size());
-  std::ranges::replace(text, L'\0', L'\ufffd');
-  owner_of(editor).pasted_backslash_ = text.ends_with(L'\\');
-  el_winsertstr(editor, text.c_str());
+  std::ranges::replace(text, '\0', '\xff');
+  owner_of(editor).pasted_backslash_ = text.ends_with('\\');
+  el_insertstr(editor, repair_utf8(text).c_str());
   return CC_REFRESH;
 }
 
 LineEditor::LineEditor() : history_file_(history_file()) {
-  os::use_utf8_characters();  // in the plain C locale, which containers have, libedit drops all but ASCII
+  os::use_utf8_characters();                // in the plain C locale, which containers have, libedit drops all but ASCII
+  std::setvbuf(stdin, nullptr, _IONBF, 0);  // so that reading a paste takes none of the keys after it
   editor_ = el_init("sluice", stdin, screen(), stderr);
   history_ = history_init();
   require(editor_ != nullptr && history_ != nullptr, "cannot set up the terminal for editing");

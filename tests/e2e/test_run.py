@@ -131,7 +131,7 @@ class Terminal:
         return match
 
     def type(self, text):
-        os.write(self.keys, text.encode())
+        os.write(self.keys, text.encode(errors="surrogateescape"))
 
     def type_ahead(self, keys):
         """Keys take a while to arrive, and a signal could overtake them."""
@@ -260,6 +260,7 @@ def test_what_is_typed_or_pasted_reaches_the_model_whole(chat, run):
     for keys, message in [
         ("1\t2", "1\t2"),
         ("123\x02\x02\x04", "13"),
+        ("\x1b[200~é\udce9 2\x1b[201~", "é\ufffd 2"),
         ("\x1b[200~1\x002\x1b[201~", "1\ufffd2"),
         ("\x1b[200~1\\\x1b[201~", "1\\"),
     ]:
