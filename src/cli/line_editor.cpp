@@ -7,9 +7,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
-#include <filesystem>
 #include <string_view>
-#include <system_error>
 #include <utility>
 
 #include "base/error.h"
@@ -34,6 +32,17 @@ std::string history_file() {
   const std::string folder =
       (state != nullptr && *state != '\0' ? state : std::string(home) + "/.local/state") + "/sluice";
   return os::make_private_folders(folder) ? folder + "/history" : "";
+}
+
+// None if the file cannot be written, which is no reason to stop a chat.
+std::optional<os::File> locked(const std::string& path) {
+  try {
+    os::File file(path, os::File::Mode::UpdatePrivate);
+    file.lock();
+    return file;
+  } catch (const Error&) {
+    return std::nullopt;
+  }
 }
 
 // While this is on, the terminal marks where pasted text begins and ends.
@@ -135,20 +144,18 @@ const char* LineEditor::prompt_of(editline* editor) {
   return owner_of(editor).continuing_ ? ". " : "> ";
 }
 
-// The file is read again first, since another chat may have added to it. libedit writes it for its owner alone.
+// The file is read again first, since another chat may have added to it.
 void LineEditor::remember(const std::string& line) {
   if (line.empty()) return;
   HistEvent event;
   history(history_, &event, H_ENTER, line.c_str());
-  if (history_file_.empty()) return;
+  const std::optional<os::File> file = locked(history_file_);
+  if (!file) return;
   History* kept = history_init();
   history(kept, &event, H_SETSIZE, kHistoryLines);
   history(kept, &event, H_SETUNIQUE, 1);
-  std::error_code absent;
-  // A file that is there and is no history is not overwritten.
-  const bool is_ours = history(kept, &event, H_LOAD, history_file_.c_str()) >= 0 ||
-                       !std::filesystem::exists(history_file_, absent) ||
-                       std::filesystem::is_empty(history_file_, absent);
+  // A file that is no history is not overwritten.
+  const bool is_ours = file->size() == 0 || history(kept, &event, H_LOAD, history_file_.c_str()) >= 0;
   history(kept, &event, H_ENTER, line.c_str());
   if (is_ours) history(kept, &event, H_SAVE, history_file_.c_str());
   history_end(kept);

@@ -237,6 +237,16 @@ def test_the_history_is_kept_and_words_can_be_passed(chat, tmp_path):
     assert chat("-n", "2").say("\x10\x1b[1;5D\x0b")[0] == first - 2
 
 
+def test_two_chats_at_once_lose_no_line_of_the_history(chat, tmp_path):
+    chats = {name: [f"/{name}{number}" for number in range(40)] for name in "xy"}
+    terminals = [chat() for _ in chats]
+    for terminal, lines in zip(terminals, chats.values(), strict=True):
+        terminal.type("\n".join(lines) + "\n")
+    for terminal, lines in zip(terminals, chats.values(), strict=True):
+        terminal.expect(f"no command {lines[-1]}")
+    assert set((tmp_path / "sluice/history").read_text().splitlines()[1:]) == {*chats["x"], *chats["y"]}
+
+
 def test_ctrl_c_stops_the_reply_and_not_the_program(chat):
     terminal = chat("-c", "200000")
     terminal.type("hello\n")

@@ -118,6 +118,10 @@ void File::sync() { checked("write", fdatasync(descriptor_.number())); }
 
 bool File::try_lock() { return flock(descriptor_.number(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK; }
 
+void File::lock() {
+  while (flock(descriptor_.number(), LOCK_EX) != 0 && errno == EINTR) continue;
+}
+
 std::span<const std::byte> File::map() const {
   const size_t bytes = size();
   if (bytes == 0) return {};

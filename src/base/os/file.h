@@ -55,6 +55,8 @@ class File {
   void sync();
   // False if another handle holds the advisory lock, which closing releases. A file system without locks grants it.
   bool try_lock();
+  // Waits for that lock.
+  void lock();
 
   // The whole file, read-only. It outlives the handle, until `unmap`.
   std::span<const std::byte> map() const;
