@@ -228,13 +228,17 @@ def test_a_changed_preset_is_obeyed_or_refused(route, tmp_path):
 def test_a_new_file_is_loaded_by_the_next_request(route, folder, tmp_path, put):
     shutil.copy2(folder / "a.gguf", tmp_path / "a.gguf")
     os.utime(tmp_path / "a.gguf", (1e9, 1e9))
-    server, manual = route("--models-dir", tmp_path), route("--models-dir", tmp_path, "--no-models-autoload")
+    (tmp_path / "presets.ini").write_text(f"[preset]\nmodel = {tmp_path / 'a.gguf'}")
+    server = route("--models-dir", tmp_path, "--models-preset", tmp_path / "presets.ini")
+    manual = route("--models-dir", tmp_path, "--no-models-autoload")
     manual.json("/models/load", {"model": "a"})
     old = text_of(COMPLETIONS, ask(server, "a"))
+    assert text_of(COMPLETIONS, ask(server, "preset")) == old
     shutil.copyfile(folder / "b.gguf", tmp_path / "b.gguf")
     new = text_of(COMPLETIONS, ask(server, "b"))
     put(tmp_path / "b.gguf", tmp_path / "a.gguf")
     assert text_of(COMPLETIONS, ask(server, "a")) == new != old
+    assert text_of(COMPLETIONS, ask(server, "preset")) == new
     if put is os.replace:
         assert text_of(COMPLETIONS, ask(manual, "a")) == old
 

@@ -76,6 +76,14 @@ CatalogEntry& entry_for(const std::string& section, Entries& entries) {
   return entries.try_emplace(section, CatalogEntry{.name = section}).first->second;
 }
 
+fs::path file_of(const CatalogEntry& entry) {
+  fs::path file = entry.path;
+  for (const auto& setting : entry.settings) {
+    if (setting.key == "model" || setting.key == "m" || setting.key == "LLAMA_ARG_MODEL") file = setting.value;
+  }
+  return file;
+}
+
 void check_aliases(const Entries& entries) {
   std::map<std::string_view, std::string_view> bearers;
   for (const auto& [name, entry] : entries) bearers[name] = name;
@@ -133,12 +141,8 @@ std::vector<ModelFile> find_models(const fs::path& folder) {
 
 std::vector<CatalogEntry> make_catalog(std::span<const ModelFile> files, std::span<const Preset> presets) {
   Entries entries;
-  for (const ModelFile& file : files) {
-    CatalogEntry& entry = entries[file.name] = {.name = file.name, .path = file.path, .is_cached = file.is_cached};
-    std::error_code absent;
-    if (fs::is_regular_file(file.path, absent))
-      entry.version = {fs::last_write_time(file.path, absent), fs::file_size(file.path, absent)};
-  }
+  for (const ModelFile& file : files)
+    entries[file.name] = {.name = file.name, .path = file.path, .is_cached = file.is_cached};
   std::vector<std::pair<const Preset*, CatalogEntry*>> sections;
   for (const Preset& preset : presets) {
     if (preset.name != "*") sections.emplace_back(&preset, &entry_for(preset.name, entries));
@@ -150,7 +154,13 @@ std::vector<CatalogEntry> make_catalog(std::span<const ModelFile> files, std::sp
   check_aliases(entries);
 
   std::vector<CatalogEntry> catalog;
-  for (auto& [name, entry] : entries) catalog.push_back(std::move(entry));
+  for (auto& [name, entry] : entries) {
+    const fs::path file = file_of(entry);
+    std::error_code absent;
+    if (fs::is_regular_file(file, absent))
+      entry.version = {fs::last_write_time(file, absent), fs::file_size(file, absent)};
+    catalog.push_back(std::move(entry));
+  }
   return catalog;
 }
 

@@ -28,7 +28,7 @@ struct CatalogEntry {
   std::vector<KeyValue> settings;  // options, which lie under the command line's
   bool loads_on_startup = false;
   std::chrono::seconds stop_timeout{10};
-  std::pair<std::filesystem::file_time_type, uintmax_t> version;  // its time and size, if `path` is a file
+  std::pair<std::filesystem::file_time_type, uintmax_t> version;  // its file's time and size
 
   // Whether `asked` is its name in another case, without its :QUANT, or with one that -hf takes for the same file.
   bool is_meant_by(std::string_view asked) const;
