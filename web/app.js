@@ -89,8 +89,15 @@ function ask(fields) {
   follow(startReply(question.conversation, question.id));
 }
 
+// The arrow that was pressed goes with its message, so the focus moves to the new one's, or at an end to its other one.
+function showVersion(message, arrowLabel) {
+  go(message.conversation, message.id);
+  const arrows = [...(views.get(message.id)?.node.querySelectorAll(".versions button:enabled") ?? [])];
+  (arrows.find((arrow) => arrow.ariaLabel === arrowLabel) ?? arrows[0])?.focus();
+}
+
 const actions = {
-  show: (message) => go(message.conversation, message.id),
+  show: showVersion,
   retry: (reply) => follow(startReply(reply.conversation, reply.parent)),
   goOn: (reply) => follow(startReply(reply.conversation, reply.parent, reply)),
   edit: ({ conversation, parent }, draft) => ask({ conversation, parent, ...draft }),

@@ -36,7 +36,7 @@ function versionPicker(actions) {
       [next, versions[index + 1]],
     ]) {
       button.disabled = !version;
-      button.onclick = () => actions.show(version);
+      button.onclick = () => actions.show(version, button.ariaLabel);
     }
   };
   return { node, update };

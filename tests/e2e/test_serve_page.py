@@ -236,6 +236,8 @@ def test_stop_retry_and_edit(say, visit):
     expect(page.locator(".versions:visible")).to_have_text(["1 / 2", "2 / 2"])
     press(page, "Previous version")
     expect(questions(page)).to_have_text(["first"])
+    page.keyboard.press("Enter")  # the focus is on the one arrow that leads anywhere
+    expect(questions(page)).to_have_text(["first", "second"])
 
 
 def test_conversations_are_listed_searched_exported_and_deleted(say, visit, tmp_path):
