@@ -144,10 +144,12 @@ TEST_P(Ops, RunsAWholeLatentLayer) {
 
 // Gemma's. A reader beside the next product breaks the run of sums, and the widest rows are too long for a prologue.
 TEST_P(Ops, AddsNormalisedRowsToTheResidualStream) {
-  for (const auto& [width, has_other_reader] : {std::pair{2560, false}, {4096, true}, {68, false}, {4100, false}}) {
+  using enum Format;
+  for (const auto& [width, format, has_other_reader] :
+       {std::tuple{2560, F16, false}, {4096, F16, true}, {68, F16, false}, {4100, F16, false}, {1536, Q8_0, false}}) {
     SCOPED_TRACE(fmt::format("{} columns", width));
     PlanBuilder builder;
-    const auto matrix = [&](int rows, int columns) { return random.matrix(Format::F16, rows, columns); };
+    const auto matrix = [&, stored = format](int rows, int columns) { return random.matrix(stored, rows, columns); };
     Value x = input(builder, random, width, 3);
     Value hidden = input(builder, random, kWidth);
     const auto add = [&, rows = width](float scale) {
