@@ -153,6 +153,10 @@ void messages(const Call& call) {
   refuse_unless_neutral(call.body["logprobs"], "false", kNoLogprobs);
   Job job(call);
   job.require_one_choice();
+  for (const char* name : {"return_progress", "timings_per_token"}) {
+    if (call.body[name].boolean() == true)
+      job.warnings().add(fmt::format("`{}` has no effect: only OpenAI's and llama.cpp's routes report it", name));
+  }
   Toolbox toolbox(job.warnings());
   job.add(read_message_request(call.body, toolbox, call.service.images.can_see()));
   MessageWriter writer(job);

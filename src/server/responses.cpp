@@ -63,6 +63,10 @@ class ResponseWriter final : public ReplyWriter {
     keep_alive();
   }
 
+  void progress(const Choice& choice) override {
+    send("response.in_progress", {{"response", snapshot("in_progress")}, {"prompt_progress", prompt_progress(choice)}});
+  }
+
   void write(const Choice& /*choice*/, const ReplyEvent& event, Tokens tokens) override {
     if (event.kind != Kind::ToolArguments) release_held_call();
     if (event.kind == Kind::ToolCall) {
@@ -209,7 +213,10 @@ class ResponseWriter final : public ReplyWriter {
     send(type, merged({{"item_id", items_.back().id}, {"output_index", items_.size() - 1}}, members));
   }
   void send(std::string_view type, const Json& members) {
-    job_.send(type, merged({{"type", type}, {"sequence_number", events_++}}, members));
+    Json event = merged({{"type", type}, {"sequence_number", events_++}}, members);
+    const Choice& choice = job_.choices()[0];
+    if (job_.times_every_chunk() && choice.generated > 0) event["timings"] = timings(choice);
+    job_.send(type, event);
   }
 
   Job& job_;

@@ -3,7 +3,8 @@
 import re
 import subprocess
 
-from serving import CHAT, request_for, user, wait_until, with_history
+import pytest
+from serving import CHAT, MESSAGES, RESPONSES, request_for, user, wait_until, with_history
 
 
 def test_verbose_says_why_a_prompt_missed_the_cache(serve):
@@ -23,9 +24,10 @@ def test_verbose_says_why_a_prompt_missed_the_cache(serve):
     assert re.search(r"^[\d :.-]{8,} /v1/chat/completions 200", server.log(), re.MULTILINE)
 
 
-def test_a_long_prompt_shows_its_progress(say):
+@pytest.mark.parametrize("path", [CHAT, RESPONSES])
+def test_a_long_prompt_shows_its_progress(say, path):
     server = say("a", chunk=64, prompt_us=200_000)
-    events = server.stream(CHAT, request_for(CHAT, "1" * 7000, return_progress=True))
+    events = server.stream(path, request_for(path, "1" * 7000, return_progress=True))
     first = next(events)
     wait_until(lambda: " a second" in server.log())
     server.hurry()
@@ -33,6 +35,19 @@ def test_a_long_prompt_shows_its_progress(say):
     done = [report["processed"] for report in reports]
     assert len(done) > 2 and done == sorted(set(done)) and done[-1] == reports[-1]["total"]
     assert re.search(rf"read \d+ of {done[-1]} tokens \(0 cached\) at \d+ a second", server.log())
+
+
+@pytest.mark.parametrize("path", [CHAT, RESPONSES])
+def test_every_chunk_has_timings_when_asked(serve, path):
+    body = request_for(path, "1", 8, ignore_eos=True, timings_per_token=True)
+    counts = [event["timings"]["predicted_n"] for event in serve().stream(path, body) if "timings" in event]
+    assert len(counts) > 1 and counts == sorted(counts) and counts[-1] == 8
+
+
+@pytest.mark.parametrize("field", ["return_progress", "timings_per_token"])
+def test_messages_warns_of_what_it_does_not_report(serve, field):
+    reply = serve().json(MESSAGES, request_for(MESSAGES, "1", 1, **{field: True}))
+    assert f"`{field}` has no effect" in reply["warnings"][0]
 
 
 def test_the_file_follows_rotation_and_gets_the_last_error(serve, sluice, tmp_path):
