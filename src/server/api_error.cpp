@@ -19,11 +19,14 @@ ApiError too_long(const PromptTooLong& error, Dialect dialect) {
     return {400, fmt::format("prompt is too long: {} tokens > {} maximum", error.prompt_tokens,
                              std::min<int64_t>(error.context_tokens, error.prompt_tokens - 1))};
   }
-  return {400,
-          fmt::format("This model's maximum context length is {} tokens. However, your messages resulted in {} tokens, "
-                      "and the reply needs room too. Shorten them, or start the server with a larger -c.",
-                      error.context_tokens, error.prompt_tokens),
-          "context_length_exceeded"};
+  ApiError refusal(
+      400,
+      fmt::format("This model's maximum context length is {} tokens. However, your messages resulted in {} tokens, "
+                  "and the reply needs room too. Shorten them, or start the server with a larger -c.",
+                  error.context_tokens, error.prompt_tokens),
+      "context_length_exceeded");
+  refusal.counts = {{"n_prompt_tokens", error.prompt_tokens}, {"n_ctx", error.context_tokens}};
+  return refusal;
 }
 
 const char* type_of(int status, Dialect dialect) {
@@ -68,6 +71,7 @@ Json ApiError::body(Dialect dialect) const {
   }
   error["param"] = unless_empty(parameter);
   error["code"] = unless_empty(code);
+  for (const auto& [name, count] : counts) error[name] = count;
   return {{"error", error}};
 }
 

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstdint>
 #include <exception>
+#include <map>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
 
@@ -25,6 +27,7 @@ class ApiError : public Error {
   std::string code;
   std::string parameter;
   std::string remark;  // follows the message in the body. It is never cut, so it must not quote the request
+  std::map<std::string, int64_t> counts;  // further members of the body, as llama.cpp's clients read them
 };
 
 }  // namespace sluice::server

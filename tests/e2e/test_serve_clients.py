@@ -181,6 +181,7 @@ def test_a_prompt_that_is_too_long_is_refused_in_each_apis_words(serve, ask):
         assert refusal.value.code == "context_length_exceeded"
         assert "128 tokens" in refusal.value.message
         assert f"{count.input_tokens} tokens" in refusal.value.message
+        assert (refusal.value.body["n_prompt_tokens"], refusal.value.body["n_ctx"]) == (count.input_tokens, 128)
     else:
         message = f"prompt is too long: {count.input_tokens} tokens > 128 maximum"
         assert refusal.value.body["error"] == {"type": "invalid_request_error", "message": message}
