@@ -87,6 +87,24 @@ TEST_F(Cpu, KeepsBitsWithAnyNumberOfThreads) {
   }
 }
 
+// Where the processor has AMX, that takes 16 tokens at a time, and 16 spans of columns.
+TEST_F(Cpu, MultipliesEveryFormatWithTheSameBitsForAnyNumberOfTokens) {
+  constexpr int kTokens = 70;
+  for (const FormatTraits& format : all_formats()) {
+    const int columns = format.block_weights <= 32 ? 19 * 32 : 768;
+    PlanBuilder builder;
+    const Value rows = builder.embed(random.table(kTokens, columns));
+    const Value shown = builder.select_rows(builder.linear({rows}, {{random.matrix(format.format, 90, columns)}}));
+    const Plan plan = std::move(builder).finish(shown);
+    Driver driver(*backend, {}, plan, distinct_texts({kTokens}));
+    const std::vector<Logits> singly = driver.prompt(0, kTokens, Keep::All, 1);
+    for (const int chunk : {15, 16, 37, kTokens}) {
+      driver.seek(0, 0);
+      EXPECT_TRUE(same_bits(driver.prompt(0, kTokens, Keep::All, chunk), singly)) << format.name << ", " << chunk;
+    }
+  }
+}
+
 TEST_F(Cpu, EmbedsExactlyFromRepackedWeights) {
   for (const FormatTraits& format : all_formats()) {
     const Weight table = random.matrix(format.format, 37, 512);

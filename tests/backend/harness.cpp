@@ -29,6 +29,7 @@ using Switches = std::vector<std::string>;
 
 // Each selects a narrower instruction set.
 Switches cpu_switches(const DeviceListing& device) {
+  if (is(device, "AMX")) return {"amx", "avx512", "avx512,avx-vnni", "int-dot"};
   if (is(device, "AVX-512")) return {"avx512", "avx512,avx-vnni", "int-dot"};
   return is(device, "AVX-VNNI") ? Switches{"avx-vnni", "int-dot"} : Switches{"int-dot"};
 }

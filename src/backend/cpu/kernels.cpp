@@ -23,7 +23,8 @@ bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_support
 const Kernels& best_kernels(const BackendOptions& options) {
   if (!options.enabled(Feature::IntDot)) return portable_kernels();
 #if defined(__x86_64__)
-  if (may_use_avx512(options)) return avx512_kernels();
+  if (may_use_avx512(options))
+    return options.enabled(Feature::Amx) && os::obtain_amx() ? amx_kernels() : avx512_kernels();
   if (has_avx2()) return options.enabled(Feature::AvxVnni) && os::has_avx_vnni() ? avx_vnni_kernels() : avx2_kernels();
 #elif defined(__aarch64__)
   if (os::has_arm_dot_product()) return neon_kernels();

@@ -10,8 +10,8 @@
 namespace sluice::cpu {
 
 // What --disable turns off, and their names in the same order.
-enum class Feature { IntDot, Avx512, AvxVnni };
-inline constexpr auto kFeatureNames = std::to_array<std::string_view>({"int-dot", "avx512", "avx-vnni"});
+enum class Feature { IntDot, Avx512, AvxVnni, Amx };
+inline constexpr auto kFeatureNames = std::to_array<std::string_view>({"int-dot", "avx512", "avx-vnni", "amx"});
 
 constexpr std::string_view name_of(Feature feature) { return kFeatureNames[static_cast<size_t>(feature)]; }
 

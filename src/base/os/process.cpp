@@ -5,6 +5,7 @@
 #include <langinfo.h>
 #include <poll.h>
 #include <sys/auxv.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #ifdef __x86_64__
@@ -74,6 +75,20 @@ bool has_avx_vnni() {
   unsigned eax = 0;
   unsigned unused = 0;
   return __get_cpuid_count(7, 1, &eax, &unused, &unused, &unused) != 0 && (eax & bit_AVXVNNI) != 0;
+#else
+  return false;
+#endif
+}
+
+bool obtain_amx() {
+#ifdef __x86_64__
+  constexpr unsigned kAmxInt8 = 1U << 25;
+  constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM, which older headers lack
+  constexpr int kTileData = 18;
+  unsigned edx = 0;
+  unsigned unused = 0;
+  return __get_cpuid_count(7, 0, &unused, &unused, &unused, &edx) != 0 && (edx & kAmxInt8) != 0 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 #else
   return false;
 #endif

@@ -37,5 +37,7 @@ void* find_symbol(void* library, const char* name);
 bool has_arm_dot_product();
 // The same for x86 without AVX-512. Clang 14's __builtin_cpu_supports does not know it.
 bool has_avx_vnni();
+// Whether the processor has AMX's int8 products, and the system lets this process use them, which it has to ask for.
+bool obtain_amx();
 
 }  // namespace sluice::os

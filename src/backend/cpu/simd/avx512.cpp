@@ -4,6 +4,7 @@
 
 SLUICE_AVX512_BEGIN
 
+#include "backend/cpu/simd/amx_product.h"
 #include "backend/cpu/simd/decode_permuted.h"
 #include "backend/cpu/simd/table.h"
 
@@ -46,11 +47,31 @@ struct Avx512 {
   static Ints add_partial(Ints total, Ints partial) { return total + partial; }
 };
 
+FormatKernels with_amx(Format format) {
+  FormatKernels kernels = for_format<Avx512>(format);
+  visit_tile(format, [&]<class Tile>(std::type_identity<Tile>) {
+    if constexpr (Tile::kColumns > 1) {
+      if constexpr (Tile::Block::kGroup == kSpan) kernels.int_product = amx::product<Avx512, Tile>;
+    }
+  });
+  return kernels;
+}
+
 }  // namespace
 }  // namespace sluice::cpu::simd
 
 SLUICE_TARGET_END
 
 const sluice::cpu::Kernels& sluice::cpu::avx512_kernels() { return simd::kKernels<simd::Avx512>; }
+
+const sluice::cpu::Kernels& sluice::cpu::amx_kernels() {
+  static const Kernels kernels = [] {
+    Kernels changed = avx512_kernels();
+    changed.name = "AVX-512 VNNI and AMX";
+    changed.for_format = simd::with_amx;
+    return changed;
+  }();
+  return kernels;
+}
 
 #endif

@@ -121,6 +121,7 @@ class DecodedSpan {
   }
 
   [[gnu::always_inline]] typename S::Words codes(int quad, int vector) const { return codes_[quad][vector]; }
+  [[gnu::always_inline]] const void* all_codes() const { return codes_.data(); }  // a row a quad
   [[gnu::always_inline]] Affine<S> affine(int group, int vector) const {
     return {scales_[group][vector], offsets_[group][vector]};
   }
