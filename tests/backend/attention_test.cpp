@@ -233,6 +233,33 @@ TEST_P(Ops, GeneratesForManySequences) {
   }
 }
 
+// With this many heads, a GPU's jobs take several segments of keys each. Some runs are drafts that cross into a
+// segment.
+TEST_P(Ops, AttendsWithTheSameBitsInALargeBatch) {
+  constexpr int kSequences = 12;
+  constexpr int kNew = 3;
+  std::vector<int> lengths(kSequences);
+  std::ranges::generate(lengths, [length = 112]() mutable { return 130 + (length += 145) % 600; });
+  const Texts texts = distinct_texts(lengths);
+  for (const int window : {0, 400}) {
+    const Plan plan = layer_plan(random, {.heads = {32, 32, 8}, .window = window}, texts.back().back() + 1);
+    Driver driver = drive(plan, texts);
+    std::vector<Logits> alone;
+    for (int sequence = 0; sequence < kSequences; ++sequence) {
+      driver.prompt(sequence, lengths[sequence] - kNew);
+      for (int i = 0; i < kNew; ++i) alone.push_back(driver.run(Role::Generated, {{sequence, 1}}).front());
+    }
+    for (const auto& [sequences, count] : {std::pair{5, 1}, {kSequences, 1}, {kSequences, kNew}}) {
+      std::vector<Feed> feeds;
+      for (int sequence = 0; sequence < sequences; ++sequence) {
+        driver.seek(sequence, lengths[sequence] - kNew);
+        feeds.push_back({sequence, count});
+      }
+      EXPECT_TRUE(same_bits(driver.run(Role::Generated, feeds), alone)) << sequences << " by " << count;
+    }
+  }
+}
+
 TEST_P(Ops, ReachesPagesBeyond32BitOffsets) {
   const Layer layer{.heads = {4, 4, 128}};
   const int first_page = static_cast<int>((int64_t{1} << 31) / (int64_t{kPageTokens} * 4 * 128)) + 1;

@@ -1,5 +1,5 @@
 // Decoding for heads of up to 128. Blocks take jobs in turn. Each warp reads 16 keys at a time straight into mma
-// fragments, with the queries as the 8-wide operand. The block that finishes a team's last segment adds all of them.
+// fragments, with the queries as the 8-wide operand. The block that finishes a team's last job adds up its segments.
 
 #include <algorithm>
 
@@ -17,6 +17,7 @@ struct JobShape {
   static constexpr int kTeamHeads = 8;
   static constexpr int kKeys = kWarps * kChunkKeys;
   static constexpr int kFewestSegments = 1;
+  static constexpr int kMostJobKeys = 768;
 };
 
 bool is_staged(const AttentionArgs& args) { return args.heads.size > kWidestHead || splits_head(args); }
@@ -75,35 +76,40 @@ SLUICE_DEVICE void deliver_segments(const DecodeArgs& args, int row, int head, i
   deliver(args.attention, row, head, column, result_of(args, head, gates, merged));
 }
 
-// Merges the warps' results, and then, if the job turns out to be its team's last, the segments'. A warp takes one
-// query at a time, and a lane four columns of it.
-SLUICE_DEVICE void finish(const DecodeArgs& args, const Job& job, const float* warp_partials) {
+// A warp takes one query at a time, and a lane four columns of it.
+SLUICE_DEVICE void for_each_query(const DecodeArgs& args, const Job& job, auto visit) {
+  const int column = 4 * lane_index();
+  for (int index = threadIdx.x / 32; index < job.queries && column < args.attention.value_size; index += kWarps)
+    visit(index, job.query(args, index), column);
+}
+
+// Merges the warps' results for one segment. It starts and ends with a barrier.
+SLUICE_DEVICE void finish_segment(const DecodeArgs& args, const Job& job, int segment, const float* warp_partials) {
   const int size = args.attention.value_size;
   const int floats = partial_floats(size);
-  const float gain = ScoreRule(args.attention).gain;
-  const int column = 4 * lane_index();
-  const auto for_each_query = [&](auto visit) {
-    for (int index = threadIdx.x / 32; index < job.queries && column < size; index += kWarps)
-      visit(index, job.query(args, index));
-  };
-
-  for_each_query([&](int index, const Query& query) {
+  __syncthreads();
+  for_each_query(args, job, [&](int index, const Query& query, int column) {
     const Merged merged = merge<kWarps>(warp_partials + index * floats, job.queries * floats, kWarps, column, size,
-                                        gain, [](const auto* from) { return *from; });
+                                        ScoreRule(args.attention).gain, [](const auto* from) { return *from; });
     if (job.segments == 1) {
       const float4 gates = gates_of(args, query.row, query.head, column);
       return deliver(args.attention, query.row, query.head, column, result_of(args, query.head, gates, merged));
     }
-    float* partial = partials_of(args, query.row, query.head) + job.segment * floats;
+    float* partial = partials_of(args, query.row, query.head) + segment * floats;
     store(partial + column, merged.sums);
     if (column == 0) store(partial + size, float2{merged.maximum.largest, merged.total});
   });
   __syncthreads();
-  if (job.segments == 1) return;
+}
 
+// If the job turns out to be its team's last, merges the segments' results.
+SLUICE_DEVICE void finish_job(const DecodeArgs& args, const Job& job) {
+  if (job.segments == 1) return;
   auto* ticket = reinterpret_cast<unsigned*>(args.workspace.tickets) + job.sequence * args.teams + job.team;
-  if (!__syncthreads_or(threadIdx.x == 0 && draw_ticket(ticket, job.segments))) return;
-  for_each_query([&](int, const Query& query) { deliver_segments(args, query.row, query.head, column, job.segments); });
+  if (job.team_jobs > 1 && !__syncthreads_or(threadIdx.x == 0 && draw_ticket(ticket, job.team_jobs))) return;
+  for_each_query(args, job, [&](int /*index*/, const Query& query, int column) {
+    deliver_segments(args, query.row, query.head, column, job.segments);
+  });
 }
 
 // The start of a job's keys and values, for a warp to ask for. Lane 0 has the keys, and lane 1 the values.
@@ -177,19 +183,27 @@ SLUICE_DEVICE float* own_partials(const DecodeArgs& args, const Job& job, float*
   return warp_partials + warp_index() * job.queries * partial_floats(args.attention.value_size);
 }
 
+// `parked` is a copy of the job in shared memory. Calls `near_end` before the last segment's results are merged.
 template <class Types, int kWidth>
-SLUICE_DEVICE void attend(const DecodeArgs& args, const Job& job, float* warp_partials) {
+SLUICE_DEVICE void attend(const DecodeArgs& args, const Job& job, const Job& parked, float* warp_partials,
+                          auto near_end) {
   Chunks<Types> chunks(args.attention, job);
   WarpAttention<Types, kWidth> share(args, job);
   wait_for_previous_kernel();
 
   share.load_queries();
-  for (; !chunks.has_ended(); chunks.advance()) {
-    typename WarpAttention<Types, kWidth>::Rows rows;
-    chunks.read(share, rows);
-    share.add(rows, chunks.first_key());
+  for (int done = 0, end = job.begin; end < job.end; ++done) {
+    end = min(end + parked.segment_keys, job.end);
+    share.clear();
+    for (; chunks.first_key() < end; chunks.advance()) {
+      typename WarpAttention<Types, kWidth>::Rows rows;
+      chunks.read(share, rows);
+      share.add(rows, chunks.first_key());
+    }
+    share.write(own_partials(args, job, warp_partials));
+    if (end == job.end) near_end();
+    finish_segment(args, parked, parked.segment + done, warp_partials);
   }
-  share.write(own_partials(args, job, warp_partials));
 }
 
 template <int kWidth>
@@ -216,8 +230,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     if (!chunks.has_ended()) chunks.read(share, rows);
   }
   share.write(own_partials(args, job, warp_partials));
-  __syncthreads();
-  finish(args, job, warp_partials);
+  finish_segment(args, job, job.segment, warp_partials);
+  finish_job(args, job);
 }
 
 template <class Types, int kWidth>
@@ -247,10 +261,11 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     }
     __syncwarp();
     if (lane == 0) parked.job = job;
-    attend<Types, kWidth>(args, job, warp_partials);
-    if (has_next && lane < 2) parked.of_next_job[lane].prefetch(args.attention);
-    __syncthreads();
-    finish(args, Job(parked.job), warp_partials);
+    __syncwarp();
+    attend<Types, kWidth>(args, job, parked.job, warp_partials, [&] {
+      if (has_next && lane < 2) parked.of_next_job[lane].prefetch(args.attention);
+    });
+    finish_job(args, Job(parked.job));
   }
   if (blockIdx.x == 0) wait_for_previous_kernel();
 }

@@ -1,8 +1,8 @@
 #pragma once
 
-// How decoding is shared among blocks. A job is one segment of a sequence's keys, for a team of queries of one KV head.
-// It gives a partial result, and those are added in order. A query is one head of one token. The tokens of a draft read
-// the same keys, so their queries share teams.
+// How decoding is shared among blocks. A job is one segment of a sequence's keys, or in a large batch several in a row,
+// for a team of queries of one KV head. Each segment gives a partial result, and those are added in order. A query is
+// one head of one token. The tokens of a draft read the same keys, so their queries share teams.
 
 #include "backend/cuda/ops/attention.cuh"
 #include "backend/cuda/ops/elementwise.cuh"
@@ -47,6 +47,7 @@ struct StagedJobs {
   static constexpr int kTeamHeads = kStagedTeamHeads;
   static constexpr int kKeys = 32;
   static constexpr int kFewestSegments = kSplitsHead ? 32 : 16;
+  static constexpr int kMostJobKeys = 0;
 };
 void attend_to_segments(const Queue& queue, const DecodeArgs& args);
 void attend_to_one_tokens_segments(const Queue& queue, const DecodeArgs& args);  // where values are shorter than keys
@@ -69,8 +70,10 @@ struct Job {
   int kv_head;
   int first_query;  // among the KV head's, token after token
   int queries;
-  int segment;
+  int segment;  // the first
   int segments;
+  int segment_keys;
+  int team_jobs;
   int first_key;  // that any token sees
   int begin;
   int end;
@@ -91,7 +94,8 @@ struct Job {
 constexpr int partial_floats(int head_size) { return head_size + 4; }
 
 // The keys that a token sees, cut into equal segments from the start of a page. A kernel's Shape has kTeamHeads, kKeys,
-// which it takes at once, and kFewestSegments, which a short past is cut into if it has that many times kKeys.
+// which it takes at once, kFewestSegments, which a short past is cut into if it has that many times kKeys, and
+// kMostJobKeys, which a job of several segments may have.
 template <class Shape>
 struct Segments {
   int first_key;
@@ -112,13 +116,15 @@ struct Segments {
 
 // Numbers the jobs of all sequences, so that blocks share them evenly however ragged the batch is. A lane has one
 // sequence in each half. Those that are consecutive tokens, with the same segments, are one run, whose first has the
-// jobs. Last segments are the short ones, so their jobs come after all the others, and fill the gaps.
+// jobs. A team's last job is its short one, so those come after all the others, and fill the gaps.
 template <class Shape>
 class JobList {
  public:
   SLUICE_DEVICE explicit JobList(const DecodeArgs& args) {
     const Sequences& sequences = args.attention.sequences;
     const int lane = lane_index();
+    unsigned teams[2] = {};
+    unsigned keys = 0;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (half == 1 && args.sequences <= 32) break;
@@ -126,15 +132,25 @@ class JobList {
       const int sequence = args.first_sequence + half * 32 + lane;
       const NewTokens span = present ? sequences[sequence] : NewTokens{};
       const int table = present && sequences.tables != nullptr ? sequences.tables[sequence] : -1 - lane;
-      const Segments<Shape> segments(args, max(span.total(), 1));
+      totals_[half] = max(span.total(), 1);
+      const Segments<Shape> segments(args, totals_[half]);
       const int count = span.count > 0 ? segments.count() : 0;
       const auto as_before = [](int value) { return __shfl_up_sync(kAllLanes, value, 1) == value; };
       const bool follows = as_before(table) & as_before(span.total() - lane) & as_before(segments.origin) &
                            as_before(segments.length) & as_before(count) & (lane > 0);
-      totals_[half] = span.total();
       tokens_[half] = __ffs(~(__ballot_sync(kAllLanes, follows) >> lane >> 1));
-      const unsigned teams = follows || count == 0 ? 0 : args.attention.heads.kv * teams_of(args, tokens_[half]);
-      unsigned end = teams * (count - 1) | teams << kLastShift;
+      teams[half] = follows || count == 0 ? 0 : args.attention.heads.kv * teams_of(args, tokens_[half]);
+      keys += teams[half] * (segments.end - segments.origin);
+    }
+    // To start and end a job takes longer than a short segment does. With up to twice a block's share of the keys in
+    // each, there is about one round of them.
+    if (Shape::kMostJobKeys > 0)
+      job_keys_ = min(2 * static_cast<int>(__reduce_add_sync(kAllLanes, keys) / gridDim.x) - 1, Shape::kMostJobKeys);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (half == 1 && args.sequences <= 32) break;
+      const Segments<Shape> segments(args, totals_[half]);
+      unsigned end = teams[half] * (ceil_div(segments.count(), per_job(segments)) - 1) | teams[half] << kLastShift;
 #pragma unroll
       for (int distance = 1; distance < 32; distance *= 2) {
         const unsigned before = __shfl_up_sync(kAllLanes, end, distance);
@@ -168,15 +184,17 @@ class JobList {
     job.queries = min(Shape::kTeamHeads, tokens * args.group.value - job.first_query);
     const Segments<Shape> segments(args, job.total);
     job.segments = segments.count();
-    job.segment = job.segments - (is_last ? 1 : 2 + from_last / teams);
+    job.segment_keys = segments.length;
+    job.team_jobs = ceil_div(job.segments, per_job(segments));
+    job.segment = (job.team_jobs - (is_last ? 1 : 2 + from_last / teams)) * per_job(segments);
     job.first_key = segments.first_key;
     job.begin = segments.origin + job.segment * segments.length;
-    job.end = min(job.begin + segments.length, job.total + tokens - 1);
+    job.end = min(job.begin + per_job(segments) * segments.length, job.total + tokens - 1);
     return job;
   }
 
  private:
-  // A count has the jobs of last segments above the others.
+  // A count has the teams' last jobs above the others.
   static constexpr int kLastShift = 16;
   static constexpr unsigned kWholeMask = (1U << kLastShift) - 1;
 
@@ -184,6 +202,11 @@ class JobList {
     return (tokens * args.group.value + Shape::kTeamHeads - 1) / Shape::kTeamHeads;
   }
 
+  SLUICE_DEVICE int per_job(const Segments<Shape>& segments) const {
+    return Shape::kMostJobKeys > 0 ? max(job_keys_ / segments.length, 1) : 1;
+  }
+
+  int job_keys_ = 0;
   int totals_[2] = {};
   int tokens_[2] = {};
   unsigned ends_[2] = {UINT32_MAX, UINT32_MAX};
@@ -211,6 +234,8 @@ struct OneTokensJobs {
             .queries = min(Shape::kTeamHeads, args.group.value - first_query),
             .segment = static_cast<int>(blockIdx.z),
             .segments = segments.count(),
+            .segment_keys = segments.length,
+            .team_jobs = segments.count(),
             .first_key = segments.first_key,
             .begin = begin,
             .end = span.count > 0 ? min(begin + segments.length, span.total()) : 0};

@@ -88,6 +88,17 @@ class WarpAttention {
     }
   }
 
+  // For a new segment.
+  SLUICE_DEVICE void clear() {
+#pragma unroll
+    for (int own = 0; own < 2; ++own) {
+      maxima_[own] = {};
+      totals_[own] = 0;
+    }
+#pragma unroll
+    for (Tile& sums : sums_) sums = {};
+  }
+
   SLUICE_DEVICE void add(const Rows& rows, int chunk) {
     const auto& keys = rows.keys;
     const auto& values = rows.values;
