@@ -4,6 +4,7 @@
 // for a team of queries of one KV head. Each segment gives a partial result, and those are added in order. A query is
 // one head of one token. The tokens of a draft read the same keys, so their queries share teams.
 
+#include "backend/cuda/device/scan.cuh"
 #include "backend/cuda/ops/attention.cuh"
 #include "backend/cuda/ops/elementwise.cuh"
 #include "base/arithmetic.h"
@@ -150,13 +151,8 @@ class JobList {
     for (int half = 0; half < 2; ++half) {
       if (half == 1 && args.sequences <= 32) break;
       const Segments<Shape> segments(args, totals_[half]);
-      unsigned end = teams[half] * (ceil_div(segments.count(), per_job(segments)) - 1) | teams[half] << kLastShift;
-#pragma unroll
-      for (int distance = 1; distance < 32; distance *= 2) {
-        const unsigned before = __shfl_up_sync(kAllLanes, end, distance);
-        if (lane >= distance) end += before;
-      }
-      ends_[half] = end + sizes_;
+      const unsigned earlier_jobs = ceil_div(segments.count(), per_job(segments)) - 1;
+      ends_[half] = sizes_ + sum_through_lane(teams[half] * earlier_jobs | teams[half] << kLastShift);
       sizes_ = __shfl_sync(kAllLanes, ends_[half], 31);
     }
   }

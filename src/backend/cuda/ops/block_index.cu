@@ -4,6 +4,7 @@
 #include <array>
 
 #include "backend/cuda/device/octet.cuh"
+#include "backend/cuda/device/scan.cuh"
 #include "backend/cuda/ops/earlier_rows.cuh"
 #include "backend/cuda/ops/sparse.h"
 #include "base/arithmetic.h"
@@ -183,21 +184,6 @@ __global__ void __launch_bounds__(kThreads) score_blocks_kernel(const __grid_con
 }
 
 constexpr int kChoosers = 1024;  // threads
-
-// The sum of the values of the block's earlier threads. Two calls need a barrier between them.
-template <class T>
-SLUICE_DEVICE T sum_before(T value) {
-  __shared__ T of_warp[kChoosers / 32];
-  T sum = value;
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const T earlier = __shfl_up_sync(kAllLanes, sum, distance);
-    if (lane_index() >= distance) sum += earlier;
-  }
-  if (lane_index() == 31) of_warp[threadIdx.x / 32] = sum;
-  __syncthreads();
-  return sum - value + across_lanes(lane_index() < threadIdx.x / 32 ? of_warp[lane_index()] : T{}, Plus{});
-}
 
 // A block takes a row. Its scores are not negative, so their bits sort as they do, and
 // the least score to keep is found 11 bits at a time (a radix select).

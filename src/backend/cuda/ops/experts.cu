@@ -2,6 +2,7 @@
 #include <array>
 
 #include "backend/cuda/device/ptx.cuh"
+#include "backend/cuda/device/scan.cuh"
 #include "backend/cuda/ops/experts.h"
 #include "base/arithmetic.h"
 
@@ -119,20 +120,6 @@ __global__ void route_kernel(const __grid_constant__ RouteArgs args) {
   }
 }
 
-// The sum of the values of the threads before this one, in a block of 32 warps.
-SLUICE_DEVICE int sum_of_earlier(int value) {
-  __shared__ int of_warp[32];
-  int through = value;
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const int earlier = __shfl_up_sync(kAllLanes, through, distance);
-    if (lane_index() >= distance) through += earlier;
-  }
-  if (lane_index() == 31) of_warp[threadIdx.x / 32] = through;
-  __syncthreads();
-  return through - value + __reduce_add_sync(kAllLanes, lane_index() < threadIdx.x / 32 ? of_warp[lane_index()] : 0);
-}
-
 // Counts each expert's assignments, gives it whole blocks for them, and then hands out their lines.
 __global__ void __launch_bounds__(kGroupThreads) group_kernel(const __grid_constant__ GroupArgs args) {
   constexpr int kOwnExperts = kMaxExperts / kGroupThreads;
@@ -151,7 +138,7 @@ __global__ void __launch_bounds__(kGroupThreads) group_kernel(const __grid_const
 
   int own_blocks = 0;
   for (int i = 0; i < kOwnExperts; ++i) own_blocks += ceil_div(counts[first_expert + i], args.block_rows);
-  int block = sum_of_earlier(own_blocks);
+  int block = sum_before(own_blocks);
   for (int expert = first_expert; expert < first_expert + kOwnExperts; ++expert) {
     int left = counts[expert];
     counts[expert] = block * args.block_rows;

@@ -9,6 +9,7 @@
 
 #include "backend/cuda/device/operand.h"
 #include "backend/cuda/device/predicated.cuh"
+#include "backend/cuda/device/scan.cuh"
 #include "backend/cuda/ops/recurrent.cuh"
 #include "base/arithmetic.h"
 
@@ -122,12 +123,7 @@ SLUICE_DEVICE void read_gates(const DeltaArgs& args, int64_t first_row, int coun
     own[i] = first + i < count ? log_decay : 0;
     memory.strengths[first + i] = first + i < count ? strength : 0;
   }
-  float through = own[0] + own[1];
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const float earlier = __shfl_up_sync(kAllLanes, through, distance);
-    if (lane_index() >= distance) through += earlier;
-  }
+  const float through = sum_through_lane(own[0] + own[1]);
   const float before = __shfl_up_sync(kAllLanes, through, 1);
   memory.log_decays[first] = (lane_index() > 0 ? before : 0) + own[0];
   memory.log_decays[first + 1] = through;

@@ -2,7 +2,7 @@
 // one that does, the second kernel uses the summaries to collect the few candidates, and finds the cuts among those.
 // Every sum over the candidates is an integer, so the order in which they arrive changes nothing.
 
-#include "backend/cuda/device/ptx.cuh"
+#include "backend/cuda/device/scan.cuh"
 #include "backend/cuda/ops/sample.h"
 #include "base/arithmetic.h"
 
@@ -196,12 +196,7 @@ SLUICE_DEVICE float threshold(int count, auto value_of, auto weight_of, uint32_t
       const int top = 255 - 8 * threadIdx.x;
       uint32_t own = 0;
       for (int i = 0; i < 8; ++i) own += histogram[top - i];
-      uint32_t above = own;
-      for (int distance = 1; distance < 32; distance *= 2) {
-        const uint32_t before = __shfl_up_sync(kAllLanes, above, distance);
-        if (threadIdx.x >= distance) above += before;
-      }
-      above -= own;
+      uint32_t above = sum_through_lane(own) - own;
       for (int i = 0; i < 8 && above < target; ++i) {
         if (above + histogram[top - i] >= target) found = {static_cast<uint32_t>(top - i), above};
         above += histogram[top - i];
