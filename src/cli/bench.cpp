@@ -17,6 +17,7 @@ namespace {
 
 constexpr int kMaxTestTokens = 1 << 24;
 constexpr int kWarmUpTokens = 16;
+constexpr double kClockRiseSeconds = 0.5;
 
 // It times either a prompt or generation.
 struct Test {
@@ -203,6 +204,11 @@ struct Result {
   std::vector<TimelineRow> timeline;
 };
 
+// A GPU's clocks fall while a model loads, and under Vulkan they rise only after longer work than one prompt is.
+void raise_clocks(const Test& test, Runner runner) {
+  for (double seconds = 0; seconds < kClockRiseSeconds;) seconds += runner.seconds({test.prompt});
+}
+
 Result measure(const Test& test, int repetitions, const Model& model, Engine& engine, Timeline& timeline,
                const Request& request) {
   Runner runner(engine, timeline, request);
@@ -289,6 +295,8 @@ void execute(const BenchArguments& arguments) {
 
   const bool jsonl = arguments.output == "jsonl";
   if (!jsonl) print_heading();
+  if (tests.front().prompt > 0 && !tests.front().is_of_texts && model->backend().device().name.starts_with("vulkan"))
+    raise_clocks(tests.front(), {*engine, timeline, request});
   std::vector<Result> results;
   for (const Test& test : tests) {
     results.push_back(measure(test, arguments.repetitions, *model, *engine, timeline, request));
