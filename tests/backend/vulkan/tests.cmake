@@ -31,9 +31,9 @@ function(vulkan_tests name vector_bits filter)
 endfunction()
 
 # Compiling makes the op suite too slow to run twice, so each width takes every other test. The tests of experts in
-# every format and width, and those of large prompts, take minutes there, and are left to a GPU.
+# every format and width, and those of large steps, take minutes there, and are left to a GPU.
 set(too_slow *MixesExpertsOfEveryFormat* *MixesFewAndManyExperts* *TheTilesOfAPrompt* *InALongPrompt* *LargestHalves*
-             *OutliersCost* *InTheLargestTiles*)
+             *OutliersCost* *InTheLargestTiles* *InALargeBatch*)
 list(JOIN too_slow : too_slow)
 set(op_suite Ops.*/vulkan0:-${too_slow})
 vulkan_tests(vulkan_subgroups_of_4 128 ${op_suite})
