@@ -132,6 +132,15 @@ const Option* OptionTable::find_flag(std::string_view flag) const {
   return found == rows_.end() ? nullptr : &*found;
 }
 
+const Option* OptionTable::find_key(const std::string& key) const {
+  for (const char* dashes : {"--", "-"}) {
+    if (const Option* option = find_flag(dashes + key)) return option;
+  }
+  const auto found =
+      std::ranges::find_if(rows_, [&](const Option& row) { return row.other_key == key || row.variable_name == key; });
+  return found == rows_.end() || key.empty() ? nullptr : &*found;
+}
+
 void OptionTable::take_variables(std::string_view prefix) {
   constexpr std::string_view kLlama = "LLAMA_ARG_";
   ++source_;
@@ -150,12 +159,7 @@ void OptionTable::take_settings(std::span<const KeyValue> settings) {
   ++source_;
   for (const KeyValue& setting : settings) {
     const std::string long_flag = with_dashes("--" + setting.key);
-    const Option* option = find_flag(long_flag);
-    if (option == nullptr) option = find_flag("-" + setting.key);
-    for (const Option& row : rows_) {
-      const bool matches = row.other_key == setting.key || row.variable_name == setting.key;
-      if (option == nullptr && matches && !setting.key.empty()) option = &row;
-    }
+    const Option* option = find_key(setting.key);
     if (option == nullptr && setting.key.starts_with("--")) {
       note_misuse(fmt::format("write the key {} without its leading dashes", setting.key));
     } else if (option == nullptr) {

@@ -81,6 +81,8 @@ class OptionTable {
   const std::deque<Option>& rows() const { return rows_; }
   // Null if there is none. Underscores in a long flag count as dashes.
   const Option* find_flag(std::string_view flag) const;
+  // The same for a KeyValue's key.
+  const Option* find_key(const std::string& key) const;
 
   // Each call is one source. Its values replace those that earlier sources gave to the same option, or to its rival.
   void take_variables(std::string_view prefix);

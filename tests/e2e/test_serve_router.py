@@ -224,11 +224,11 @@ def test_a_changed_preset_is_obeyed_or_refused(route, tmp_path):
     assert "sets an API key" in ask(server, "a", status=500)["error"]["message"]
 
 
-@pytest.mark.parametrize("put", [shutil.copyfile, os.replace])
-def test_a_new_file_is_loaded_by_the_next_request(route, folder, tmp_path, put):
+@pytest.mark.parametrize(("put", "key"), [(shutil.copyfile, "model"), (os.replace, "LLAMA_ARG_MODEL")])
+def test_a_new_file_is_loaded_by_the_next_request(route, folder, tmp_path, put, key):
     shutil.copy2(folder / "a.gguf", tmp_path / "a.gguf")
     os.utime(tmp_path / "a.gguf", (1e9, 1e9))
-    (tmp_path / "presets.ini").write_text(f"[preset]\nmodel = {tmp_path / 'a.gguf'}")
+    (tmp_path / "presets.ini").write_text(f"[preset]\n{key} = {tmp_path / 'a.gguf'}")
     server = route("--models-dir", tmp_path, "--models-preset", tmp_path / "presets.ini")
     manual = route("--models-dir", tmp_path, "--no-models-autoload")
     manual.json("/models/load", {"model": "a"})

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "checkpoint/hub/selection.h"
+#include "setup/arguments.h"
 
 namespace sluice::server {
 namespace {
@@ -53,9 +54,7 @@ void add_settings(const Preset& preset, CatalogEntry& entry) {
 
   std::vector<KeyValue> own;
   for (const KeyValue& setting : preset.settings) {
-    const bool is_own =
-        table.find_flag("--" + setting.key) != nullptr || setting.key == "a" || setting.key == "LLAMA_ARG_ALIAS";
-    (is_own ? own : entry.settings).push_back(setting);
+    (table.find_key(setting.key) != nullptr ? own : entry.settings).push_back(setting);
   }
   try {
     table.take_settings(own);
@@ -77,9 +76,12 @@ CatalogEntry& entry_for(const std::string& section, Entries& entries) {
 }
 
 fs::path file_of(const CatalogEntry& entry) {
+  OptionTable table;
+  ModelSource unused;
+  declare(table, unused);
   fs::path file = entry.path;
   for (const auto& setting : entry.settings) {
-    if (setting.key == "model" || setting.key == "m" || setting.key == "LLAMA_ARG_MODEL") file = setting.value;
+    if (table.find_key(setting.key) == table.find_flag("--model")) file = setting.value;
   }
   return file;
 }
