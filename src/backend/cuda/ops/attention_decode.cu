@@ -279,8 +279,8 @@ void launch_jobs(const Queue& queue, const DecodeArgs& args) {
                     .shared_bytes = kWarps * team_heads * partial_floats(heads.size) * 4};
   if (args.turns)
     return launch(queue, heads.size <= 64 ? turning_kernel<64> : turning_kernel<kWidestHead>, shape, args);
-  // A wide batch's teams are about one job each. Under dependent launch, three of those would land on each of some
-  // multiprocessors, and none on the others, so a block then takes too much shared memory for that.
+  // A wide batch's teams are about one job each, which would fill only some of three blocks a multiprocessor. So a
+  // block then takes too much shared memory for three to fit, and the jobs spread evenly.
   const bool is_wide = args.sequences * args.teams > kBlocksPerMultiprocessor * queue.gpu.multiprocessors / 2;
   if (is_wide) shape.shared_bytes = queue.gpu.shared_bytes / 3;
   shape.blocks = std::min(args.sequences * args.teams * args.max_segments,
