@@ -13,6 +13,7 @@
 #include "base/error.h"
 #include "base/os/file.h"
 #include "base/os/process.h"
+#include "base/os/signals.h"
 #include "cli/console.h"
 #include "text/stream/utf8_repairer.h"
 
@@ -45,11 +46,15 @@ std::optional<os::File> locked(const std::string& path) {
   }
 }
 
-// While this is on, the terminal marks where pasted text begins and ends.
-void mark_pastes(bool on) {
+// What tells the terminal to mark where pasted text begins and ends, or to stop that. Empty if it cannot.
+const char* paste_code(bool on) {
   const char* terminal = std::getenv("TERM");
-  if (!os::is_terminal(screen()) || terminal == nullptr || std::strcmp(terminal, "dumb") == 0) return;
-  std::fputs(on ? "\x1b[?2004h" : "\x1b[?2004l", screen());
+  if (!os::is_terminal(screen()) || terminal == nullptr || std::strcmp(terminal, "dumb") == 0) return "";
+  return on ? "\x1b[?2004h" : "\x1b[?2004l";
+}
+
+void mark_pastes(bool on) {
+  std::fputs(paste_code(on), screen());
   std::fflush(screen());
 }
 
@@ -95,6 +100,7 @@ unsigned char LineEditor::insert_paste(EditLine* editor, int /*key*/) {
 LineEditor::LineEditor() : history_file_(history_file()) {
   os::use_utf8_characters();                // in the plain C locale, which containers have, libedit drops all but ASCII
   std::setvbuf(stdin, nullptr, _IONBF, 0);  // so that reading a paste takes none of the keys after it
+  os::restore_terminal_if_stopped(screen(), paste_code(false));
   editor_ = el_init("sluice", stdin, screen(), stderr);
   history_ = history_init();
   require(editor_ != nullptr && history_ != nullptr, "cannot set up the terminal for editing");
@@ -111,7 +117,7 @@ LineEditor::LineEditor() : history_file_(history_file()) {
   el_set(editor_, EL_BIND, "\\e[200~", "insert-paste", nullptr);
   el_set(editor_, EL_ADDFN, "delete-or-leave", "Delete a character, or end the input", delete_or_leave);
   el_set(editor_, EL_BIND, "^D", "delete-or-leave", nullptr);
-  // What is typed or pasted during a reply waits as it is. The terminal's own editing would cut it at 4,095 bytes.
+  // What is typed or pasted between two reads waits as it is. The terminal's own editing would cut it at 4,095 bytes.
   el_set(editor_, EL_SETTY, "-x", "-icanon", "-echo", "+inlcr", nullptr);
   // A NUL would cut the message short.
   el_set(editor_, EL_BIND, "^@", "ed-ignore", nullptr);
@@ -131,6 +137,7 @@ LineEditor::LineEditor() : history_file_(history_file()) {
     el_set(editor_, EL_BIND, keys, action, nullptr);
   }
   el_source(editor_, nullptr);  // the user's .editrc
+  mark_pastes(true);
 }
 
 LineEditor::~LineEditor() {
@@ -140,7 +147,7 @@ LineEditor::~LineEditor() {
 }
 
 const char* LineEditor::prompt_of(editline* editor) {
-  mark_pastes(true);  // here, since the prompt is drawn again after Ctrl-Z, when the shell has turned this off
+  mark_pastes(true);  // again, since the prompt is drawn anew after Ctrl-Z, when the shell has turned this off
   return owner_of(editor).continuing_ ? ". " : "> ";
 }
 

@@ -8,7 +8,8 @@ struct history;
 
 namespace sluice::cli {
 
-// Reads messages at a terminal, with editing and a history that is kept between chats.
+// Reads messages at a terminal, with editing and a history that is kept between chats. From its construction on,
+// what is typed or pasted waits whole for the next read.
 class LineEditor {
  public:
   LineEditor();

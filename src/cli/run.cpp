@@ -1,5 +1,6 @@
 #include <atomic>
 #include <chrono>
+#include <optional>
 
 #include "base/log.h"
 #include "base/os/process.h"
@@ -32,6 +33,8 @@ void execute(const RunArguments& arguments) {
   for (const std::string& path : arguments.images) prompt.images.push_back(read_image(path));
   require(interactive || arguments.raw || !prompt.content.empty() || !prompt.images.empty(),
           "the prompt is empty; give one with -p, -f or standard input");
+  std::optional<LineEditor> editor;
+  if (interactive) editor.emplace();  // for what is pasted while the model loads
   const auto model = open_model(arguments.model.source, model_options(arguments.model));
   model->require_generation();
   Dialogue dialogue(arguments, *model);
@@ -40,7 +43,7 @@ void execute(const RunArguments& arguments) {
 
   const auto engine = model->start();
   const std::atomic<bool>& interrupted = os::catch_interrupts();
-  if (interactive) return chat_at_terminal(*engine, dialogue, prompt);
+  if (editor) return chat_at_terminal(*editor, *engine, dialogue, prompt);
   stream_reply(*engine, std::move(turn));
   if (interrupted) os::exit_interrupted();
 }

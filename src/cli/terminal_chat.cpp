@@ -7,7 +7,6 @@
 #include "base/strings.h"
 #include "cli/console.h"
 #include "cli/input.h"
-#include "cli/line_editor.h"
 
 namespace sluice::cli {
 namespace {
@@ -108,9 +107,8 @@ class TerminalChat {
 
 }  // namespace
 
-void chat_at_terminal(Engine& engine, Dialogue& dialogue, const ChatMessage& begun) {
+void chat_at_terminal(LineEditor& editor, Engine& engine, Dialogue& dialogue, const ChatMessage& begun) {
   write_aside("Ctrl-C stops a reply and Ctrl-D leaves. /help lists the commands.\n");
-  LineEditor editor;
   TerminalChat chat(engine, dialogue, begun);
   while (const std::optional<std::string> typed = editor.read_message()) {
     try {

@@ -114,9 +114,9 @@ def test_a_real_model_answers_and_stops(sluice, device, real_model):
 
 
 class Terminal:
-    def __init__(self, command):
+    def __init__(self, command, kind="dumb"):
         self.keys, child = pty.openpty()
-        env = os.environ | {"TERM": "dumb", "LC_ALL": "C"}
+        env = os.environ | {"TERM": kind, "LC_ALL": "C"}
         # libedit passes a signal on to its whole process group.
         self.process = subprocess.Popen(command, stdin=child, stdout=child, stderr=child, env=env, process_group=0)
         self.name = os.ttyname(child)
@@ -287,6 +287,39 @@ def test_a_long_paste_during_a_reply_is_one_whole_message(chat, tmp_path):
     history = tmp_path / "sluice/history"
     wait_until(lambda: "/clear\n" in history.read_text())
     assert history.read_text().splitlines()[1:] == ["hello", "1" * 5000 + r"\012\011/clear"]
+
+
+@pytest.fixture
+def loading(binary, device, tiny, tmp_path, monkeypatch):
+    """A chat whose load waits for its template, and the pipe that the template comes through."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    os.mkfifo(pipe := tmp_path / "template")
+    terminal = Terminal([binary, "run", "-m", tiny, "--device", device, "-n", "1", "--chat-template-file", pipe], "xterm")
+    terminal.expect(re.escape("\x1b[?2004h"))
+    yield terminal, pipe
+    terminal.process.kill()
+    terminal.process.wait()
+
+
+def test_a_long_paste_while_the_model_loads_is_one_whole_message(loading, tmp_path):
+    terminal, pipe = loading
+    terminal.type_ahead(b"\x1b[200~" + b"1" * 5000 + b"\r\n\t/clear\x1b[201~\n")
+    pipe.write_text("{{ messages[-1].content }}")
+    terminal.expect("/clear")
+    history = tmp_path / "sluice/history"
+    wait_until(lambda: history.exists() and "/clear\n" in history.read_text())
+    assert history.read_text().splitlines()[1:] == ["1" * 5000 + r"\012\011/clear"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_load_that_is_stopped_leaves_the_terminal_as_it_was(loading, number):
+    terminal, _ = loading
+    editing = termios.ECHO | termios.ICANON
+    assert termios.tcgetattr(terminal.keys)[3] & editing == 0
+    terminal.process.send_signal(number)
+    terminal.expect(re.escape("\x1b[?2004l"))
+    assert terminal.process.wait(60) == -number
+    assert termios.tcgetattr(terminal.keys)[3] & editing == editing
 
 
 def test_a_terminal_does_not_obey_the_model(binary, device, make_gguf, sluice):

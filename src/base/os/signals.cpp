@@ -1,13 +1,28 @@
 #include "base/os/signals.h"
 
+#include <termios.h>
 #include <unistd.h>
 
 #include <csignal>
+#include <tuple>
 
 namespace sluice::os {
 namespace {
 
 std::atomic<bool> second_signal_ends = true;
+
+// A signal to stop then calls the lambda, which captures nothing, and ends the process as it would have.
+template <class Tidy>
+void tidy_if_stopped(Tidy /*tidy*/) {
+  const auto stop = [](int signal) {
+    Tidy{}();
+    std::signal(signal, SIG_DFL);
+    std::raise(signal);
+  };
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
+    if (std::signal(signal, stop) == SIG_IGN) std::signal(signal, SIG_IGN);  // as under nohup
+  }
+}
 
 }  // namespace
 
@@ -41,14 +56,18 @@ void exit_interrupted() {
 
 void delete_if_stopped(const std::string& path) {
   static const std::string doomed = path;
-  const auto stop = [](int signal) {
-    unlink(doomed.c_str());
-    std::signal(signal, SIG_DFL);
-    std::raise(signal);
-  };
-  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
-    if (std::signal(signal, stop) == SIG_IGN) std::signal(signal, SIG_IGN);  // as under nohup
-  }
+  tidy_if_stopped([] { unlink(doomed.c_str()); });
+}
+
+void restore_terminal_if_stopped(std::FILE* screen, const std::string& reset) {
+  static termios modes;
+  static const int descriptor = fileno(screen);
+  static const std::string codes = reset;
+  if (tcgetattr(STDIN_FILENO, &modes) != 0) return;
+  tidy_if_stopped([] {
+    tcsetattr(STDIN_FILENO, TCSANOW, &modes);
+    std::ignore = write(descriptor, codes.data(), codes.size());
+  });
 }
 
 void ignore_broken_pipes() { std::signal(SIGPIPE, SIG_IGN); }

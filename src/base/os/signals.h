@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <cstdio>
 #include <string>
 
 #include "base/os/socket.h"
@@ -18,6 +19,8 @@ void exit_interrupted();
 
 // If a signal to stop ends the process, this file is deleted first. A process has one such file.
 void delete_if_stopped(const std::string& path);
+// Or instead, the terminal gets back the modes that it has now, and `reset` is written to `screen`.
+void restore_terminal_if_stopped(std::FILE* screen, const std::string& reset);
 
 // A write to a pipe whose reader has gone then fails, and does not end the process.
 void ignore_broken_pipes();
