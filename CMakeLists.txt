@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(sluice VERSION 0.1.0 LANGUAGES C CXX
+project(sluice VERSION 0.2.0 LANGUAGES C CXX
         DESCRIPTION "Runs open-weight language models on your own machine")
 
 if(SKBUILD)

@@ -14,7 +14,7 @@ install(TARGETS sluice)
 install(TARGETS sluice_shared EXPORT sluice INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY include/ TYPE INCLUDE)
 install(DIRECTORY docs examples TYPE DOC)
-install(FILES README.md LICENSE TYPE DOC)
+install(FILES README.md CHANGELOG.md CONTRIBUTING.md LICENSE TYPE DOC)
 install(FILES deploy/haproxy.cfg DESTINATION ${CMAKE_INSTALL_DOCDIR}/deploy)
 install(FILES deploy/completions/sluice.bash DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions
         RENAME sluice)
