@@ -2,6 +2,7 @@
 #include <string>
 #include <utility>
 
+#include "base/log.h"
 #include "cli/commands.h"
 #include "cli/input.h"
 #include "cli/loading.h"
@@ -35,7 +36,14 @@ std::function<Request()> request_maker(const Model& model, const ServeArguments&
     if (arguments.max_tokens >= 0) request.max_tokens = arguments.max_tokens;
     return request;
   };
-  make();  // a bad flag fails here, and not in every request
+  // A bad flag fails here, and not in every request.
+  Request trial = make();
+  if (!model.info().embedding) {
+    trial.prompt = {0};
+    prepare(trial, model.plan().vocabulary(), kUnlimited);
+  } else if (!arguments.sampling.settings.empty() || arguments.max_tokens >= 0) {
+    log::info("-n and the sampling flags have no effect: the model generates no text");
+  }
   return make;
 }
 

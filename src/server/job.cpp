@@ -39,10 +39,13 @@ Job::Job(const Call& call)
   call.service.model.require_generation();
   const Field& body = call.body;
   check_foreign_fields(body, warnings_);
+  // --ignore-eos leaves a new request without end tokens.
+  ignores_end_ = body["ignore_eos"].boolean().value_or(settings_.stop_tokens.empty());
+  settings_.stop_tokens = ignores_end_ ? std::vector<Token>() : call.service.model.new_request().stop_tokens;
   read_sampling(body, call.service.model.tokenizer(), settings_, warnings_);
   settings_.penalty_scope = PenaltyScope::Reply;
   settings_.owner = call.owner();
-  settings_.reuse_cache = body["cache_prompt"].boolean().value_or(true);
+  settings_.reuse_cache = body["cache_prompt"].boolean().value_or(settings_.reuse_cache);
   settings_.on_update = call.exchange.waker();
   if (const Field count = body["n"].otherwise(body["n_cmpl"])) per_prompt_ = count.integer_in(1, kMaxChoices);
   if (body["n_probs"].integer().value_or(0) != 0) set_logprobs(body["n_probs"]);
@@ -50,7 +53,7 @@ Job::Job(const Call& call)
 }
 
 void Job::end_at(std::span<const Token> tokens) {
-  if (call_.body["ignore_eos"].boolean() == true) return;
+  if (ignores_end_) return;
   settings_.stop_tokens.insert(settings_.stop_tokens.end(), tokens.begin(), tokens.end());
 }
 

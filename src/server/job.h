@@ -138,6 +138,7 @@ class Job {
   std::vector<std::string> stop_strings_;
   ResponseFormat raw_format_;  // for prompts without a template
   int per_prompt_ = 1;
+  bool ignores_end_ = false;
   bool scores_prompts_ = false;
   bool keeps_tokens_ = false;
 

@@ -14,7 +14,7 @@ constexpr double kProgressSeconds = 3;
 constexpr size_t kMaxLoggedWarnings = 64;
 
 std::string why_no_more(const Usage& usage, const Request& request) {
-  if (!request.reuse_cache) return "the request has cache_prompt false";
+  if (!request.reuse_cache) return "cache_prompt is false, by the request or by --no-cache-prompt";
   if (request.on_logits) return "a prompt that is scored must be computed";
   const int known = std::max(usage.matched_tokens, usage.cached_tokens);
   if (usage.cached_tokens >= usage.prompt_tokens - 1) return "the last is always computed";

@@ -32,7 +32,7 @@ void read_sampler(const Field& body, Request& request) {
   read("presence_penalty", sampler.presence_penalty);
   sampler.top_k = body["top_k"].integer().value_or(sampler.top_k);
   if (sampler.top_k == -1) sampler.top_k = 0;
-  if (const Field seed = body["seed"]; seed && seed.integer() != -1) sampler.seed = *seed.bits();
+  if (const Field seed = body["seed"]) sampler.seed = seed.integer() == -1 ? random_seed() : *seed.bits();
   request.penalty_window = body["repeat_last_n"].integer().value_or(request.penalty_window);
 
   DrySettings& dry = request.dry;
@@ -144,13 +144,12 @@ std::vector<LogitBias> read_biases(const Field& field, const Tokenizer& tokenize
 void read_sampling(const Field& body, const Tokenizer& tokenizer, Request& request, Warnings& warnings) {
   read_sampler(body, request);
   if (body["samplers"]) choose_samplers(body["samplers"], request, warnings);
-  request.biases = read_biases(body["logit_bias"], tokenizer);
+  if (const Field biases = body["logit_bias"]) request.biases = read_biases(biases, tokenizer);
 
   for (const char* name : {"n_predict", "max_tokens", "max_completion_tokens", "max_output_tokens"}) {
     if (const int most = body[name].integer().value_or(-1); most != -1) request.max_tokens = most;
   }
   if (body["prompt_cache_options"]["prewarm"].boolean() == true) request.max_tokens = 0;
-  if (body["ignore_eos"].boolean() == true) request.stop_tokens.clear();
   const std::vector<Field> stop_tokens = body["stop_token_ids"].items();
   if (stop_tokens.size() > kMaxStopTokens)
     body["stop_token_ids"].refuse(fmt::format("may have {} ids", kMaxStopTokens));
