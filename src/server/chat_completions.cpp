@@ -59,10 +59,6 @@ ChatPrompt encode(const Call& call) {
   return measure(call, read_conversation(call.body, toolbox, call.service.images.can_see()));
 }
 
-bool shows_reasoning(const Field& body) {
-  return body["include_reasoning"].boolean() != false && body["reasoning"]["exclude"].boolean() != true;
-}
-
 class ChatWriter final : public ChoicesWriter {
  public:
   ChatWriter(Job& job, const Toolbox& toolbox)
@@ -165,9 +161,6 @@ class ChatWriter final : public ChoicesWriter {
 
 void chat_completions(const Call& call) {
   Job job(call);
-  const Field top = call.body["top_logprobs"];
-  if (call.body["logprobs"].boolean().value_or(top.integer() > 0))
-    job.set_logprobs(top.otherwise(call.body["n_probs"]));
   Toolbox toolbox(job.warnings());
   job.add(read_conversation(call.body, toolbox, call.service.images.can_see()));
   ChatWriter writer(job, toolbox);

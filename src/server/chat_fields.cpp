@@ -36,6 +36,11 @@ void read_reasoning(const Field& body, Conversation& conversation) {
   conversation.thinking = body["enable_thinking"].otherwise(reasoning["enabled"]).boolean();
   if (thinking)
     conversation.thinking = thinking.is_boolean() ? thinking.boolean() : thinking["type"].string() != "disabled";
+  // The template would obey these by itself, but --reasoning off would then close the reasoning at once.
+  for (const char* name : {"enable_thinking", "thinking"}) {
+    const Field variable = body["chat_template_kwargs"][name];
+    if (!conversation.thinking && variable.is_boolean() && *variable.boolean()) conversation.thinking = true;
+  }
   if (conversation.thinking && conversation.reasoning_effort == ReasoningEffort::None) conversation.thinking = false;
 
   Field budget =
@@ -51,7 +56,7 @@ void read_reasoning(const Field& body, Conversation& conversation) {
 
   const Field format = body["reasoning_format"];
   if (const std::string name = format.string_or("auto"); name != "auto" && name != "deepseek" && name != "parsed") {
-    format.refuse("must be auto or deepseek: reasoning always comes apart from the content");
+    format.refuse("must be auto or deepseek: only --reasoning-format puts reasoning in the content");
   }
 }
 
@@ -113,6 +118,10 @@ void read_effort(const Field& effort, Conversation& conversation) {
   if (!effort) return;
   conversation.reasoning_effort = parse_reasoning_effort(effort.string());
   if (!conversation.reasoning_effort) effort.refuse("must be none, minimal, low, medium, high, xhigh or max");
+}
+
+bool shows_reasoning(const Field& body) {
+  return body["include_reasoning"].boolean() != false && body["reasoning"]["exclude"].boolean() != true;
 }
 
 void read_chat_settings(const Field& body, Conversation& conversation) {

@@ -14,6 +14,9 @@ ResponseFormat find_format(const Field& body);
 
 void read_effort(const Field& effort, Conversation& conversation);
 
+// In the response.
+bool shows_reasoning(const Field& body);
+
 // Call once the messages are read. What `conversation` already has, from an item of its history, stands.
 void read_chat_settings(const Field& body, Conversation& conversation);
 

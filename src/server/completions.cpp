@@ -143,11 +143,6 @@ void completions(const Call& call) {
 
   const bool echoes = body["echo"].boolean().value_or(false);
   Job job(call);
-
-  const Field logprobs = body["logprobs"];
-  if (logprobs.is_boolean() ? *logprobs.boolean() : static_cast<bool>(logprobs)) {
-    job.set_logprobs(logprobs.is_boolean() ? body["top_logprobs"] : logprobs);
-  }
   if (echoes && job.wants_logprobs()) job.score_prompts();
 
   const std::string suffix = body["suffix"].string_or("");
@@ -155,10 +150,12 @@ void completions(const Call& call) {
     if (echoes) body["echo"].refuse("cannot go with `suffix`");
     job.end_at(infill_end_tokens(call.service.model));
   }
+  const bool add_special = adds_special_tokens(body);
   std::vector<RawPrompt> echoed;
   for (const Field& field : list_prompts(body["prompt"])) {
-    RawPrompt prompt = read_prompt(field, call.service, body["add_special_tokens"].boolean().value_or(true));
-    job.add(suffix.empty() ? prompt.tokens : infill_prompt({prompt.text, suffix}, call.service));
+    RawPrompt prompt = read_prompt(field, call.service, add_special);
+    const Gap gap{.before = prompt.text, .after = suffix, .add_special = add_special};
+    job.add(suffix.empty() ? prompt.tokens : infill_prompt(gap, call.service));
     if (echoes) echoed.push_back(std::move(prompt));
   }
   CompletionWriter writer(job, std::move(echoed));

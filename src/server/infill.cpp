@@ -69,7 +69,7 @@ std::vector<Token> infill_prompt(const Gap& gap, const Service& service) {
   };
 
   // The names and the separator are llama.cpp's, so that a plug-in gets the same prompt from both.
-  if (tokenizer.adds_bos()) add(tokenizer.bos(), "");
+  if (gap.add_special && tokenizer.adds_bos()) add(tokenizer.bos(), "");
   if (markers.repository && gap.in_project) add(markers.repository, "myproject\n");
   for (const Gap::File& file : gap.other_files) {
     add(markers.file, markers.file ? file.name + '\n' : "\n\n--- snippet ---\n\n");

@@ -18,6 +18,7 @@ struct Gap {
   std::string before;
   std::string after;
   bool in_project = false;  // shown as the last file of a repository, if the model knows of those
+  bool add_special = true;  // BOS, if the model has one put first
   std::vector<File> other_files;
 };
 

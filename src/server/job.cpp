@@ -17,12 +17,22 @@
 #include "server/prompt_size.h"
 #include "server/sampling_fields.h"
 #include "text/chat/codec.h"
+#include "text/chat/reader.h"
 
 namespace sluice::server {
 namespace {
 
 Tokens unwritten_tokens(Choice& choice) {
   return Tokens(choice.tokens).subspan(std::exchange(choice.tokens_written, choice.tokens.size()));
+}
+
+// How many of the likeliest tokens come with each one, under any API's name for that.
+std::optional<int> read_logprobs(const Field& body) {
+  const auto count = [](const Field& top) { return top ? top.integer_in(0, Job::kMaxTopLogprobs) : 0; };
+  const Field wanted = body["logprobs"];
+  if (wanted.is_number()) return std::max(count(wanted), count(body["n_probs"]));
+  const int top = std::max(wanted.boolean() == false ? 0 : count(body["top_logprobs"]), count(body["n_probs"]));
+  return top > 0 || wanted.boolean() == true ? std::optional(top) : std::nullopt;
 }
 
 }  // namespace
@@ -48,7 +58,7 @@ Job::Job(const Call& call)
   settings_.reuse_cache = body["cache_prompt"].boolean().value_or(settings_.reuse_cache);
   settings_.on_update = call.exchange.waker();
   if (const Field count = body["n"].otherwise(body["n_cmpl"])) per_prompt_ = count.integer_in(1, kMaxChoices);
-  if (body["n_probs"].integer().value_or(0) != 0) set_logprobs(body["n_probs"]);
+  settings_.top_logprobs = read_logprobs(body);
   if (const auto seconds = body["sse_ping_interval"].integer()) ping_interval_ = std::chrono::seconds(*seconds);
 }
 
@@ -60,8 +70,6 @@ void Job::end_at(std::span<const Token> tokens) {
 void Job::require_one_choice() const {
   if (per_prompt_ > 1) call_.body["n"].otherwise(call_.body["n_cmpl"]).refuse("must be 1: this API gives one reply");
 }
-
-void Job::set_logprobs(const Field& top) { settings_.top_logprobs = top ? top.integer_in(0, kMaxTopLogprobs) : 0; }
 
 void Job::add(const Conversation& conversation) {
   std::vector<std::string_view> texts;
@@ -99,7 +107,12 @@ std::unique_ptr<TokenGuide> Job::make_guide(const ChatPrompt* chat) {
 }
 
 std::unique_ptr<ReplyReader> Job::make_reader(const ChatPrompt* chat) const {
-  if (chat != nullptr) return call_.service.codec.make_reader(*chat, stop_strings_);
+  if (chat != nullptr) {
+    // Either field asks for reasoning apart from the content, whatever --reasoning-format says.
+    const bool apart = call_.body["reasoning_format"] || !shows_reasoning(call_.body);
+    return apart ? make_reply_reader(call_.service.model.tokenizer(), chat->rules, stop_strings_)
+                 : call_.service.codec.make_reader(*chat, stop_strings_);
+  }
   const LineLimits limits{call_.body["n_indent"].integer().value_or(0),
                           std::chrono::milliseconds(call_.body["t_max_predict_ms"].integer().value_or(0))};
   return limit_lines(make_raw_reader(call_.service.model.tokenizer(), stop_strings_), limits);
@@ -264,6 +277,8 @@ void Job::log_result() const {
 }
 
 ChatPrompt measure(const Call& call, const Conversation& conversation) {
+  Warnings unused;
+  check_foreign_fields(call.body, unused);
   return call.service.images.measure(call.service.codec, conversation, call.owner());
 }
 

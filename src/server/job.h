@@ -88,7 +88,7 @@ class Job {
 
   // These apply to the prompts added after them.
   Request& settings() { return settings_; }
-  void set_logprobs(const Field& top);
+  void want_logprobs() { settings_.top_logprobs = settings_.top_logprobs.value_or(0); }
   void score_prompts() { scores_prompts_ = true; }
   void keep_tokens() { keeps_tokens_ = true; }
   void end_at(std::span<const Token> tokens);  // too, unless the request ignores end tokens

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "server/chat_fields.h"
 #include "server/foreign_fields.h"
 #include "server/job.h"
 #include "server/message_input.h"
@@ -25,10 +26,11 @@ const char* stop_reason(Ending ending) {
 
 class MessageWriter final : public ReplyWriter {
  public:
-  explicit MessageWriter(Job& job) : job_(job) {}
+  explicit MessageWriter(Job& job) : job_(job), shows_reasoning_(shows_reasoning(job.call().body)) {}
 
   void write(const Choice& /*choice*/, const ReplyEvent& event, Tokens /*tokens*/) override {
     start_message();
+    if (event.kind == Kind::Reasoning && !shows_reasoning_) return;
     if (event.kind == Kind::ToolCall) return start_block({Kind::ToolArguments, new_id("toolu_"), event.text});
     if (blocks_.empty() || blocks_.back().kind != event.kind) start_block({event.kind});
     blocks_.back().text += event.text;
@@ -141,6 +143,7 @@ class MessageWriter final : public ReplyWriter {
   static constexpr const char* kSignature = "c2x1aWNl";
 
   Job& job_;
+  const bool shows_reasoning_;
   const std::string id_ = new_id("msg_");
   bool started_ = false;
   std::vector<Block> blocks_;

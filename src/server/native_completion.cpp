@@ -4,6 +4,7 @@
 
 #include "base/strings.h"
 #include "engine/model.h"
+#include "server/foreign_fields.h"
 #include "server/infill.h"
 #include "server/openai.h"
 #include "server/raw_prompts.h"
@@ -102,7 +103,11 @@ class NativeWriter final : public ReplyWriter {
 void follow_llama_cpp(Job& job) {
   job.settings().penalty_scope = PenaltyScope::Window;
   job.keep_tokens();
-  if (const Field top = job.call().body["logprobs"]; top.is_number() && top.integer() > 0) job.set_logprobs(top);
+  const Field& body = job.call().body;
+  // There, 0 asks for none.
+  if (body["logprobs"].is_number() && job.settings().top_logprobs == 0) job.settings().top_logprobs.reset();
+  refuse_unless_neutral(body["echo"], "false", "it is for /v1/completions");
+  refuse_unless_neutral(body["suffix"], R"("")", "it is for /v1/completions; /infill takes `input_suffix`");
 }
 
 }  // namespace
@@ -112,7 +117,7 @@ void native_completion(const Call& call) {
   follow_llama_cpp(job);
   std::vector<std::string> texts;
   for (const Field& field : list_prompts(call.body["prompt"])) {
-    RawPrompt prompt = read_prompt(field, call.service, true);
+    RawPrompt prompt = read_prompt(field, call.service, adds_special_tokens(call.body));
     job.add(prompt.tokens);
     texts.push_back(std::move(prompt.text));
   }
@@ -124,7 +129,8 @@ void infill(const Call& call) {
   const Field& body = call.body;
   Gap gap{.before = body["input_prefix"].string() + body["prompt"].string_or(""),
           .after = body["input_suffix"].string(),
-          .in_project = true};
+          .in_project = true,
+          .add_special = adds_special_tokens(body)};
   for (const Field& file : body["input_extra"].items()) {
     gap.other_files.push_back({file["filename"].string_or("tmp"), file["text"].string()});
   }

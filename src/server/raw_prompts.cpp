@@ -16,6 +16,8 @@ std::vector<Field> list_prompts(const Field& prompt) {
   return items.empty() || std::ranges::any_of(items, &Field::is_number) ? std::vector{prompt} : items;
 }
 
+bool adds_special_tokens(const Field& body) { return body["add_special_tokens"].boolean().value_or(true); }
+
 RawPrompt read_prompt(const Field& prompt, const Service& service, bool add_special) {
   if (prompt.is_object()) {
     refuse_unless_neutral(prompt["multimodal_data"], "[]", "send images as parts of a chat message");

@@ -20,4 +20,6 @@ std::vector<Field> list_prompts(const Field& prompt);
 // With `add_special`, text at its start gets BOS, where the tokenizer adds one.
 RawPrompt read_prompt(const Field& prompt, const Service& service, bool add_special);
 
+bool adds_special_tokens(const Field& body);
+
 }  // namespace sluice::server

@@ -5,6 +5,7 @@
 #include <optional>
 #include <utility>
 
+#include "server/chat_fields.h"
 #include "server/openai.h"
 #include "server/response_input.h"
 #include "text/chat/codec.h"
@@ -56,7 +57,10 @@ Json echoed_settings(const Job& job) {
 class ResponseWriter final : public ReplyWriter {
  public:
   ResponseWriter(Job& job, const Toolbox& toolbox)
-      : job_(job), toolbox_(toolbox), settings_(job.with_warnings(echoed_settings(job))) {}
+      : job_(job),
+        toolbox_(toolbox),
+        shows_reasoning_(shows_reasoning(job.call().body)),
+        settings_(job.with_warnings(echoed_settings(job))) {}
 
   void begin() override {
     send("response.created", {{"response", snapshot("in_progress")}});
@@ -69,6 +73,7 @@ class ResponseWriter final : public ReplyWriter {
 
   void write(const Choice& /*choice*/, const ReplyEvent& event, Tokens tokens) override {
     if (event.kind != Kind::ToolArguments) release_held_call();
+    if (event.kind == Kind::Reasoning && !shows_reasoning_) return;
     if (event.kind == Kind::ToolCall) {
       const ToolName tool = toolbox_.find(event.text);
       Item call{Kind::ToolArguments, new_id(tool.kind == ToolKind::FreeForm ? "ctc_" : "fc_"), new_id("call_"), tool};
@@ -221,16 +226,16 @@ class ResponseWriter final : public ReplyWriter {
 
   Job& job_;
   const Toolbox& toolbox_;
+  const bool shows_reasoning_;
   const Json settings_;
   std::vector<Item> items_;
   std::optional<Item> held_call_;  // until it is whole
   int events_ = 0;
 };
 
-bool asks_for_logprobs(const Field& body) {
+bool includes_logprobs(const Field& body) {
   const auto names_them = [](const Field& each) { return each.string() == "message.output_text.logprobs"; };
-  return body["top_logprobs"].integer() > 0 || body["logprobs"].boolean() == true ||
-         std::ranges::any_of(body["include"].items(), names_them);
+  return std::ranges::any_of(body["include"].items(), names_them);
 }
 
 }  // namespace
@@ -238,7 +243,7 @@ bool asks_for_logprobs(const Field& body) {
 void responses(const Call& call) {
   Job job(call);
   job.require_one_choice();
-  if (asks_for_logprobs(call.body)) job.set_logprobs(call.body["top_logprobs"]);
+  if (includes_logprobs(call.body)) job.want_logprobs();
   Toolbox toolbox(job.warnings());
   job.add(read_response_request(call.body, toolbox, call.service.images.can_see()));
   ResponseWriter writer(job, toolbox);

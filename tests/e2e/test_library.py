@@ -388,6 +388,13 @@ def test_any_flag_is_a_keyword(package, model, tiny):
         package.Model(tiny, ctx_sise=1)
 
 
+def test_a_template_variable_turns_on_what_the_model_turned_off(package, speaker):
+    template = speaking.template("hermes") + "{% if enable_thinking is not false %}<think>{% endif %}"
+    model = package.Model(speaker(), device="cpu", threads=1, chat_template=template, reasoning="off")
+    options = {"max_tokens": 3, "logit_bias": {speaking.spell("a")[0]: 100}}
+    assert model.chat("Hi", template_kwargs={"enable_thinking": True}, **options).reasoning == "aaa"
+
+
 def test_lists_dictionaries_and_bytes_mean_what_they_hold(package, model, tiny):
     def tokens(prompt="Hi", **options):
         return model.generate(prompt, max_tokens=8, temp=0, ignore_eos=True, **options).tokens

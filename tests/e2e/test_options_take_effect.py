@@ -79,3 +79,60 @@ def test_ignore_eos_is_a_default_for_every_end_token(flagged, path, end):
 def test_a_seed_of_minus_one_is_random_in_spite_of_the_flag(flagged):
     seeds = [ask(flagged, NATIVE, **fields)["generation_settings"]["seed"] for fields in ({}, {"seed": -1})]
     assert seeds[0] == 3 != seeds[1]
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, RESPONSES, NATIVE, INFILL])
+@pytest.mark.parametrize(
+    "fields", [{"top_logprobs": 2}, {"logprobs": 2}, {"logprobs": True, "n_probs": 2}, {"n_probs": 2}], ids=str
+)
+def test_every_spelling_of_logprobs_counts_on_every_route(flagged, path, fields):
+    reply = ask(flagged, path, logit_bias={}, temperature=0, json_schema={"const": "a"}, **fields)
+    if path == COMPLETIONS:
+        assert len(reply["choices"][0]["logprobs"]["top_logprobs"][0]) > 1
+        return
+    if path == CHAT:
+        tokens = reply["choices"][0]["logprobs"]["content"]
+    else:
+        tokens = (
+            reply["output"][0]["content"][0]["logprobs"] if path == RESPONSES else reply["completion_probabilities"]
+        )
+    assert len(tokens[0]["top_logprobs"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"), [(COMPLETIONS, {}), (COMPLETIONS, {"suffix": "b"}), (NATIVE, {}), (INFILL, {})]
+)
+def test_add_special_tokens_leaves_out_bos(flagged, path, fields):
+    counts = [ask(flagged, path, add_special_tokens=add, **fields)["timings"]["prompt_n"] for add in (True, False)]
+    assert counts[0] == counts[1] + 1
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "value"),
+    [
+        (NATIVE, "echo", True),
+        (NATIVE, "suffix", "b"),
+        ("/apply-template", "chat_template", "{{ 1 }}"),
+        (f"{CHAT}/input_tokens", "documents", [{"text": "a"}]),
+        (f"{MESSAGES}/count_tokens", "chat_template", "{{ 1 }}"),
+    ],
+)
+def test_a_route_refuses_what_it_would_drop(flagged, path, name, value):
+    body = request_for(COMPLETIONS if path == NATIVE else CHAT, **{name: value})
+    assert f"`{name}`" in flagged.json(path, body, status=400)["error"]["message"]
+
+
+@pytest.mark.parametrize("path", CHAT_APIS)
+def test_a_request_decides_where_its_reasoning_goes(serve, path):
+    flags = ["--chat-template", REASONS, "-l", f"{A}+100", "-n", 9, "--reasoning-budget", 2]
+    server = serve(*flags, "--reasoning-format", "none", "--reasoning-budget-message", "!?")
+    assert text_of(path, ask(server, path)).startswith("<think>aa!?</think>")
+    for fields, shown in [({"reasoning_format": "deepseek"}, True), ({"include_reasoning": False}, False)]:
+        reply = ask(server, path, **fields)
+        assert (set(text_of(path, reply)), "!?" in str(reply)) == ({"a"}, shown)
+
+
+def test_a_template_variable_turns_on_what_the_flag_turned_off(serve):
+    server = serve("--chat-template", REASONS, "-l", f"{A}+100", "-n", 3, "--reasoning", "off")
+    message = ask(server, CHAT, chat_template_kwargs={"enable_thinking": True})["choices"][0]["message"]
+    assert message.get("reasoning_content") == "aaa"
