@@ -42,7 +42,8 @@ void check_preset(const server::CatalogEntry& entry, const ServeArguments& argum
   require_same_keys(*own, arguments, entry.name);
   const auto of_whole_server = [](const ServeArguments& given) {
     return std::tie(given.host, given.port, given.webui, given.allowed_hosts, given.allowed_origins,
-                    given.max_connections, given.timeout, given.models_dir, given.models_max, given.models_autoload);
+                    given.max_connections, given.timeout, given.models_dir, given.models_preset, given.models_max,
+                    given.models_autoload);
   };
   if (of_whole_server(*own) != of_whole_server(arguments)) {
     log::warn("the preset of {} has options of the whole server, such as the port; they have no effect there",

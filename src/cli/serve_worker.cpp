@@ -77,9 +77,22 @@ std::unique_ptr<Model> leaving_margin(std::unique_ptr<Model> model, const ServeA
   return can_run(smaller->memory()) && !is_cramped(*smaller) ? std::move(smaller) : std::move(model);
 }
 
+// The preset's --vram, which that of the command line does not replace, since it means something else. 0 is none.
+int64_t own_memory_cap(const WorkOrder& order) {
+  OptionTable table;
+  ModelArguments own;
+  declare(table, own);
+  for (const KeyValue& setting : order.settings) {
+    if (table.find_key(setting.key) == table.find_flag("--vram")) table.take_settings({&setting, 1});
+  }
+  table.apply();
+  return own.options.sizing.memory_cap;
+}
+
 // `budget` is --vram on the server's own command line, which all models share.
 Placed place(const ServeArguments& arguments, const WorkOrder& order, int64_t budget) {
   ModelOptions options = served_model_options(arguments);
+  if (const int64_t own = own_memory_cap(order); own > 0 && own < budget) options.sizing.memory_cap = own;
   Footprint footprint{.is_auto_device = options.device == "auto", .idle_seconds = arguments.sleep_idle_seconds};
   if (footprint.is_auto_device && !order.auto_device.empty())
     options.device =

@@ -108,12 +108,12 @@ void declare(OptionTable& table, Request& request) {
     for (const std::string& item : split_list(value.text, ',')) request.biases.push_back(logit_bias(value.name, item));
   };
   table.add("-l,--logit-bias", "ID+BIAS", biases, "Added to a token's logit; ID-inf bans it");
-  const auto seed = [&](const OptionValue& value) {
-    if (const auto number = value.as<int64_t>(); number != -1) sampler.seed = static_cast<uint64_t>(number);
+  const auto seed = [&sampler, random = sampler.seed](const OptionValue& value) {
+    sampler.seed = value.as<int64_t>() == -1 ? random : static_cast<uint64_t>(value.as<int64_t>());
   };
   table.add("-s,--seed", "N", seed, "The same seed gives the same reply (default: random)");
-  const auto ignore_eos = [&](const OptionValue& value) {
-    if (value.as<bool>()) request.stop_tokens.clear();
+  const auto ignore_eos = [&request, ends = request.stop_tokens](const OptionValue& value) {
+    request.stop_tokens = value.as<bool>() ? std::vector<Token>() : ends;
   };
   table.add("--ignore-eos", "", ignore_eos, "Go on past the end of the reply");
   table
@@ -144,7 +144,7 @@ void declare(OptionTable& table, ChatArguments& chat) {
   table.add("--chat-template-kwargs", "JSON", defaults.template_kwargs, "Variables for the template")
       .variable("LLAMA_ARG_CHAT_TEMPLATE_KWARGS");
   const auto source = [&](const OptionValue& value) {
-    if (!value.text.empty()) chat.templates = read_chat_template(value.text);
+    chat.templates = value.text.empty() ? std::nullopt : std::optional(read_chat_template(value.text));
   };
   table.add("--chat-template", "JINJA", source, "The template itself, or chatml")
       .offers("chatml")

@@ -136,3 +136,31 @@ def test_a_template_variable_turns_on_what_the_flag_turned_off(serve):
     server = serve("--chat-template", REASONS, "-l", f"{A}+100", "-n", 3, "--reasoning", "off")
     message = ask(server, CHAT, chat_template_kwargs={"enable_thinking": True})["choices"][0]["message"]
     assert message.get("reasoning_content") == "aaa"
+
+
+@pytest.fixture
+def preset(start, binary, device, tiny, tmp_path, monkeypatch):
+    """Starts a router whose model `m` has the settings `own`, over `common`."""
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+
+    def route(common, own, *flags):
+        (tmp_path / "models.ini").write_text(f"[*]\n{common}\n[m]\nmodel = {tiny}\n{own}\n")
+        words = ["--models-preset", tmp_path / "models.ini", "--device", device, "-t", 1, "--port", 0]
+        return start(binary, "serve", *words, *flags)
+
+    return route
+
+
+def test_a_section_takes_back_what_all_models_have(preset):
+    common = "ignore-eos = on\nseed = 3\nreranking = on\nverbose = on\nchat-template = {{ 1 }}"
+    own = f"ignore-eos = off\nseed = -1\nreranking = off\nverbose = off\nchat-template =\nl = {END}+100"
+    server = preset(common, own)
+    reply = ask(server, NATIVE, model="m", n_predict=2)
+    assert (reply["stop_type"], reply["generation_settings"]["seed"] != 3) == ("eos", True)
+    assert "<|im_start|>" in server.json("/props?model=m")["chat_template"]
+    assert "tokens were cached" not in server.log()
+
+
+def test_a_presets_memory_cap_holds_within_the_servers(preset):
+    response = preset("", "vram = 1", "--vram", 4096).fetch(COMPLETIONS, request_for(COMPLETIONS, "a", 1, model="m"))
+    assert b"does not fit" in response.data
