@@ -276,8 +276,11 @@ void execute(const BenchArguments& arguments) {
   options.vision.enabled = false;
   options.engine = {.prompts_first = true, .draft = drafting_for(arguments, options.engine.draft)};
   options = fetch_with_bar(arguments.model.source, std::move(options));
-  if (const ModelInfo info = describe(Checkpoint::open(options.path), options.embedding); info.embedding) {
+  if (const ModelInfo info = describe(Checkpoint::open(options.path, options.overrides), options.embedding);
+      info.embedding) {
     tests = text_tests(arguments, info.trained_context);
+    if (!arguments.sampling.settings.empty() || arguments.generations != BenchArguments().generations)
+      log::info("-n and the sampling flags have no effect: the model generates no text");
     options.embedding.parallel = std::ranges::max(arguments.parallels);
     if (options.sizing.context == 0) options.sizing.context = std::ranges::max(tests, {}, &Test::prompt).prompt;
   } else {
@@ -286,7 +289,8 @@ void execute(const BenchArguments& arguments) {
   const auto model = std::make_unique<Model>(std::move(options));
 
   SamplingArguments sampling = arguments.sampling;
-  sampling.settings.insert(sampling.settings.begin(), {{"seed", "0"}, {"ignore-eos", "on"}});
+  sampling.settings.insert(sampling.settings.begin(), {"seed", "0"});
+  sampling.settings.push_back({"ignore-eos", "on"});
   const Request request = new_request(*model, sampling);
   model->memory().require_runnable();
   const double bandwidth = model->backend().measure_bandwidth() / 1e9;  // while its memory is free

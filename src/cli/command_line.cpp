@@ -7,6 +7,7 @@
 #include "cli/console.h"
 #include "cli/foreign_flags.h"
 #include "cli/help.h"
+#include "cli/idle_flags.h"
 #include "setup/outputs.h"
 
 namespace sluice::cli {
@@ -95,6 +96,7 @@ class CommandOptions {
     if (needs_model && !table_.is_given("--model") && !table_.is_given("--hf-repo")) {
       throw UsageError("a model (-m PATH or -hf REPO) is required");
     }
+    note_idle_flags(table_, arguments_, notices_);
     return arguments_;
   }
 

@@ -59,6 +59,7 @@ class ProgressBar {
 }  // namespace
 
 std::filesystem::path locate(ModelSource source) {
+  require(source.hub.file.empty() || !source.repository.empty(), "-hff needs the repository, from -hf");
   if (source.repository.empty()) return source.path;
   ProgressBar bar;
   source.hub.on_progress = [&](const hub::Progress& progress) { bar.show(progress); };

@@ -90,6 +90,7 @@ void execute(const LogitsArguments& arguments) {
                   .max_tokens = 0,
                   .generated_from = arguments.decode_from.value_or(kUnlimited)};
   ModelOptions options = model_options(arguments.model);
+  require(arguments.images.empty() || options.vision.enabled, "--image needs the encoder that --no-mmproj leaves out");
   options.with_tokenizer = options.vision.enabled = !arguments.images.empty();
   options.engine = {};
   options.sizing.scores_prompts = true;

@@ -81,6 +81,10 @@ Model::Model(ModelOptions options, std::unique_ptr<Backend> backend)
   options_.engine.draft.source = draft_files_->source();
   memory_.model.limits.on_timeline = options_.on_timeline;
   if (options_.vision.enabled) add_tower();
+  if (options_.vision.enabled && !tower_ && (options_.vision.min_tokens > 0 || options_.vision.max_tokens > 0))
+    log::info("--image-min-tokens and --image-max-tokens have no effect: no image encoder is loaded");
+  if (options_.embedding.normalize && (!info_.embedding || info_.embedding->reranks()))
+    log::info("--embd-normalize has no effect: the model gives no vectors");
 }
 
 void Model::fit_to_device() {

@@ -149,6 +149,9 @@ Rope read_rope(Reader& model, const Heads& heads, Rope::Pairing pairing, const R
     model.refuse("rope.scaling.type", "sluice implements linear, llama3, proportional and yarn RoPE scaling");
   }
   if (model.tower() != nullptr && model.tower()->traits().has_axes) rope.axes = read_axes(model, rotated / 2);
+  require(type == "yarn" || type == "llama3" ||
+              !model.checkpoint().overrides().of_family.contains("rope.scaling.original_context_length"),
+          "--yarn-orig-ctx needs --rope-scaling yarn");
   // Files give these whatever the type.
   stated_context(model);
   model.ignore("rope.scaling.original_context_length");

@@ -91,6 +91,8 @@ DraftOptions draft_options(const DraftArguments& arguments, bool names_file) {
   }
   if (names_file && !options.takes_file())
     log::info("{} has no effect with that source of drafts", arguments.model.empty() ? "-hfd" : "-md");
+  if (options.source == Source::None && (arguments.min_tokens > 0 || arguments.max_tokens > 0))
+    log::info("--draft-min and --draft-max have no effect: nothing is drafted");
   return options;
 }
 

@@ -164,3 +164,39 @@ def test_a_section_takes_back_what_all_models_have(preset):
 def test_a_presets_memory_cap_holds_within_the_servers(preset):
     response = preset("", "vram = 1", "--vram", 4096).fetch(COMPLETIONS, request_for(COMPLETIONS, "a", 1, model="m"))
     assert b"does not fit" in response.data
+
+
+@pytest.mark.parametrize(
+    ("line", "idle"),
+    [
+        ("run -p a -n 1 --raw", "--reasoning=off --chat-template=chatml"),
+        ("run -p a -n 1", "--embd-normalize=2 --image-max-tokens=64"),
+        ("run -p a -n 1 --no-mmproj", "--mmproj=absent"),
+        ("run -p a -n 1 --draft none --rope-scaling none", "--draft-max=4 --rope-scale=4"),
+        ("logits --tokens-file IDS -o OUT", "--cache-ram=1 --cache-dir=absent --model-draft=absent --mmproj=absent"),
+        ("perplexity -f IDS -c 8", "--parallel=2 --cache-disk=1 --draft=lookup --image-min-tokens=4"),
+        ("bench -p 4 -n 2 -r 1", "--cache-prompt --ignore-eos=off --cache-dir=absent --mmproj=absent"),
+    ],
+)
+def test_a_command_names_each_flag_that_it_does_not_read(sluice, tiny, tmp_path, line, idle):
+    (tmp_path / "ids").write_text("1 2 3 4 5 6")
+    words = [{"IDS": tmp_path / "ids", "OUT": tmp_path / "out.npy"}.get(word, word) for word in line.split()]
+    words += ["-m", tiny, "--device", sluice.device, "-t", 1]
+    assert "no effect" not in sluice(*words).stderr
+    log = sluice(*words, *idle.split()).stderr
+    assert [flag for flag in idle.split() if f"{flag.split('=')[0]} ha" not in log] == []
+
+
+def test_a_server_names_the_flags_that_its_model_does_not_read(serve, tmp_path):
+    model = TinyBert().gguf().write(tmp_path / "bert.gguf")
+    assert "no effect" not in serve(model=model).log()
+    log = serve("--temp", 1, "--reasoning", "off", "--models-max", 2, model=model).log()
+    assert all(notice in log for notice in ("sampling flags have no", "chat flags have no", "--models-max has no"))
+
+
+def test_flags_that_cannot_be_followed_are_refused(sluice, tiny, tmp_path):
+    assert "-hff needs" in sluice.fails("tokenize", "-m", tiny, "-p", "a", "-hff", "m.gguf")
+    assert "--rope-scaling yarn" in sluice.fails("inspect", "-m", tiny, "--rope-scale", 4, "--yarn-orig-ctx", 256)
+    (tmp_path / "ids").write_text("1 2")
+    words = ["logits", "-m", tiny, "--tokens-file", tmp_path / "ids", "-o", tmp_path / "out.npy"]
+    assert "--no-mmproj" in sluice.fails(*words, "--image", "a.png", "--no-mmproj")
