@@ -85,7 +85,7 @@ def flag_values(key: str, value: Any) -> list[str]:
         case bytes() | os.PathLike():
             return [os.fsdecode(value)]
         case Mapping() if name == "logit_bias":
-            return [f"{token}{bias:+}" for token, bias in value.items()]
+            return [f"{token}-inf" if bias is False else f"{token}{bias:+}" for token, bias in value.items()]
         case Mapping():
             return [json.dumps(dict(value))]
         case list() | tuple() | set() if value:

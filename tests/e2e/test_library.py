@@ -400,6 +400,8 @@ def test_lists_dictionaries_and_bytes_mean_what_they_hold(package, model, tiny):
         return model.generate(prompt, max_tokens=8, temp=0, ignore_eos=True, **options).tokens
 
     assert tokens(logit_bias={77: 100, 78: 200}) == tokens(logit_bias=["77+100", "78+200"]) == [78] * 8
+    likeliest = tokens()[0]
+    assert likeliest not in tokens(logit_bias={likeliest: False})
     assert tokens(b"Hi") == tokens("Hi")
     with pytest.raises(package.OptionError, match="dry_sequence_breaker is empty"):
         tokens(dry_sequence_breaker=[])
