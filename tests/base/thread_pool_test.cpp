@@ -58,6 +58,41 @@ TEST(ThreadPool, CoversEveryCountWithAlignedRanges) {
   }
 }
 
+TEST(ThreadPool, CoversEveryCountWithSharesAndFetchesFromMemoryThatIsGone) {
+  for (const int threads : {1, 2, 5}) {
+    ThreadPool pool(threads);
+    for (const auto& [grain, least] : {std::pair{1, 1}, {1, 4}, {2, 4}, {100, 100}}) {
+      for (int count = 0; count < 1200; count += 1 + count / 50) {
+        std::vector<int> visits(count);
+        const std::vector<std::byte> upcoming(size_t{999} * count);
+        pool.for_shares(count, grain, least, {upcoming}, [&, unit = grain](int64_t begin, int64_t end) {
+          EXPECT_TRUE(begin < end && begin % unit == 0);
+          for (int64_t index = begin; index < end; ++index) ++visits.at(index);
+        });
+        ASSERT_EQ(visits, std::vector(count, 1)) << threads << " threads, grain " << grain;
+      }
+    }
+  }
+}
+
+TEST(ThreadPool, BeginsEachThreadOnItsOwnShareAndFinishesAStalledOne) {
+  constexpr int kThreads = 3;
+  constexpr int kShare = 8;
+  ThreadPool pool(kThreads);
+  const std::thread::id caller = std::this_thread::get_id();
+  std::atomic<int> begun = 0;
+  std::atomic<int64_t> done = 0;
+  std::vector<std::pair<int64_t, int64_t>> callers;
+  pool.for_shares(int64_t{kThreads} * kShare, 1, 1, {}, [&](int64_t begin, int64_t end) {
+    for (++begun; begun < kThreads;) std::this_thread::sleep_for(1ms);
+    done += end - begin;
+    if (std::this_thread::get_id() != caller) return;
+    callers.emplace_back(begin, end);
+    while (done < int64_t{kThreads} * kShare) std::this_thread::sleep_for(1ms);
+  });
+  EXPECT_EQ(callers, (std::vector<std::pair<int64_t, int64_t>>{{0, kShare / 2}}));
+}
+
 TEST(ThreadPool, SleepsWhenIdleAndWakesForWork) {
   constexpr int kThreads = 4;
   ThreadPool pool(kThreads);

@@ -17,7 +17,7 @@ Factor factor(const Context& context, const ExpertWeights& weights, int expert) 
 template <class Groups, class Body>
 void for_group_panels(ThreadPool& pool, const Groups& groups, const Weight& like, int grain, const Body& body) {
   const int64_t panels = panel_count(like);
-  share_panels(pool, std::ssize(groups) * panels, grain, [&](PanelRange range) {
+  share_panels(pool, std::ssize(groups) * panels, grain, {}, [&](PanelRange range) {
     const auto [begin, end] = range;
     for (int64_t group = begin / panels; group * panels < end; ++group)
       body(groups[group], PanelRange{begin - group * panels, end - group * panels});

@@ -11,9 +11,11 @@ namespace {
 // A prompt is cut along its tokens too. Cut by panels alone, a small matrix would leave each of many threads with a
 // panel or two, for which it would fetch every token from the other cores' caches.
 template <class Body>
-void share_product(ThreadPool& pool, const Operand& in, int64_t panels, const Body& body) {
+void share_product(const Context& context, Value out, const Operand& in, int64_t panels, const Body& body) {
+  ThreadPool& pool = context.pool;
   const int blocks = ceil_div(in.tokens, kBlockTokens);
-  if (blocks <= 1) return share_panels(pool, panels, 1, [&](PanelRange range) { body(range, 0, in); });
+  if (blocks <= 1)
+    return share_panels(pool, panels, 1, context.weights.after(out), [&](PanelRange range) { body(range, 0, in); });
   // kStreams neighbouring panels meet every block before the next ones do, so they are read from memory once.
   pool.for_ranges(round_up(panels, kStreams) * blocks, 1, [&](int64_t begin, int64_t end, int /*thread*/) {
     while (begin < end) {
@@ -102,11 +104,13 @@ void Products::run(const Context& context, const Linear& linear) const {
   const VocabularyGap gap = linear.out == context.plan.shortlists.logits ? context.step.gap : VocabularyGap{};
   const int64_t first_skipped = gap.begin / kPanelRows;
   const int64_t skipped = gap.size() / kPanelRows;
-  share_product(context.pool, operand, panel_total - skipped, [&](PanelRange range, int token, const Operand& in) {
-    if (range.begin < first_skipped) multiply_panels({range.begin, std::min(range.end, first_skipped)}, token, in);
-    if (range.end > first_skipped)
-      multiply_panels({std::max(range.begin, first_skipped) + skipped, range.end + skipped}, token, in);
-  });
+  share_product(context, linear.out, operand, panel_total - skipped,
+                [&](PanelRange range, int token, const Operand& in) {
+                  if (range.begin < first_skipped)
+                    multiply_panels({range.begin, std::min(range.end, first_skipped)}, token, in);
+                  if (range.end > first_skipped)
+                    multiply_panels({std::max(range.begin, first_skipped) + skipped, range.end + skipped}, token, in);
+                });
 }
 
 void Products::run(const Context& context, const GatedLinear& gated) const {
@@ -114,9 +118,10 @@ void Products::run(const Context& context, const GatedLinear& gated) const {
   const Factor gate{gated.gate, context.weights[gated.gate]};
   const Factor up{gated.up, context.weights[gated.up]};
   const Rows out = context[gated.out];
-  share_product(context.pool, operand, panel_count(gated.gate), [&](PanelRange range, int token, const Operand& in) {
-    multiply_gated(context.kernels, in, gate, up, gated.gating, range, {out[token], out.stride});
-  });
+  share_product(context, gated.out, operand, panel_count(gated.gate),
+                [&](PanelRange range, int token, const Operand& in) {
+                  multiply_gated(context.kernels, in, gate, up, gated.gating, range, {out[token], out.stride});
+                });
 }
 
 void Products::run(const Context& context, const HeadLinear& linear) const {

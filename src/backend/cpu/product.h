@@ -42,21 +42,10 @@ struct PanelRange {
 };
 
 // Shares panels among the threads, calling body(range). Few tokens wait for memory, which a thread reads at full speed
-// only from kStreams panels at once, so a small matrix is cut into fewer ranges than a large one. Ranges start at
-// multiples of `grain`, which divides kStreams.
+// only from kStreams panels at once. Ranges start at multiples of `grain`, which divides kStreams.
 template <class Body>
-void share_panels(ThreadPool& pool, int64_t panels, int grain, const Body& body) {
-  constexpr int64_t kEqualRange = int64_t{2} * kStreams;
-  constexpr int64_t kMostEqualRounds = 8;
-  const int64_t rounds = std::max<int64_t>(1, panels / (kEqualRange * pool.size()));
-  if (rounds > kMostEqualRounds || pool.size() == 1) {
-    return pool.for_ranges(panels, kStreams, [&](int64_t begin, int64_t end, int /*thread*/) { body({begin, end}); });
-  }
-  const int64_t units = ceil_div(panels, grain);
-  const int64_t ranges = std::min(units, rounds * pool.size());
-  pool.for_each(ranges, [&](int64_t range, int /*thread*/) {
-    body({units * range / ranges * grain, units * (range + 1) / ranges * grain});
-  });
+void share_panels(ThreadPool& pool, int64_t panels, int grain, const Upcoming& upcoming, const Body& body) {
+  pool.for_shares(panels, grain, kStreams, upcoming, [&](int64_t begin, int64_t end) { body({begin, end}); });
 }
 
 // out (+)= factor * in

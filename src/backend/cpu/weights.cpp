@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <ranges>
 #include <set>
 
 #include "backend/cpu/layout.h"
@@ -100,6 +101,29 @@ Weights::Weights(const Plan& plan, ThreadPool& pool)
   }
   // The header too, which is mostly a vocabulary that the tokenizer has copied.
   for (const MappedFile* file : plan.files) file->release(file->bytes());
+  find_successors(plan);
+}
+
+void Weights::find_successors(const Plan& plan) {
+  const auto stretch = [&](const Weight& weight) {
+    return std::span((*this)[weight].data, ceil_div(weight.rows, kPanelRows) * panel_bytes(weight));
+  };
+  after_.resize(plan.values.size());
+  Upcoming next;
+  for (const Op& op : std::views::reverse(plan.ops)) {
+    if (const auto* linear = std::get_if<Linear>(&op)) {
+      std::span<const std::byte> joined = stretch(linear->parts.front().weight);
+      for (const Projection& part : linear->parts) {
+        const std::span<const std::byte> more = stretch(part.weight);
+        if (more.data() == joined.data() + joined.size()) joined = {joined.data(), joined.size() + more.size()};
+      }
+      after_[linear->out.id] = std::exchange(next, {joined});
+    } else if (const auto* gated = std::get_if<GatedLinear>(&op)) {
+      after_[gated->out.id] = std::exchange(next, {stretch(gated->gate), stretch(gated->up)});
+    } else if (std::holds_alternative<Experts>(op)) {
+      next = {};
+    }
+  }
 }
 
 Panels Weights::operator[](const Weight& weight) const {

@@ -28,6 +28,9 @@ class Weights {
   // Null data if no product uses the weight.
   Panels operator[](const Weight& weight) const;
 
+  // The matrices of the dense product that follows the one which makes `out`. None where experts come between.
+  const Upcoming& after(Value out) const { return after_[out.id]; }
+
  private:
   using Key = std::tuple<const std::byte*, Format, int64_t, int64_t>;
   struct Placement {
@@ -38,9 +41,11 @@ class Weights {
 
   static Key key(const Weight& weight) { return {weight.data, weight.format, weight.rows, weight.columns}; }
   static Placement place(const Plan& plan);
+  void find_successors(const Plan& plan);
 
   Placement placement_;
   Region region_;
+  std::vector<Upcoming> after_;  // by value
 };
 
 }  // namespace sluice::cpu
