@@ -116,11 +116,7 @@ class CommandOptions {
     using log::Level;
     const auto level = [this](Level least) {
       return [this, least](const OptionValue& value) {
-        if (value.as<bool>()) {
-          style_.least = least;
-        } else if (value.repeats && style_.least == least) {
-          style_.least = Level::Info;
-        }
+        if (value.as<bool>()) style_.least = least;
       };
     };
     // llama.cpp counts 2 for warnings, 3 for information, and more for traces.

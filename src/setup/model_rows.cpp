@@ -164,11 +164,7 @@ void declare_embedding(OptionTable& table, EmbeddingOptions& embedding) {
   table.add("--embeddings,--embedding", "", embedding.required, "The model must give vectors or scores")
       .variable("LLAMA_ARG_EMBEDDINGS");
   const auto reranking = [&](const OptionValue& value) {
-    if (value.as<bool>()) {
-      embedding.pooling = Pooling::Rank;
-    } else if (value.repeats && embedding.pooling == Pooling::Rank) {
-      embedding.pooling.reset();
-    }
+    if (value.as<bool>()) embedding.pooling = Pooling::Rank;
   };
   table.add("--reranking,--rerank", "", reranking, "The same as --pooling rank").variable("LLAMA_ARG_RERANKING");
   table

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <numeric>
 #include <set>
+#include <utility>
 
 #include "base/strings.h"
 
@@ -156,8 +157,9 @@ void OptionTable::take_variables(std::string_view prefix) {
 }
 
 void OptionTable::take_settings(std::span<const KeyValue> settings) {
-  ++source_;
+  int section = -1;
   for (const KeyValue& setting : settings) {
+    if (std::exchange(section, setting.section) != setting.section) ++source_;
     const std::string long_flag = with_dashes("--" + setting.key);
     const Option* option = find_key(setting.key);
     if (option == nullptr && setting.key.starts_with("--")) {

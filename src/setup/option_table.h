@@ -26,6 +26,7 @@ struct KeyValue {
   std::string key;
   std::string value;
   bool stands_alone = false;  // the key came without a value, which turns a switch on
+  int section = 0;            // of a file of presets; each is a source of its own
 };
 
 struct Option {

@@ -50,7 +50,6 @@ void declare(OptionTable& table, SettingOverrides& overrides) {
       .at_least(0)
       .variable("LLAMA_ARG_ROPE_SCALE");
   const auto inverse = [&](const OptionValue& value) {
-    if (value.repeats) own.erase("rope.scaling.factor");
     if (value.as<double>() > 0) own["rope.scaling.factor"] = 1 / value.as<double>();
   };
   table.add("--rope-freq-scale", "X", inverse, "By 1 / X").at_least(0).variable("LLAMA_ARG_ROPE_FREQ_SCALE");

@@ -49,7 +49,9 @@ std::vector<Preset> parse_presets(std::string_view text, std::string_view source
     if (key == "version") continue;
     require(!presets.empty(), "{}, line {}: {} is in no section; put it under [*] for every model", source, number,
             key);
-    presets[current].settings.push_back({std::string(key), std::string(trim_spaces(line.substr(equals + 1)))});
+    presets[current].settings.push_back({.key = std::string(key),
+                                         .value = std::string(trim_spaces(line.substr(equals + 1))),
+                                         .section = static_cast<int>(current)});
   }
   return presets;
 }

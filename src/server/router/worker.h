@@ -26,7 +26,7 @@
 
 namespace sluice {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(KeyValue, key, value)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(KeyValue, key, value, section)
 
 namespace server {
 
