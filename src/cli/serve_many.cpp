@@ -32,6 +32,7 @@ std::vector<server::CatalogEntry> read_catalog(const ServeArguments& arguments) 
 // One model's bad preset leaves the others running, unless it has a key.
 void check_preset(const server::CatalogEntry& entry, const ServeArguments& arguments) {
   std::optional<ServeArguments> own;
+  require_no_key(entry.settings, entry.name);
   try {
     own = parse_serve(arguments.words, entry.settings);
     require(!entry.path.empty() || !own->model.source.empty(), "{}", kNoModelInPreset);
@@ -39,7 +40,6 @@ void check_preset(const server::CatalogEntry& entry, const ServeArguments& argum
     log::warn("{} will not load: {}", entry.name, error.what());
   }
   if (!own) return;
-  require_same_keys(*own, arguments, entry.name);
   const auto of_whole_server = [](const ServeArguments& given) {
     return std::tie(given.host, given.port, given.webui, given.allowed_hosts, given.allowed_origins,
                     given.max_connections, given.timeout, given.models_dir, given.models_preset, given.models_max,
@@ -53,9 +53,15 @@ void check_preset(const server::CatalogEntry& entry, const ServeArguments& argum
 
 }  // namespace
 
-void require_same_keys(const ServeArguments& with_preset, const ServeArguments& common, std::string_view model) {
-  require(with_preset.api_keys == common.api_keys && with_preset.api_key_file == common.api_key_file,
-          "the preset of {} sets an API key, but keys are the whole server's; give them on the command line", model);
+void require_no_key(std::span<const KeyValue> preset, std::string_view model) {
+  OptionTable table;
+  ServeArguments unused;
+  declare(table, unused);
+  for (const KeyValue& setting : preset) {
+    const Option* option = table.find_key(setting.key);
+    require(option != table.find_flag("--api-key") && option != table.find_flag("--api-key-file"),
+            "the preset of {} sets an API key, but keys are the whole server's; give them on the command line", model);
+  }
 }
 
 void serve_many(const ServeArguments& arguments, server::Server& server) {

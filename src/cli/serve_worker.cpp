@@ -45,15 +45,6 @@ int64_t bytes_of(const MemoryPlan& memory) {
   return memory.assessment.shares.front().total() + memory.cards.front().driver_bytes;
 }
 
-bool can_run(const MemoryPlan& memory) {
-  try {
-    memory.require_runnable();
-    return true;
-  } catch (const Error&) {
-    return false;
-  }
-}
-
 // Whether the want of memory has put weights in RAM, or made the context short.
 bool is_cramped(const Model& model) {
   const MemoryPlan& memory = model.memory();
@@ -74,7 +65,7 @@ std::unique_ptr<Model> leaving_margin(std::unique_ptr<Model> model, const ServeA
   options.sizing.cards = {.shares = model->options().sizing.cards.shares};
   options.sizing.memory_cap = std::max<int64_t>(1, available - margin);
   std::unique_ptr<Model> smaller = open_model(arguments.model.source, options);
-  return can_run(smaller->memory()) && !is_cramped(*smaller) ? std::move(smaller) : std::move(model);
+  return smaller->memory().fits() && !is_cramped(*smaller) ? std::move(smaller) : std::move(model);
 }
 
 // The preset's --vram, which that of the command line does not replace, since it means something else. 0 is none.
@@ -115,13 +106,13 @@ Placed place(const ServeArguments& arguments, const WorkOrder& order, int64_t bu
   }
 
   std::unique_ptr<Model> model = open_model(arguments.model.source, options);
-  if (order.leaves_room && can_run(model->memory())) model = leaving_margin(std::move(model), arguments, options);
+  if (order.leaves_room && model->memory().fits()) model = leaving_margin(std::move(model), arguments, options);
   const MemoryPlan& memory = model->memory();
   const DeviceInfo card = model->backend().cards().front();
   footprint.device = card.name;
   footprint.bytes = bytes_of(memory);
   footprint.capacity = budget > 0 ? budget : card.free_bytes + card.driver_bytes + taken_on(order, footprint.device);
-  footprint.fits = can_run(memory);
+  footprint.fits = memory.fits();
   footprint.is_cramped = is_cramped(*model);
   const bool room_would_help = memory.assessment.refusals.empty() && order.taken.contains(footprint.device) &&
                                footprint.bytes <= footprint.capacity;
@@ -152,7 +143,7 @@ void work(const ServeArguments& common, const os::ProcessChannel& control, const
   const auto order = json::parse(control.receive(never).value()).get<WorkOrder>();
   ServeArguments arguments = parse_serve(common.words, order.settings);
   log::start_timestamps();
-  require_same_keys(arguments, common, *common.worker);  // the preset may be newer than the router
+  require_no_key(order.settings, *common.worker);  // the preset may be newer than the router
   ModelSource& source = arguments.model.source;
   if (source.empty() && order.is_cached) source.repository = *common.worker;
   if (source.empty() && !order.path.empty()) {

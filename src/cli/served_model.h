@@ -35,7 +35,7 @@ class ServedModel {
 constexpr const char* kNoModelInPreset = "no model has that name, and its preset has neither `model` nor `hf-repo`";
 
 // Whoever wrote a key into a preset believes the server to be locked.
-void require_same_keys(const ServeArguments& with_preset, const ServeArguments& common, std::string_view model);
+void require_no_key(std::span<const KeyValue> preset, std::string_view model);
 
 // `serve` without a model.
 void serve_many(const ServeArguments& arguments, server::Server& server);

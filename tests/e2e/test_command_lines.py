@@ -73,7 +73,10 @@ def test_every_flag_is_known(sluice):
 
 def test_every_variable_is_known(sluice, start, tmp_path, monkeypatch):
     """A variable's name is a key of presets, where an unknown one is an error."""
-    keys = "".join(f"{name} = ?\n" for name in NAMES if name.startswith("LLAMA_ARG_"))
+    locking = "LLAMA_ARG_API_KEY_FILE"  # which keeps the server from starting
+    (tmp_path / "models.ini").write_text(f"[model]\n{locking} = ?\n")
+    assert "sets an API key" in sluice.fails("serve", "--models-preset", tmp_path / "models.ini", "--port", 0)
+    keys = "".join(f"{name} = ?\n" for name in NAMES if name.startswith("LLAMA_ARG_") and name != locking)
     (tmp_path / "models.ini").write_text(f"[model]\nNO_SUCH_KEY = 1\n{keys}")
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     server = start(sluice.binary, "serve", "--models-preset", tmp_path / "models.ini", "--port", 0)
