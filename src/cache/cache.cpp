@@ -7,11 +7,6 @@
 #include "base/arithmetic.h"
 
 namespace sluice {
-namespace {
-
-int pages_for(int positions) { return ceil_div(positions, kPageTokens); }
-
-}  // namespace
 
 int Cache::Pool::first_page(int position) const {
   return retention.rule == Retention::Rule::Window ? std::max(0, position - retention.window + 1) / kPageTokens : 0;

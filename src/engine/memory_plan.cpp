@@ -32,8 +32,6 @@ constexpr int64_t kGpuMargin = 256 * kMiB;
 // The host's memory is everyone's, so by default the cache takes only a quarter of what is free there, up to this.
 constexpr int64_t kMaxDefaultHostCache = 4096 * kMiB;
 
-int pages_for(int positions) { return ceil_div(positions, kPageTokens); }
-
 int pool_pages(const Plan& plan, const Retention& retention, const Sizing& sizing, const Limits& limits) {
   // In one pool, every sequence but one may leave most of a page empty.
   const int all =

@@ -220,7 +220,6 @@ EngineMetrics Scheduler::metrics() const {
   EngineMetrics metrics = counters_;
   const Cache::Occupancy occupancy = cache_.occupancy();
   metrics.running = static_cast<int>(roster_.running().size());
-  metrics.waiting = roster_.waiting();
   metrics.pages = occupancy.pages;
   metrics.used_pages = occupancy.used;
   metrics.cached_pages = occupancy.idle;

@@ -2,11 +2,15 @@
 
 #include <cstdint>
 
+#include "base/arithmetic.h"
+
 namespace sluice {
 
 // A page holds this many consecutive positions of one sequence, from a multiple of it.
 constexpr int kPageTokens = 64;
 constexpr int kMaxContext = 1 << 24;
+
+constexpr int pages_for(int positions) { return ceil_div(positions, kPageTokens); }
 
 using PageId = int32_t;
 constexpr PageId kNoPage = -1;

@@ -20,7 +20,6 @@ class TieredCache {
   TieredCache(Program& program, const Workload& model, const EngineOptions& options);
 
   Cache& cache() { return cache_; }
-  const Cache& cache() const { return cache_; }
 
   // Asked before a sequence that reuses the cache is opened: whether it should wait for pages from the disk.
   bool delays(const Prefix& reusable, int length);
