@@ -1,7 +1,6 @@
 #include "api/conversation.h"
 
 #include <memory>
-#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "api/structs.h"
@@ -40,13 +39,6 @@ ToolChoice read_tool_choice(const std::string& name) {
   return {ToolChoice::Mode::Named, name};
 }
 
-// The template would obey these by itself, but a model whose reasoning is off would then close the reasoning at once.
-bool turns_reasoning_on(const std::string& template_kwargs) {
-  const auto variables = nlohmann::json::parse(template_kwargs, nullptr, false);
-  const auto is_on = [&](const char* name) { return variables.contains(name) && variables[name] == true; };
-  return is_on("enable_thinking") || is_on("thinking");
-}
-
 }  // namespace
 
 Conversation read_conversation(const sluice_conversation* conversation) {
@@ -62,7 +54,6 @@ Conversation read_conversation(const sluice_conversation* conversation) {
     result.tools.push_back(
         {string_or(tool.name), string_or(tool.description), string_or(tool.parameters), tool.strict != 0});
   }
-  if (turns_reasoning_on(result.template_kwargs)) result.thinking = true;
   if (given.json_schema != nullptr) result.response_format = {ResponseFormat::Kind::JsonSchema, given.json_schema};
   if (given.reasoning_effort != nullptr) {
     result.reasoning_effort = parse_reasoning_effort(given.reasoning_effort);

@@ -39,9 +39,12 @@ void declare_listening(OptionTable& table, ServeArguments& serve) {
   table.heading("Access and limits");
   table.add("--host", "ADDRESS", serve.host, "Where to listen (default 127.0.0.1)").variable("LLAMA_ARG_HOST");
   table.add("--port", "N", serve.port, "0 takes any free one (default 8080)").variable("LLAMA_ARG_PORT");
-  table.add("--api-key", "KEYS", serve.api_keys,
+  const auto keys = [&serve](const OptionValue& value) {
+    serve.api_keys = serve.api_keys ? *serve.api_keys + ',' + value.text : value.text;
+  };
+  table.add("--api-key", "KEYS", keys,
             "Ask for one of these, separated by commas (or set SLUICE_API_KEY or LLAMA_API_KEY)");
-  table.add("--api-key-file", "FILE", serve.api_key_file, "The same from a file, one a line")
+  table.add("--api-key-file", "FILE", once(serve.api_key_file), "The same from a file, one a line")
       .variable("LLAMA_ARG_API_KEY_FILE");
   table.add("--allow-host", "LIST", serve.allowed_hosts, "Other names that may reach a server on loopback");
   table.add("--allow-origin,--cors-origins", "LIST", serve.allowed_origins, "Web pages that may call it, or *")

@@ -36,11 +36,6 @@ void read_reasoning(const Field& body, Conversation& conversation) {
   conversation.thinking = body["enable_thinking"].otherwise(reasoning["enabled"]).boolean();
   if (thinking)
     conversation.thinking = thinking.is_boolean() ? thinking.boolean() : thinking["type"].string() != "disabled";
-  // The template would obey these by itself, but --reasoning off would then close the reasoning at once.
-  for (const char* name : {"enable_thinking", "thinking"}) {
-    const Field variable = body["chat_template_kwargs"][name];
-    if (!conversation.thinking && variable.is_boolean() && *variable.boolean()) conversation.thinking = true;
-  }
   if (conversation.thinking && conversation.reasoning_effort == ReasoningEffort::None) conversation.thinking = false;
 
   Field budget =

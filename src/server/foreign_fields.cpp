@@ -41,7 +41,7 @@ constexpr auto kRefused = std::to_array<ForeignField>({
     {"lora", "[]", "there are no adapters; merge one into the model"},
     {"post_sampling_probs", "false", "log-probabilities are the model's own"},
     {"preserved_tokens", "[]", "control tokens are never part of a reply's text"},
-    {"reasoning_budget_message", R"("")", kTemplateTags},
+    {"reasoning_budget_message", R"("")", "start the server with --reasoning-budget-message"},
     {"reasoning_budget_start_tag", R"("")", kTemplateTags},
     {"reasoning_budget_end_tag", R"("")", kTemplateTags},
     {"reasoning_budget_end_tags", "[]", kTemplateTags},

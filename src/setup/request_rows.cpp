@@ -1,6 +1,7 @@
 // The options that shape each reply.
 
 #include <memory>
+#include <nlohmann/json.hpp>
 
 #include "setup/arguments.h"
 
@@ -76,6 +77,14 @@ void declare_reasoning(OptionTable& table, ChatDefaults& defaults) {
       .variable("LLAMA_ARG_THINK");
 }
 
+std::string joined_objects(const std::string& earlier, const OptionValue& value) {
+  auto joined = nlohmann::ordered_json::parse(earlier, nullptr, false);
+  const auto later = nlohmann::ordered_json::parse(value.text, nullptr, false);
+  require(joined.is_object() && later.is_object(), "each {} must be a JSON object", value.name);
+  joined.update(later);
+  return joined.dump();
+}
+
 }  // namespace
 
 // Ranges are checked by check_sampler, which the server's requests pass through too.
@@ -141,7 +150,10 @@ void declare(OptionTable& table, ChatArguments& chat) {
   table.heading("Chat");
   table.add("--chat-template-file", "FILE", chat.template_file, "A Jinja template in place of the model's")
       .variable("LLAMA_ARG_CHAT_TEMPLATE_FILE");
-  table.add("--chat-template-kwargs", "JSON", defaults.template_kwargs, "Variables for the template")
+  const auto kwargs = [&all = defaults.template_kwargs](const OptionValue& value) {
+    all = value.repeats ? joined_objects(all, value) : value.text;
+  };
+  table.add("--chat-template-kwargs", "JSON", kwargs, "Variables for the template")
       .variable("LLAMA_ARG_CHAT_TEMPLATE_KWARGS");
   const auto source = [&](const OptionValue& value) {
     chat.templates = value.text.empty() ? std::nullopt : std::optional(read_chat_template(value.text));

@@ -407,7 +407,7 @@ def test_lists_dictionaries_and_bytes_mean_what_they_hold(package, model, tiny):
         tokens(dry_sequence_breaker=[])
     with pytest.raises(package.OptionError, match="1,2"):
         tokens(top_k=[1, 2])
-    template = "{{ raise_exception('told ' ~ loud) }}"
+    template = "{{ raise_exception('told ' ~ loud) }}{{ messages }}"
     told = package.Model(tiny, device="cpu", threads=1, chat_template=template, chat_template_kwargs={"loud": False})
     with pytest.raises(package.Error, match="told False"):
         told.chat("Hi")

@@ -152,13 +152,42 @@ def preset(start, binary, device, tiny, tmp_path, monkeypatch):
 
 
 def test_a_section_takes_back_what_all_models_have(preset):
-    common = "ignore-eos = on\nseed = 3\nreranking = on\nverbose = on\nchat-template = {{ 1 }}"
+    common = "ignore-eos = on\nseed = 3\nreranking = on\nverbose = on\nchat-template = {{ messages }}"
     own = f"ignore-eos = off\nseed = -1\nreranking = off\nverbose = off\nchat-template =\nl = {END}+100"
     server = preset(common, own)
     reply = ask(server, NATIVE, model="m", n_predict=2)
     assert (reply["stop_type"], reply["generation_settings"]["seed"] != 3) == ("eos", True)
     assert "<|im_start|>" in server.json("/props?model=m")["chat_template"]
     assert "tokens were cached" not in server.log()
+
+
+def test_a_section_replaces_rival_options_and_lists(preset, tmp_path):
+    (tmp_path / "own.jinja").write_text("own {{ messages }}")
+    server = preset(
+        f"chat-template = chatml\nl = {END}-inf", f"chat-template-file = {tmp_path}/own.jinja\nl = {END}+100"
+    )
+    assert ask(server, NATIVE, model="m", n_predict=2)["stop_type"] == "eos"
+    assert server.json("/props?model=m")["chat_template"] == "own {{ messages }}"
+
+
+def test_a_key_in_a_faulty_section_keeps_the_server_from_starting(sluice, tiny, tmp_path):
+    (tmp_path / "models.ini").write_text(f"[m]\nmodel = {tiny}\nbogus = 1\napi-key = k\n")
+    result = sluice("serve", "--models-preset", tmp_path / "models.ini", "--port", 0, status=1)
+    assert "sets an API key" in result.stderr
+
+
+def test_repeated_keys_and_template_variables_add_up(serve):
+    server = serve(
+        *("--api-key", "one", "--api-key", "two", "--chat-template", "{{ a }}{{ b }}{{ messages[0].content }}"),
+        *("--chat-template-kwargs", '{"a": "A", "b": 1}', "--chat-template-kwargs", '{"b": "B"}'),
+    )
+    body = {"messages": [{"role": "user", "content": "!"}]}
+    for key in ("one", "two"):
+        assert server.json("/apply-template", body, headers={"x-api-key": key})["prompt"] == "AB!"
+
+
+def test_a_template_that_shows_no_message_is_refused(sluice, tiny):
+    assert "never reads" in sluice("run", "-m", tiny, "-p", "hi", "--chat-template", "{{ prompt }}", status=1).stderr
 
 
 def test_a_presets_memory_cap_holds_within_the_servers(preset):

@@ -294,7 +294,9 @@ def loading(binary, device, tiny, tmp_path, monkeypatch):
     """A chat whose load waits for its template, and the pipe that the template comes through."""
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     os.mkfifo(pipe := tmp_path / "template")
-    terminal = Terminal([binary, "run", "-m", tiny, "--device", device, "-n", "1", "--chat-template-file", pipe], "xterm")
+    terminal = Terminal(
+        [binary, "run", "-m", tiny, "--device", device, "-n", "1", "--chat-template-file", pipe], "xterm"
+    )
     terminal.expect(re.escape("\x1b[?2004h"))
     yield terminal, pipe
     terminal.process.kill()

@@ -77,10 +77,21 @@ struct Thinking {
   std::optional<ReasoningEffort> effort;
 };
 
+// The template obeys these by itself, but with reasoning off by default the reply would then close it at once.
+bool turns_reasoning_on(const std::string& template_kwargs) {
+  Dict variables;
+  add_kwargs(variables, template_kwargs, Origin::Input);
+  return std::ranges::any_of(std::array{"enable_thinking", "thinking"}, [&](const char* name) {
+    const jinja::Value* value = variables.find_name(name);
+    return value != nullptr && *value == jinja::Value(true);
+  });
+}
+
 // The conversation's own wishes come before the defaults, and a switch before an effort.
 Thinking choose_thinking(const Conversation& conversation, const ChatDefaults& defaults, int budget) {
   std::optional<ReasoningEffort> effort = conversation.reasoning_effort;
   std::optional<bool> wanted = conversation.thinking;
+  if (!wanted && turns_reasoning_on(conversation.template_kwargs)) wanted = true;
   if (!wanted && !effort) wanted = defaults.reasoning_effort == ReasoningEffort::None ? false : defaults.thinking;
   if (!effort && defaults.reasoning_effort != ReasoningEffort::None) effort = defaults.reasoning_effort;
   if (budget == 0 || effort == ReasoningEffort::None || wanted == false) return {false, ReasoningEffort::None};
@@ -293,6 +304,7 @@ ChatTemplates read_chat_template(const std::string& text) {
   if (text == "chatml") return {std::string(kChatMl)};
   require(text.find("{{") != std::string::npos || text.find("{%") != std::string::npos,
           "--chat-template takes chatml or a Jinja template, not '{}'; leave it out to use the model's own", text);
+  require(contains(text, "messages"), "--chat-template never reads `messages`, so the model would see none");
   return {text};
 }
 
