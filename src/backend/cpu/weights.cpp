@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <functional>
-#include <ranges>
 #include <set>
+#include <utility>
 
 #include "backend/cpu/layout.h"
 #include "plan/properties.h"
@@ -110,7 +110,8 @@ void Weights::find_successors(const Plan& plan) {
   };
   after_.resize(plan.values.size());
   Upcoming next;
-  for (const Op& op : std::views::reverse(plan.ops)) {
+  for (size_t index = plan.ops.size(); index-- > 0;) {
+    const Op& op = plan.ops[index];
     if (const auto* linear = std::get_if<Linear>(&op)) {
       std::span<const std::byte> joined = stretch(linear->parts.front().weight);
       for (const Projection& part : linear->parts) {
