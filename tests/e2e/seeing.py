@@ -89,7 +89,8 @@ def gemma4(model_type, text, tower):
 
 def smolvlm():
     config = {"text_config": {"model_type": "llama"}, "vision_config": SIGLIP | {"image_size": 32, "patch_size": 4}}
-    images = transformers.Idefics3ImageProcessor(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
+    # Through Pillow: before 0.27, torchvision has no Lanczos filter, and transformers then takes another.
+    images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
     processor = transformers.Idefics3Processor(images, tokenizer(), image_seq_len=16)
     return "idefics3", config | {"scale_factor": 2, "image_token_id": IDS["<image>"]}, processor
 
