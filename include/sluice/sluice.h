@@ -200,6 +200,8 @@ typedef struct sluice_message {
   const char* tool_call_id;   /* of a tool: the call that it answers */
   const sluice_image* images; /* optional, of the user or a tool; by ascending offset */
   size_t image_count;
+  const char* name; /* optional: the speaker's, or the tool's where no tool_call_id tells it */
+  int64_t is_error; /* of a tool: the call failed */
 } sluice_message;
 
 /* All but the messages is optional. */

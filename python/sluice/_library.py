@@ -108,6 +108,8 @@ class Message(Struct):
         ("tool_call_id", c_char_p),
         ("images", POINTER(Image)),
         ("image_count", c_size_t),
+        ("name", c_char_p),
+        ("is_error", c_int64),
     )
 
 

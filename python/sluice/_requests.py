@@ -16,9 +16,13 @@ Json = Mapping[str, Any]
 class Message(TypedDict, total=False):
     role: Required[Literal["system", "developer", "user", "assistant", "tool"]]
     content: str | Sequence[Json] | None  # a text, or parts of type "text", "image" and "image_url"
+    refusal: str | None  # follows the content
     reasoning_content: str
+    reasoning: str  # vLLM's name for that
     tool_calls: Sequence[Json]  # each {"id": ..., "function": {"name": ..., "arguments": ...}}
     tool_call_id: str
+    name: str  # the speaker's, or the tool's
+    is_error: bool  # of a tool: the call failed
 
 
 class Function(TypedDict):
@@ -59,14 +63,19 @@ def image_bytes(part: Json) -> bytes:
     raise TypeError("a part must be a text, an image_url, or an image whose `image` is a file's bytes or a Path")
 
 
-def read_content(content: str | Sequence[Json] | None) -> tuple[str | bytes | None, list[c.Image]]:
-    """As in the server, each text begins a line, unless it follows an image."""
+def parts_of(message: Message) -> list[Json]:
+    content = message.get("content")
     if isinstance(content, str | None):
-        return content, []
+        content = [{"type": "text", "text": content or ""}]
     if not isinstance(content, list | tuple):
         raise TypeError(f"a message's content must be a string or a list of parts, not {type(content).__name__}")
+    return [*content, {"type": "text", "text": message.get("refusal") or ""}]
+
+
+def read_content(message: Message) -> tuple[bytes, list[c.Image]]:
+    """As in the server, each text begins a line, unless it follows an image."""
     text, images = bytearray(), list[c.Image]()
-    for part in content:
+    for part in parts_of(message):
         match part:
             case {"type": "text", "text": str(more)}:
                 if text and more and not (images and images[-1].offset == len(text)):
@@ -79,7 +88,10 @@ def read_content(content: str | Sequence[Json] | None) -> tuple[str | bytes | No
 
 
 def message_struct(message: Message) -> c.Message:
-    content, images = read_content(message.get("content"))
+    for field in ("audio", "function_call"):
+        if message.get(field):
+            raise ValueError(f"a message's {field} is not supported")
+    content, images = read_content(message)
     calls = [
         c.ToolCall(id=call.get("id"), name=call["function"]["name"], arguments=json_text(call["function"]["arguments"]))
         for call in message.get("tool_calls") or []
@@ -87,12 +99,14 @@ def message_struct(message: Message) -> c.Message:
     return c.Message(
         role=message["role"],
         content=content,
-        reasoning=message.get("reasoning_content"),
+        reasoning=message.get("reasoning_content") or message.get("reasoning"),
         tool_calls=c.array_of(c.ToolCall, calls),
         tool_call_count=len(calls),
         tool_call_id=message.get("tool_call_id"),
         images=c.array_of(c.Image, images),
         image_count=len(images),
+        name=message.get("name"),
+        is_error=message.get("is_error"),
     )
 
 

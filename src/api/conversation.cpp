@@ -22,10 +22,14 @@ ChatMessage read_message(const sluice_message& given, size_t index) {
   ChatMessage message{.role = read_role(string_or(given.role)),
                       .content = string_or(given.content),
                       .reasoning = string_or(given.reasoning),
-                      .tool_call_id = string_or(given.tool_call_id)};
+                      .tool_call_id = string_or(given.tool_call_id),
+                      .name = string_or(given.name),
+                      .is_error = given.is_error != 0};
   for (const sluice_tool_call& call : read_structs(given.tool_calls, given.tool_call_count, "tool_calls")) {
     message.tool_calls.push_back({string_or(call.id), string_or(call.name), string_or(call.arguments, "{}")});
   }
+  require(message.role == MessageRole::Assistant || message.tool_calls.empty(),
+          "messages[{}] has calls, but is not the assistant's", index);
   for (const sluice_image& image : read_structs(given.images, given.image_count, "images")) {
     message.images.push_back(read_image(image, fmt::format("messages[{}].images[{}]", index, message.images.size())));
   }

@@ -211,19 +211,54 @@ def test_stop_text(model):
     assert json.loads(model.chat("Hi", json_schema={"const": "one two"}, stop=" two").text) == "one two"
 
 
-def test_tool_call_and_its_answer(package, speaker, device, serve):
+@pytest.mark.parametrize("reasoning", ["reasoning_content", "reasoning"])
+def test_tool_call_and_its_answer(package, speaker, device, serve, reasoning):
     tool = speaking.function("look", {"type": "object", "properties": {"at": {"const": "sky"}}, "required": ["at"]})
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
     with package.Model(speaker(), device=device, threads=1) as model:
         reply = model.chat(messages, tools=[tool], tool_choice="look", reasoning_effort="none", temperature=0)
         assert (reply.tool_calls[0].name, json.loads(reply.tool_calls[0].arguments)) == ("look", {"at": "sky"})
         answer = {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": "blue"}
-        messages += [reply.message | {"reasoning_content": "Hm."}, answer]
+        messages += [reply.message | {reasoning: "Hm."}, answer]
         request = {"messages": messages, "tools": [tool], "reasoning_effort": "low", "max_tokens": 8, "temperature": 0}
         second = model.chat(**request)
     expected = serve().json("/v1/chat/completions", request)
     assert second.prompt_tokens == expected["usage"]["prompt_tokens"]
     assert second.text == expected["choices"][0]["message"]["content"]
+
+
+@pytest.mark.parametrize(
+    ("index", "field"),
+    [(2, {"refusal": "No."}), (3, {"is_error": True}), (4, {"name": "look_around"})],
+)
+def test_a_field_of_a_message_reaches_the_model_as_in_the_server(package, speaker, device, serve, index, field):
+    call = {"id": "a", "function": {"name": "look", "arguments": "{}"}}
+    messages = [
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "Well.", "tool_calls": [call | {"id": "b"}]},
+        {"role": "tool", "tool_call_id": "b", "content": "blue"},
+        {"role": "tool", "tool_call_id": "a", "content": "red"},  # late, so the model is told its tool's name
+    ]
+    request = {"messages": messages, "max_tokens": 1}
+    with package.Model(speaker(), device=device, threads=1) as model:
+        without = model.chat(**request).prompt_tokens
+        messages[index] |= field
+        counted = model.chat(**request).prompt_tokens
+    assert without < counted == serve().json("/v1/chat/completions", request)["usage"]["prompt_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("field", "cause"),
+    [
+        ({"audio": {"id": "a"}}, "audio is not supported"),
+        ({"function_call": {"name": "look", "arguments": "{}"}}, "function_call is not supported"),
+        ({"tool_calls": [{"function": {"name": "look", "arguments": "{}"}}]}, "is not the assistant's"),
+    ],
+)
+def test_a_field_of_a_message_that_cannot_be_used_is_refused(package, model, field, cause):
+    with pytest.raises((ValueError, package.Error), match=cause):
+        model.chat([{"role": "user", "content": "Hi"} | field])
 
 
 def test_a_call_that_breaks_off_is_no_call(package, speaker, device):
