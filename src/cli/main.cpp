@@ -2,6 +2,7 @@
 #include <new>
 
 #include "base/os/process.h"
+#include "base/os/signals.h"
 #include "base/overloaded.h"
 #include "cli/command_line.h"
 #include "cli/commands.h"
@@ -10,6 +11,7 @@
 int main(int argc, char** argv) {
   using namespace sluice;
   os::hold_standard_streams();
+  os::end_if_stopped();
   try {
     const auto execute = [](const auto& arguments) {
       cli::execute(arguments);

@@ -324,6 +324,18 @@ def test_a_load_that_is_stopped_leaves_the_terminal_as_it_was(loading, number):
     assert termios.tcgetattr(terminal.keys)[3] & editing == editing
 
 
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_stops_the_first_process_of_a_container(binary, device, tiny, number):
+    container = ["unshare", "--map-root-user", "--pid", "--kill-child"]
+    if subprocess.run([*container, "true"], capture_output=True, check=False).returncode != 0:
+        pytest.skip("this user cannot make namespaces")
+    command = [*container, binary, "run", "-m", tiny, "--device", device, "-p", "hi"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert b"waiting for standard input" in process.stderr.readline()
+        os.kill(int(Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text()), number)
+        assert process.wait(60) == 128 + number
+
+
 def test_a_terminal_does_not_obey_the_model(binary, device, make_gguf, sluice):
     text = "a\r\x1b[8m\x9b\x7fé\tb"
     model = make_gguf(added_tokens=[text])

@@ -11,13 +11,21 @@ namespace {
 
 std::atomic<bool> second_signal_ends = true;
 
+// The system spares a container's first process the signals that it does not handle, even its own.
+bool is_first_process() { return getpid() == 1; }
+
+void end_by(int signal) {
+  if (is_first_process()) _exit(128 + signal);
+  std::signal(signal, SIG_DFL);
+  std::raise(signal);
+}
+
 // A signal to stop then calls the lambda, which captures nothing, and ends the process as it would have.
 template <class Tidy>
 void tidy_if_stopped(Tidy /*tidy*/) {
   const auto stop = [](int signal) {
     Tidy{}();
-    std::signal(signal, SIG_DFL);
-    std::raise(signal);
+    end_by(signal);
   };
   for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
     if (std::signal(signal, stop) == SIG_IGN) std::signal(signal, SIG_IGN);  // as under nohup
@@ -25,6 +33,10 @@ void tidy_if_stopped(Tidy /*tidy*/) {
 }
 
 }  // namespace
+
+void end_if_stopped() {
+  if (is_first_process()) tidy_if_stopped([] {});
+}
 
 const Flag& stop_signal() {
   static const Flag flag;
@@ -49,10 +61,7 @@ std::atomic<bool>& catch_interrupts() {
   return interrupted;
 }
 
-void exit_interrupted() {
-  std::signal(SIGINT, SIG_DFL);
-  std::raise(SIGINT);
-}
+void exit_interrupted() { end_by(SIGINT); }
 
 void delete_if_stopped(const std::string& path) {
   static const std::string doomed = path;

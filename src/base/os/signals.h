@@ -8,6 +8,9 @@
 
 namespace sluice::os {
 
+// SIGTERM, SIGINT and SIGHUP then end the process even if it is a container's first.
+void end_if_stopped();
+
 // From the first call on, SIGTERM or SIGINT raises this flag, and a second signal ends the process at once.
 const Flag& stop_signal();
 void ignore_second_signal();
