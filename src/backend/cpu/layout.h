@@ -19,8 +19,9 @@
 namespace sluice::cpu {
 
 constexpr int kPanelRows = 16;
-constexpr int kSpan = 32;  // columns that share an activation scale
-constexpr int kQuad = 4;   // columns whose codes share a 32-bit lane
+constexpr int kSpan = 32;    // columns that share an activation scale
+constexpr int kQuad = 4;     // columns whose codes share a 32-bit lane
+constexpr int kCentre = 32;  // the 6-bit code that stands for 0
 
 template <class T>
 using Lanes = std::array<T, kPanelRows>;
@@ -31,6 +32,8 @@ struct QuantizedSpan {
   float scale;
   float sum;  // of scale * values, which is what a weight group's offset multiplies
   std::array<float, 2> half_sums;
+  // For each half, -kCentre times the sums of its quads' first two values and of their last two.
+  std::array<std::array<int16_t, 2>, 2> centres;
 };
 
 // One column of an unquantized panel.

@@ -65,7 +65,8 @@ Operand Products::prepare(const Context& context, const Input& input, Reads read
   const Rows in = context[input.value];
   const Operand operand{input.norm ? Rows{normalized_, width} : in, quantized_, width, context.rows(input.value)};
   if (!input.norm && !reads.bytes) return operand;
-  context.pool.for_ranges(operand.tokens, 4, [&](int64_t begin, int64_t end, int thread) {
+  // The spans of eight tokens are whole cache lines, so no two threads write to one.
+  context.pool.for_ranges(operand.tokens, 8, [&](int64_t begin, int64_t end, int thread) {
     // Where no weight reads the floats, a thread's tokens pass through one row, which stays in its cache.
     Operand mine = operand;
     if (input.norm && !reads.floats) mine.floats = {operand.floats[thread], 0};

@@ -32,9 +32,14 @@ struct Avx2 : Avx2Vectors<Avx2> {
     const __m256i products = _mm256_maddubs_epi16(unsigned_factors, signed_factors);
     return in_order(reinterpret_cast<Ints>(_mm256_add_epi16(reinterpret_cast<__m256i>(partial), products)));
   }
-  static Ints add_partial(Ints total, Ints partial) {
-    return in_order(
-        total + reinterpret_cast<Ints>(_mm256_madd_epi16(reinterpret_cast<__m256i>(partial), _mm256_set1_epi16(1))));
+  static Ints add_partial(Ints total, Ints partial, Ints factors = 0x10001 + Ints{}) {
+    const __m256i widened = _mm256_madd_epi16(reinterpret_cast<__m256i>(partial), reinterpret_cast<__m256i>(factors));
+    return in_order(total + reinterpret_cast<Ints>(widened));
+  }
+  static Ints in_both_halves(Ints factors) {
+    const __m256i low_halves =
+        _mm256_broadcastsi128_si256(_mm_setr_epi32(0x01000100, 0x05040504, 0x09080908, 0x0d0c0d0c));
+    return reinterpret_cast<Ints>(_mm256_shuffle_epi8(reinterpret_cast<__m256i>(factors), low_halves));
   }
 
   // Keeps the compiler from regrouping a chain of sums into a tree, which needs more registers than there are.

@@ -61,11 +61,42 @@ template <class S, class Block>
   }
 }
 
+// The same scales as two factors: the block's, and a whole number for each group.
+
+template <class S, int kGroups>
+[[gnu::always_inline]] inline typename S::Floats decode_block_scale(const SignedGroupScales<kGroups>& scales,
+                                                                    int lane) {
+  return S::load_f16(&scales.d[lane]);
+}
+
+template <class S, int kGroups>
+[[gnu::always_inline]] inline typename S::Ints decode_sub_scale(const SignedGroupScales<kGroups>& scales, int group,
+                                                                int lane) {
+  return S::widen(&scales.scales[group][lane]);
+}
+
+template <class S, class Block>
+[[gnu::always_inline]] inline typename S::Floats decode_block_scale(const OddGroupScales<Block>& scales, int lane) {
+  return S::load_f16(&scales.d[lane]) * (Block::kUnit * CodebookTile<Block>::kStep);
+}
+
+template <class S, class Block>
+[[gnu::always_inline]] inline typename S::Ints decode_sub_scale(const OddGroupScales<Block>& scales, unsigned group,
+                                                                int lane) {
+  return (load<typename S::Ints>(&scales.halves[group / 8][lane]) >> group % 8 * 4 & 15) * 2 + 1;
+}
+
+template <class S>
+concept CentresCodes = requires {
+  S::in_both_halves;
+};
+
 // All that a product needs to know of a format.
 struct CodeShape {
   int groups;  // in a span; a group's weights share their scales
   int partial_quads;
-  bool is_signed;  // if not, each group has an offset
+  bool is_signed;   // if not, each group has an offset
+  bool is_centred;  // see centred_product.h
 
   constexpr int group_quads() const { return kSpan / kQuad / groups; }
 };
@@ -76,7 +107,7 @@ class PackedSpan {
  public:
   static constexpr int kGroups = kSpan / Tile::Block::kGroup;
   static constexpr CodeShape kShape{kGroups, std::min(S::partial_quads(Tile::kBits), kSpan / kQuad / kGroups),
-                                    Tile::kBits == 8 && S::kSignedBytes};
+                                    Tile::kBits == 8 && S::kSignedBytes, Tile::kZero == kCentre&& CentresCodes<S>};
   static constexpr int kVectors = kPanelRows / S::kLanes;
 
   [[gnu::always_inline]] PackedSpan(const Tile& tile, int span) : tile_(tile), span_(span), reader_(tile, span) {}
@@ -89,6 +120,13 @@ class PackedSpan {
     Affine<S> affine = decode_scales<S>(tile_.scales, span_ * kGroups + group, vector * S::kLanes);
     if constexpr (!kShape.is_signed && Tile::kZero != 0) affine.offset = affine.scale * float{-Tile::kZero};
     return affine;
+  }
+
+  [[gnu::always_inline]] typename S::Floats block_scale(int vector) const {
+    return decode_block_scale<S>(tile_.scales, vector * S::kLanes);
+  }
+  [[gnu::always_inline]] typename S::Ints sub_scale(int group, int vector) const {
+    return S::in_both_halves(decode_sub_scale<S>(tile_.scales, span_ * kGroups + group, vector * S::kLanes));
   }
 
  private:

@@ -3,7 +3,7 @@
 // The product of quantized weights and 8-bit activations. For several tokens a span of weights is decoded once and
 // then meets them all, so in a prompt the format's cost all but vanishes.
 
-#include "backend/cpu/simd/decode.h"
+#include "backend/cpu/simd/centred_product.h"
 
 namespace sluice::cpu::simd {
 
@@ -129,29 +129,45 @@ void int_product(const IntProduct& product) {
   (product.tokens == 1 ? multiply_panels<S, Tile, true> : multiply_panels<S, Tile, false>)(product);
 }
 
+// Of the low 16 bits, as signed numbers: the sum of the first two lanes of every four, and that of the last two.
+template <class S, int kDistance = S::kLanes / 2>
+[[gnu::always_inline]] inline std::array<int16_t, 2> sum_pairs(typename S::Words sums) {
+  if constexpr (kDistance != 2) sums += swap_lanes<kDistance>(sums, std::make_integer_sequence<int, S::kLanes>{});
+  if constexpr (kDistance == 1) {
+    return {static_cast<int16_t>(sums[0]), static_cast<int16_t>(sums[2])};
+  } else {
+    return sum_pairs<S, kDistance / 2>(sums);
+  }
+}
+
 // A NaN or an infinity among the values makes the scale one too, so it reaches the logits.
 template <class S>
 void quantize(const float* in, int spans, QuantizedSpan* out, int stride) {
   using Floats = typename S::Floats;
   using Ints = typename S::Ints;
+  using Words = typename S::Words;
   constexpr int kHalf = kSpan / 2;
   for (int span = 0; span < spans; ++span, in += kSpan, out += stride) {
     Ints magnitudes{};
     for (int i = 0; i < kSpan; i += S::kLanes) magnitudes = max(magnitudes, load<Ints>(in + i) & 0x7fffffff);
     const auto largest = std::bit_cast<float>(max_lanes<S>(magnitudes));
     const float inverse = largest > 1e-30F ? 127 / largest : 0;
-    out->scale = largest / 127;
+    const float scale = largest / 127;
+    std::array<float, 2> half_sums{};
     for (int half = 0; half < 2; ++half) {
-      Floats sum{};
+      Words sum{};
       for (int i = half * kHalf; i < (half + 1) * kHalf; i += S::kLanes) {
         const Floats rounded = S::fma(load<Floats>(in + i), splat<S>(inverse), splat<S>(kRounder));
         S::store_low_bytes(reinterpret_cast<Ints>(rounded), &out->values[i]);
-        sum += rounded - kRounder;
+        sum += reinterpret_cast<Words>(rounded);
       }
-      out->half_sums[half] = sum_lanes<S>(sum);
+      const auto [first, last] = sum_pairs<S>(sum);
+      half_sums[half] = static_cast<float>(first + last);
+      out->half_sums[half] = half_sums[half] * scale;
+      out->centres[half] = {static_cast<int16_t>(-kCentre * first), static_cast<int16_t>(-kCentre * last)};
     }
-    out->sum = (out->half_sums[0] + out->half_sums[1]) * out->scale;
-    for (float& sum : out->half_sums) sum *= out->scale;
+    out->scale = scale;
+    out->sum = (half_sums[0] + half_sums[1]) * scale;
   }
 }
 

@@ -19,6 +19,7 @@
 //   kTileTokens, kTilePanels for how many tokens and panels it keeps sums in registers
 //   add_products<kSigned>    adds four codes times four activations to each lane of a partial sum
 //   partial_quads(bits)      how often that may be done before add_partial adds it to a 32-bit total
+//   in_both_halves(factors)  only for centred_product.h: readies factors by which add_partial then multiplies
 
 #include <algorithm>
 #include <array>
