@@ -63,6 +63,9 @@ float round_to_nibbles(const float* block, uint8_t* codes) {
   return scale;
 }
 
+// Where the next page waits. On Zen 4, L2 takes 10 to 40% off a token's attention with 16 bits, and nothing with bytes.
+CacheLevel level_for(Format format) { return format == Format::Q8_0 ? CacheLevel::L1 : CacheLevel::L2; }
+
 }  // namespace
 
 int64_t HeadPage::bytes(Format format, int width) {
@@ -147,7 +150,7 @@ void HeadPage::score(const Visit& visit, ConstRows queries, Rows scores, const H
   const int64_t element_bytes = format_ == Format::Q8_0 ? sizeof(int8_t) : sizeof(uint16_t);
   const int64_t row_bytes = padded_width() * element_bytes;
   PanelSet panels{data_ + first * row_bytes, kPanelRows * row_bytes, ceil_div(visit.end - first, kPanelRows),
-                  next.data_ - data_};
+                  next.data_ - data_, level_for(format_)};
   if (format_ != Format::Q8_0) {
     return visit.kernels.for_format(format_).float_product(
         {queries, visit.rows, panels, width_, {scores.data + first, scores.stride}});
@@ -167,7 +170,7 @@ void HeadPage::mix(const Visit& visit, ConstRows weights, Rows sums, const HeadP
   FloatProduct product{.in = {weights.data + visit.begin, weights.stride},
                        .rows = visit.rows,
                        .panels = {data_ + visit.begin * tile_bytes, kPageTokens * tile_bytes,
-                                  padded_width() / kPanelRows, next.data_ - data_},
+                                  padded_width() / kPanelRows, next.data_ - data_, level_for(format_)},
                        .depth = visit.end - visit.begin,
                        .out = sums,
                        .accumulate = true};

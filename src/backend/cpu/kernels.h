@@ -28,6 +28,8 @@ struct Strided {
 using Rows = Strided<float>;
 using ConstRows = Strided<const float>;
 
+enum class CacheLevel : uint8_t { L1, L2 };
+
 // Panels that are multiplied side by side.
 struct PanelSet {
   const std::byte* first = nullptr;
@@ -35,6 +37,7 @@ struct PanelSet {
   int count = 1;
   // How far beyond the tile in use lies one that will be needed soon. The hardware looks ahead only within a page.
   int64_t prefetch = 0;
+  CacheLevel prefetch_into = CacheLevel::L1;
 };
 
 // out[r][16 * p + i] (+)= the sum over k < depth, in order, of in[r][k] * lane i of tile k of panel p

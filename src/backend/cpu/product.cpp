@@ -61,7 +61,9 @@ void for_patches(const Weight& weight, int64_t begin, int64_t end, int tokens, c
 void multiply_patch(const Kernels& all, const Operand& in, const Factor& factor, const Patch& patch, Rows sums) {
   const FormatKernels kernels = all.for_format(factor.weight.format);
   const Panels& panels = factor.panels;
-  const PanelSet set{panels[patch.panel], patch.spacing * panels.panel_bytes, patch.panels, kPrefetchBytes};
+  // Zen 4 reads several streams faster by way of L2, but one by way of L1, and the float product may read only one.
+  const CacheLevel level = kernels.float_product != nullptr ? CacheLevel::L1 : CacheLevel::L2;
+  const PanelSet set{panels[patch.panel], patch.spacing * panels.panel_bytes, patch.panels, kPrefetchBytes, level};
   const Operand block = in.slice(patch.token, patch.tokens);
   if (kernels.float_product != nullptr) {
     kernels.float_product({block.floats, patch.tokens, set, in.width, sums});

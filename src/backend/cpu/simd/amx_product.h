@@ -86,6 +86,7 @@ void product(const IntProduct& product) {
   std::array<Decoded, kRunSpans> run;
   PanelSet panels = product.panels;
   panels.prefetch = sizeof(Tile) * kRunSpans * kSpan / Tile::kColumns;
+  panels.prefetch_into = CacheLevel::L1;  // as it reads one panel at a time
   const size_t spans = product.depth / kSpan;
   for (size_t first = 0; first < spans; first += kRunSpans) {
     const size_t count = std::min<size_t>(kRunSpans, spans - first);

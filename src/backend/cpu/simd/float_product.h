@@ -15,6 +15,7 @@ void multiply_block(const FloatProduct& product, int row, int column) {
   const std::byte* panels = product.panels.first + column / kPanelRows * product.panels.stride;
   const int64_t panel_bytes = product.panels.stride;
   const int64_t ahead = product.panels.prefetch;
+  const CacheLevel into = product.panels.prefetch_into;
 
   std::array<std::array<Floats, kVectors>, kRows> sums;
 #pragma GCC unroll 32
@@ -27,7 +28,7 @@ void multiply_block(const FloatProduct& product, int row, int column) {
 #pragma GCC unroll 8
     for (int v = 0; v < kVectors; ++v) {
       const Tile* tile = reinterpret_cast<const Tile*>(panels + v * S::kLanes / kPanelRows * panel_bytes) + k;
-      if (v * S::kLanes % kPanelRows == 0) prefetch<S>(tile, ahead, sizeof(Tile));
+      if (v * S::kLanes % kPanelRows == 0) prefetch<S>(tile, ahead, sizeof(Tile), into);
       weights[v] = load_floats<S>(*tile, v * S::kLanes % kPanelRows);
     }
 #pragma GCC unroll 8

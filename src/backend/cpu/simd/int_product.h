@@ -81,7 +81,7 @@ template <class S, class Tile, bool kOneToken = false>
   const std::byte* tile = panels.first + panel * panels.stride + span / kSpans * sizeof(Tile);
   const int within = span % kSpans;
   if constexpr (!kOneToken || S::kPrefetchesBytes || kSpanBytes < kPanelRows * kSpan)
-    prefetch<S>(tile, panels.prefetch + within * kSpanBytes, kSpanBytes);
+    prefetch<S>(tile, panels.prefetch + within * kSpanBytes, kSpanBytes, panels.prefetch_into);
   return {*reinterpret_cast<const Tile*>(tile), within};
 }
 

@@ -49,8 +49,13 @@ template <class S, class Address>
 
 // The address need not be valid.
 template <class S>
-[[gnu::always_inline]] inline void prefetch(const void* base, int64_t offset, int bytes) {
-  for (int line = 0; line < bytes; line += 64) __builtin_prefetch(static_cast<const char*>(base) + offset + line);
+[[gnu::always_inline]] inline void prefetch(const void* base, int64_t offset, int bytes, CacheLevel into) {
+  const char* first = static_cast<const char*>(base) + offset;
+  if (into == CacheLevel::L2) {
+    for (int line = 0; line < bytes; line += 64) __builtin_prefetch(first + line, 0, 2);
+  } else {
+    for (int line = 0; line < bytes; line += 64) __builtin_prefetch(first + line);
+  }
 }
 
 // Quad `quad` of the activations, in every lane.
