@@ -50,9 +50,9 @@ struct FloatProduct {
   bool accumulate = false;
 };
 
-// out[t][16 * p + i] = row i of panel p < kStreams times token t, whose span s is in[s * tokens + t]
+// out[t][16 * p + i] = row i of panel p < kStreams times token t, whose span s is in[s][t]
 struct IntProduct {
-  const QuantizedSpan* in = nullptr;
+  Strided<const QuantizedSpan> in;
   int tokens = 0;
   PanelSet panels;
   int depth = 0;

@@ -19,21 +19,24 @@
 namespace sluice::cpu {
 
 constexpr int kPanelRows = 16;
-constexpr int kSpan = 32;    // columns that share an activation scale
-constexpr int kQuad = 4;     // columns whose codes share a 32-bit lane
-constexpr int kCentre = 32;  // the 6-bit code that stands for 0
+constexpr int kSpan = 32;         // columns that share an activation scale
+constexpr int kQuad = 4;          // columns whose codes share a 32-bit lane
+constexpr int kCentre = 32;       // the 6-bit code that stands for 0
+constexpr int kByteCentre = 128;  // and the 8-bit one
 
 template <class T>
 using Lanes = std::array<T, kPanelRows>;
 
-// One token's activations over a span, rounded to 8 bits.
-struct QuantizedSpan {
+// One token's activations over a span, rounded to 8 bits. It fills a cache line.
+struct alignas(64) QuantizedSpan {
   std::array<int8_t, kSpan> values;
   float scale;
   float sum;  // of scale * values, which is what a weight group's offset multiplies
   std::array<float, 2> half_sums;
-  // For each half, -kCentre times the sums of its quads' first two values and of their last two.
-  std::array<std::array<int16_t, 2>, 2> centres;
+  // Where the integer sums of the span and of its halves start, to take off a zero point: at -kByteCentre times the
+  // sum of the values. A set with 16-bit partial sums has other half_starts; see centred_product.h.
+  int32_t start;
+  std::array<int32_t, 2> half_starts;
 };
 
 // One column of an unquantized panel.

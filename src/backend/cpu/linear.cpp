@@ -13,7 +13,7 @@ namespace {
 template <class Body>
 void share_product(const Context& context, Value out, const Operand& in, int64_t panels, const Body& body) {
   ThreadPool& pool = context.pool;
-  const int blocks = ceil_div(in.tokens, kBlockTokens);
+  const int blocks = ceil_div(in.tokens, in.block_tokens());
   if (blocks <= 1)
     return share_panels(pool, panels, 1, context.weights.after(out), [&](PanelRange range) { body(range, 0, in); });
   // kStreams neighbouring panels meet every block before the next ones do, so they are read from memory once.
@@ -22,8 +22,8 @@ void share_product(const Context& context, Value out, const Operand& in, int64_t
       const int64_t patch = begin / kStreams;
       const int64_t panel = patch / blocks * kStreams + begin % kStreams;
       const int64_t count = std::min(end, (patch + 1) * kStreams) - begin;
-      const int token = static_cast<int>(patch % blocks) * kBlockTokens;
-      body(PanelRange{panel, panel + count}, token, in.slice(token, std::min(kBlockTokens, in.tokens - token)));
+      const int token = static_cast<int>(patch % blocks) * in.block_tokens();
+      body(PanelRange{panel, panel + count}, token, in.slice(token, std::min(in.block_tokens(), in.tokens - token)));
       begin += count;
     }
   });
@@ -65,7 +65,6 @@ Operand Products::prepare(const Context& context, const Input& input, Reads read
   const Rows in = context[input.value];
   const Operand operand{input.norm ? Rows{normalized_, width} : in, quantized_, width, context.rows(input.value)};
   if (!input.norm && !reads.bytes) return operand;
-  // The spans of eight tokens are whole cache lines, so no two threads write to one.
   context.pool.for_ranges(operand.tokens, 8, [&](int64_t begin, int64_t end, int thread) {
     // Where no weight reads the floats, a thread's tokens pass through one row, which stays in its cache.
     Operand mine = operand;

@@ -1,7 +1,6 @@
 #include "backend/cpu/product.h"
 
 #include <algorithm>
-#include <cstring>
 
 namespace sluice::cpu {
 namespace {
@@ -34,7 +33,7 @@ struct Patch {
 };
 
 // A patch's sums, a row for each token.
-struct alignas(64) Sums : std::array<float, size_t{kBlockTokens} * kPatchRows> {
+struct alignas(64) Sums : std::array<float, size_t{kMostBlockTokens} * kPatchRows> {
   Rows rows() { return {data(), kPatchRows}; }
 };
 
@@ -42,17 +41,17 @@ struct alignas(64) Sums : std::array<float, size_t{kBlockTokens} * kPatchRows> {
 // the range is cut into kStreams parts that are read side by side. Many wait for their outputs, so a patch's are
 // neighbours.
 template <class Body>
-void for_patches(const Weight& weight, int64_t begin, int64_t end, int tokens, const Body& body) {
+void for_patches(const Weight& weight, int64_t begin, int64_t end, const Operand& in, const Body& body) {
   begin = std::max<int64_t>(begin, 0);
   end = std::min(end, panel_count(weight));
   const int64_t patches = ceil_div(end - begin, kStreams);
-  const bool few = tokens <= kFewTokens;
+  const bool few = in.tokens <= kFewTokens;
   const int64_t spacing = few ? patches : 1;
   for (int64_t index = 0; index < patches; ++index) {
     const int64_t panel = begin + (few ? index : index * kStreams);
     const auto panels = static_cast<int>(std::min<int64_t>(kStreams, ceil_div(end - panel, spacing)));
-    for (int token = 0; token < tokens; token += kBlockTokens) {
-      body(Patch{token, std::min(kBlockTokens, tokens - token), panel, spacing, panels, weight.rows});
+    for (int token = 0; token < in.tokens; token += in.block_tokens()) {
+      body(Patch{token, std::min(in.block_tokens(), in.tokens - token), panel, spacing, panels, weight.rows});
     }
   }
 }
@@ -68,7 +67,7 @@ void multiply_patch(const Kernels& all, const Operand& in, const Factor& factor,
   if (kernels.float_product != nullptr) {
     kernels.float_product({block.floats, patch.tokens, set, in.width, sums});
   } else {
-    kernels.int_product({block.quantized, patch.tokens, set, in.width, sums});
+    kernels.int_product({{block.quantized, patch.tokens}, patch.tokens, set, in.width, sums});
   }
   if (const float scale = factor.weight.scale; scale != 1) {
     for (int token = 0; token < patch.tokens; ++token) {
@@ -83,17 +82,31 @@ void multiply_patch(const Kernels& all, const Operand& in, const Factor& factor,
   }
 }
 
-// Copies one token's sums to their places in its row.
-void deliver(const Patch& patch, const float* sums, float* out) {
-  patch.for_panels(
-      [&](int first, int64_t row, auto rows) { std::memcpy(out + row, sums + first, rows * sizeof(float)); });
+void prefetch_to_write(const float& place) {
+#ifdef __x86_64__
+  asm volatile("prefetchw %0" ::"m"(place));  // which the compiler's own needs a flag for
+#else
+  __builtin_prefetch(&place, 1);
+#endif
+}
+
+// Puts the sums of the patch's token `token` in their places. Those lie too far apart for the processor to foresee,
+// and another core often has them, so a later token's are asked for.
+void deliver(const Patch& patch, int token, ConstRows sums, Rows out, bool accumulate = false) {
+  constexpr int kTokensAhead = 6;
+  patch.for_panels([&](int first, int64_t row, auto rows) {
+    if (token + kTokensAhead < patch.tokens) prefetch_to_write(out[patch.token + token + kTokensAhead][row]);
+    const float* from = sums[token] + first;
+    float* __restrict to = out[patch.token + token] + row;
+    for (int i = 0; i < rows; ++i) to[i] = accumulate ? from[i] + to[i] : from[i];
+  });
 }
 
 }  // namespace
 
 Strided<QuantizedSpan> Operand::spans(int token) const {
-  const int first = round_down(token, kBlockTokens);
-  const Operand block = slice(first, std::min(kBlockTokens, tokens - first));
+  const int first = round_down(token, block_tokens());
+  const Operand block = slice(first, std::min(block_tokens(), tokens - first));
   return {block.quantized + (token - first), block.tokens};
 }
 
@@ -107,26 +120,20 @@ void Operand::quantize(const Kernels& kernels, int token, int64_t begin, int64_t
 void multiply(const Kernels& kernels, const Operand& in, const Factor& factor, PanelRange range, Rows out,
               bool accumulate) {
   Sums sums;
-  for_patches(factor.weight, range.begin, range.end, in.tokens, [&](const Patch& patch) {
+  for_patches(factor.weight, range.begin, range.end, in, [&](const Patch& patch) {
     multiply_patch(kernels, in, factor, patch, sums.rows());
-    for (int token = 0; token < patch.tokens; ++token) {
-      patch.for_panels([&](int first, int64_t row, auto rows) {
-        const float* from = sums.rows()[token] + first;
-        float* __restrict to = out[patch.token + token] + row;
-        for (int i = 0; i < rows; ++i) to[i] = accumulate ? from[i] + to[i] : from[i];
-      });
-    }
+    for (int token = 0; token < patch.tokens; ++token) deliver(patch, token, sums.rows(), out, accumulate);
   });
 }
 
 void multiply_activated(const Kernels& kernels, const Operand& in, const Factor& factor, Activation activation,
                         PanelRange range, Rows out) {
   Sums sums;
-  for_patches(factor.weight, range.begin, range.end, in.tokens, [&](const Patch& patch) {
+  for_patches(factor.weight, range.begin, range.end, in, [&](const Patch& patch) {
     multiply_patch(kernels, in, factor, patch, sums.rows());
     for (int token = 0; token < patch.tokens; ++token) {
       kernels.activate(activation, sums.rows()[token], patch.panels * kPanelRows);
-      deliver(patch, sums.rows()[token], out[patch.token + token]);
+      deliver(patch, token, sums.rows(), out);
     }
   });
 }
@@ -135,12 +142,12 @@ void multiply_gated(const Kernels& kernels, const Operand& in, const Factor& gat
                     const Gating& gating, PanelRange range, Rows out) {
   Sums gates;
   Sums ups;
-  for_patches(gate.weight, range.begin, range.end, in.tokens, [&](const Patch& patch) {
+  for_patches(gate.weight, range.begin, range.end, in, [&](const Patch& patch) {
     multiply_patch(kernels, in, gate, patch, gates.rows());
     multiply_patch(kernels, in, up, patch, ups.rows());
     for (int token = 0; token < patch.tokens; ++token) {
       kernels.apply_gate(gating, gates.rows()[token], ups.rows()[token], patch.panels * kPanelRows);
-      deliver(patch, gates.rows()[token], out[patch.token + token]);
+      deliver(patch, token, gates.rows(), out);
     }
   });
 }

@@ -35,7 +35,7 @@ template <int kTurn>
       "tilezero %%tmm%c[sums]\n"
       "tileloadd (%[in],%[in_stride]), %%tmm%c[inputs]\n"
       "tileloadd (%[from],%[stride]), %%tmm%c[codes]\n"
-      "tdpbsud %%tmm%c[codes], %%tmm%c[inputs], %%tmm%c[sums]" ::[sums] "i"(kSumRegister + kTurn),
+      "tdpbssd %%tmm%c[codes], %%tmm%c[inputs], %%tmm%c[sums]" ::[sums] "i"(kSumRegister + kTurn),
       [inputs] "i"(kInputRegister + kTurn), [codes] "i"(kCodeRegister + kTurn), [in] "r"(in),
       [in_stride] "r"(sizeof(QuantizedSpan)), [from] "r"(codes), [stride] "r"(size_t{kRowBytes})
       : "memory");
@@ -46,24 +46,45 @@ template <int kTurn>
   asm volatile("tilestored %%tmm%c0, (%1,%2)" ::"i"(kSumRegister + kTurn), "r"(to), "r"(size_t{kRowBytes}) : "memory");
 }
 
-// Adds the products of kTokens tokens with a run of spans to their sums. A token's spans are `stride` apart.
-template <class S, class Decoded>
-[[gnu::noinline]] void multiply_run(std::span<const Decoded> run, const QuantizedSpan* in, int stride, Rows out) {
-  static_assert(sizeof(typename S::Ints) == kRowBytes && Decoded::kShape.groups == 1 && !Decoded::kShape.is_signed);
+using UnsignedBytes = uint8_t __attribute__((vector_size(kRowBytes)));
+
+// A span of a panel, with the zero point taken off its codes.
+template <class S>
+struct SignedSpan {
+  std::array<typename S::Words, kSpan / kQuad> codes;
+  typename S::Floats scale;
+  typename S::Floats offset;  // only where the format has no zero point
+
+  template <class Packed>
+  [[gnu::always_inline]] void set(const Packed& span) {
+    const Affine<S> affine = span.affine(0, 0);
+    scale = affine.scale;
+    if constexpr (Packed::kShape.zero == Zero::InOffset) offset = affine.offset;
+#pragma GCC unroll 8
+    for (int quad = 0; quad < kSpan / kQuad; ++quad) {
+      const auto bytes = reinterpret_cast<UnsignedBytes>(span.codes(quad, 0));
+      codes[quad] = reinterpret_cast<typename S::Words>(bytes - uint8_t{Packed::kZero});
+    }
+  }
+};
+
+// Adds the products of kTokens tokens with a run of spans to their sums.
+template <class S, Zero kZero>
+[[gnu::noinline]] void multiply_run(std::span<const SignedSpan<S>> run, Strided<const QuantizedSpan> spans, Rows out) {
+  static_assert(sizeof(typename S::Ints) == kRowBytes);
   std::array<typename S::Floats, kTokens> sums;
   std::array<std::array<typename S::Ints, kTokens>, 2> totals;
   const auto add_span = [&]<int kTurn>(size_t span) __attribute__((always_inline)) {
-    if (span + 1 < run.size()) start_span<1 - kTurn>(run[span + 1].all_codes(), in + stride);
+    if (span + 1 < run.size()) start_span<1 - kTurn>(run[span + 1].codes.data(), spans[span + 1]);
     store_sums<kTurn>(totals[kTurn].data());
-    const Affine<S> affine = run[span].affine(0, 0);
+    const QuantizedSpan* in = spans[span];
 #pragma GCC unroll 16
     for (int t = 0; t < kTokens; ++t) {
-      sums[t] = S::fma(affine.offset, splat<S>(in[t].sum), sums[t]);
-      sums[t] = S::fma(to_floats<S>(totals[kTurn][t]), affine.scale * in[t].scale, sums[t]);
+      if constexpr (kZero == Zero::InOffset) sums[t] = S::fma(run[span].offset, splat<S>(in[t].sum), sums[t]);
+      sums[t] = S::fma(to_floats<S>(totals[kTurn][t]), run[span].scale * in[t].scale, sums[t]);
     }
-    in += stride;
   };
-  start_span<0>(run[0].all_codes(), in);
+  start_span<0>(run[0].codes.data(), spans[0]);
 #pragma GCC unroll 16
   for (int t = 0; t < kTokens; ++t) sums[t] = load<typename S::Floats>(out[t]);
   for (size_t span = 0; span < run.size(); span += 2) {
@@ -74,30 +95,33 @@ template <class S, class Decoded>
   for (int t = 0; t < kTokens; ++t) store(sums[t], out[t]);
 }
 
-// For formats with one scale a span. With two, the scaling alone takes as long as the vector unit's whole product.
+// For formats with one scale a span. With two, fetching the integer sums takes as long as the vector unit's product.
 template <class S, class Tile>
 void product(const IntProduct& product) {
-  using Decoded = DecodedSpan<S, PackedSpan<S, Tile>::kShape, 1>;
-  const int tokens = product.tokens;
-  const int whole = tokens / kTokens * kTokens;
-  if (whole == 0) return int_product<S, Tile>(product);
-  for (int token = 0; token < tokens; ++token) std::fill_n(product.out[token], product.panels.count * kPanelRows, 0.0F);
+  const int whole = product.tokens / kTokens * kTokens;
+  if (whole < product.tokens) {
+    IntProduct rest = product;
+    rest.in.data += whole;
+    rest.tokens -= whole;
+    rest.out.data = product.out[whole];
+    int_product<S, Tile>(rest);
+  }
+  if (whole == 0) return;
+  for (int token = 0; token < whole; ++token) std::fill_n(product.out[token], product.panels.count * kPanelRows, 0.0F);
   configure();
-  std::array<Decoded, kRunSpans> run;
+  std::array<SignedSpan<S>, kRunSpans> run;
   PanelSet panels = product.panels;
   panels.prefetch = sizeof(Tile) * kRunSpans * kSpan / Tile::kColumns;
   panels.prefetch_into = CacheLevel::L1;  // as it reads one panel at a time
   const size_t spans = product.depth / kSpan;
   for (size_t first = 0; first < spans; first += kRunSpans) {
     const size_t count = std::min<size_t>(kRunSpans, spans - first);
-    const QuantizedSpan* in = product.in + first * tokens;
     for (int panel = 0; panel < panels.count; ++panel) {
-      const auto sums = [&](int token) { return Rows{product.out[token] + panel * kPanelRows, product.out.stride}; };
-      for (size_t i = 0; i < count; ++i) run[i].set(0, fetch_span<S, Tile>(panels, panel, first + i));
-      for (int token = 0; token < whole; token += kTokens)
-        multiply_run<S, Decoded>({run.data(), count}, in + token, tokens, sums(token));
-      for (size_t i = 0; i < count && whole < tokens; ++i)
-        multiply_tokens<S>(run[i], in + i * tokens + whole, tokens - whole, sums(whole));
+      for (size_t i = 0; i < count; ++i) run[i].set(fetch_span<S, Tile>(panels, panel, first + i));
+      for (int token = 0; token < whole; token += kTokens) {
+        multiply_run<S, zero_of<S, Tile>()>({run.data(), count}, {product.in[first] + token, product.in.stride},
+                                            {product.out[token] + panel * kPanelRows, product.out.stride});
+      }
     }
   }
   release();

@@ -17,7 +17,7 @@ struct Avx512 {
   using Words = uint32_t __attribute__((vector_size(64)));
   using Bytes = int8_t __attribute__((vector_size(64)));
   static constexpr std::string_view kName = "AVX-512 VNNI";
-  static constexpr int kLanes = 16, kProductRows = 6, kSums = 24, kTileTokens = 8, kTilePanels = 2;
+  static constexpr int kLanes = 16, kProductRows = 6, kSums = 24, kTileTokens = 4, kTilePanels = 4;
   static constexpr bool kSignedBytes = false;
   static constexpr bool kPrefetchesBytes = true;
 

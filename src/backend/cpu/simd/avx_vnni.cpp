@@ -48,6 +48,7 @@ const sluice::cpu::Kernels& sluice::cpu::avx_vnni_kernels() {
     Kernels changed = avx2_kernels();
     changed.name = "AVX-VNNI";
     changed.for_format = simd::with_dot_products;
+    changed.quantize = simd::quantize<simd::AvxVnni>;
     return changed;
   }();
   return kernels;

@@ -8,8 +8,14 @@
 
 namespace sluice::cpu::simd {
 
+// A lane has two partial sums: of its quads' first two columns, and of their last two. Their values add up to `sums`.
+[[gnu::always_inline]] inline int32_t partial_starts(std::array<int16_t, 2> sums) {
+  return std::bit_cast<int32_t>(
+      std::array{static_cast<int16_t>(-kCentre * sums[0]), static_cast<int16_t>(-kCentre * sums[1])});
+}
+
 template <class S, CodeShape kCodeShape, int kPanels>
-requires(kCodeShape.is_centred) class DecodedSpan<S, kCodeShape, kPanels> {
+requires(kCodeShape.zero == Zero::InPartials) class DecodedSpan<S, kCodeShape, kPanels> {
  public:
   static constexpr CodeShape kShape = kCodeShape;
   static constexpr int kVectors = kPanels * kPanelRows / S::kLanes;
@@ -39,7 +45,7 @@ requires(kCodeShape.is_centred) class DecodedSpan<S, kCodeShape, kPanels> {
 
 // Adds a span's products with kTokens tokens to their sums. A total is below 2^24, so it is exact in F32.
 template <class S, int kTokens, class Weights>
-requires(Weights::kShape.is_centred)
+requires(Weights::kShape.zero == Zero::InPartials)
     [[gnu::always_inline]] inline void multiply_span(const Weights& weights, const QuantizedSpan* in, Rows sums) {
   using Ints = typename S::Ints;
   constexpr int kHalfQuads = kSpan / kQuad / 2;
@@ -55,7 +61,7 @@ requires(Weights::kShape.is_centred)
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) {
         Ints& partial = partials[t][v];
-        if (quad % kHalfQuads == 0) partial = load<int32_t>(&in[t].centres[half]) + Ints{};
+        if (quad % kHalfQuads == 0) partial = in[t].half_starts[half] + Ints{};
         partial = S::template add_products<false>(partial, weights.codes(quad, v), values);
         if ((quad + 1) % kHalfQuads != 0) continue;
         totals[t][v] = S::add_partial(totals[t][v], partial, weights.sub_scale(half % Weights::kShape.groups, v));

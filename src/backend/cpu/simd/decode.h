@@ -91,14 +91,30 @@ concept CentresCodes = requires {
   S::in_both_halves;
 };
 
+// Where a product takes off the code that stands for 0.
+enum class Zero : uint8_t {
+  InOffset,    // in F32, where a format's minimums are too
+  InCodes,     // which are signed
+  InTotals,    // which start at minus its share
+  InPartials,  // likewise; see centred_product.h
+};
+
+template <class S, class Tile>
+constexpr Zero zero_of() {
+  if (Tile::kZero == 0) return Zero::InOffset;
+  if (Tile::kBits == 8 && S::kSignedBytes) return Zero::InCodes;
+  if (S::partial_quads(8) == kSpan / kQuad) return Zero::InTotals;  // as its partial sums are 32 bits wide
+  return CentresCodes<S> && Tile::kZero == kCentre ? Zero::InPartials : Zero::InOffset;
+}
+
 // All that a product needs to know of a format.
 struct CodeShape {
   int groups;  // in a span; a group's weights share their scales
   int partial_quads;
-  bool is_signed;   // if not, each group has an offset
-  bool is_centred;  // see centred_product.h
+  Zero zero;
 
   constexpr int group_quads() const { return kSpan / kQuad / groups; }
+  constexpr bool is_signed() const { return zero == Zero::InCodes; }
 };
 
 // The weights of one span of a panel, which are decoded as they are asked for.
@@ -107,8 +123,8 @@ class PackedSpan {
  public:
   static constexpr int kGroups = kSpan / Tile::Block::kGroup;
   static constexpr CodeShape kShape{kGroups, std::min(S::partial_quads(Tile::kBits), kSpan / kQuad / kGroups),
-                                    Tile::kBits == 8 && S::kSignedBytes, Tile::kZero == kCentre&& CentresCodes<S>};
-  static constexpr int kVectors = kPanelRows / S::kLanes;
+                                    zero_of<S, Tile>()};
+  static constexpr int kVectors = kPanelRows / S::kLanes, kZero = Tile::kZero;
 
   [[gnu::always_inline]] PackedSpan(const Tile& tile, int span) : tile_(tile), span_(span), reader_(tile, span) {}
 
@@ -118,7 +134,7 @@ class PackedSpan {
 
   [[gnu::always_inline]] Affine<S> affine(int group, int vector) const {
     Affine<S> affine = decode_scales<S>(tile_.scales, span_ * kGroups + group, vector * S::kLanes);
-    if constexpr (!kShape.is_signed && Tile::kZero != 0) affine.offset = affine.scale * float{-Tile::kZero};
+    if constexpr (!kShape.is_signed() && Tile::kZero != 0) affine.offset = affine.scale * float{-Tile::kZero};
     return affine;
   }
 
@@ -135,15 +151,16 @@ class PackedSpan {
   CodeReader<S, Tile> reader_;
 };
 
-// A span of kPanels panels that is decoded once, for many tokens.
+// A span of kPanels panels that is decoded once, for many tokens. Formats of one shape get the same zero point.
 template <class S, CodeShape kCodeShape, int kPanels>
 class DecodedSpan {
  public:
   static constexpr CodeShape kShape = kCodeShape;
-  static constexpr int kVectors = kPanels * kPanelRows / S::kLanes;
+  static constexpr int kVectors = kPanels * kPanelRows / S::kLanes, kZero = kByteCentre;
 
   template <class Packed>
   [[gnu::always_inline]] void set(int panel, const Packed& span) {
+    constexpr uint32_t kRaise = kShape.zero == Zero::InTotals ? (kZero - Packed::kZero) * kEachByte : 0;
 #pragma GCC unroll 4
     for (int from = 0; from < Packed::kVectors; ++from) {
       const int vector = panel * Packed::kVectors + from;
@@ -151,17 +168,16 @@ class DecodedSpan {
       for (int group = 0; group < kShape.groups; ++group) {
         const Affine<S> affine = span.affine(group, from);
         scales_[group][vector] = affine.scale;
-        offsets_[group][vector] = affine.offset;
+        if constexpr (kShape.zero == Zero::InOffset) offsets_[group][vector] = affine.offset;
       }
 #pragma GCC unroll 8
-      for (int quad = 0; quad < kSpan / kQuad; ++quad) codes_[quad][vector] = span.codes(quad, from);
+      for (int quad = 0; quad < kSpan / kQuad; ++quad) codes_[quad][vector] = span.codes(quad, from) + kRaise;
     }
   }
 
   [[gnu::always_inline]] typename S::Words codes(int quad, int vector) const { return codes_[quad][vector]; }
-  [[gnu::always_inline]] const void* all_codes() const { return codes_.data(); }  // a row a quad
   [[gnu::always_inline]] Affine<S> affine(int group, int vector) const {
-    return {scales_[group][vector], offsets_[group][vector]};
+    return {scales_[group][vector], kShape.zero == Zero::InOffset ? offsets_[group][vector] : typename S::Floats{}};
   }
 
  private:
@@ -182,7 +198,7 @@ void decode_quantized_row(const std::byte* panel, int row, int columns, float* o
     const uint32_t bytes = span.codes(column % kSpan / kQuad, vector)[lane];
     for (int i = 0; i < kQuad; ++i) {
       const auto byte = static_cast<uint8_t>(bytes >> 8 * i);
-      const auto code = static_cast<float>(Weights::kShape.is_signed ? static_cast<int8_t>(byte) : byte);
+      const auto code = static_cast<float>(Weights::kShape.is_signed() ? static_cast<int8_t>(byte) : byte);
       out[column + i] = affine.scale[lane] * code + affine.offset[lane];
     }
   }

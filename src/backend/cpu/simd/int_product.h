@@ -16,6 +16,16 @@ template <class S, int kTokens, class Weights>
   constexpr int kVectors = Weights::kVectors;
   std::array<std::array<typename S::Ints, kVectors>, kTokens> totals{};
   std::array<std::array<typename S::Ints, kVectors>, kTokens> partials{};
+  if constexpr (kShape.zero == Zero::InTotals) {
+    constexpr int kShift = std::countr_zero<unsigned>(kByteCentre / Weights::kZero);
+    static_assert(Weights::kZero << kShift == kByteCentre);
+#pragma GCC unroll 8
+    for (int t = 0; t < kTokens; ++t) {
+      const auto start = (kShape.groups == 1 ? in[t].start : in[t].half_starts[group]) + typename S::Ints{};
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) partials[t][v] = start >> kShift;
+    }
+  }
 #pragma GCC unroll 8
   for (int done = 1; done <= kQuads; ++done) {
     const int quad = group * kQuads + done - 1;
@@ -24,7 +34,7 @@ template <class S, int kTokens, class Weights>
       const auto values = splat_quad<S>(in[t].values.data(), quad);
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) {
-        partials[t][v] = S::template add_products<kShape.is_signed>(partials[t][v], weights.codes(quad, v), values);
+        partials[t][v] = S::template add_products<kShape.is_signed()>(partials[t][v], weights.codes(quad, v), values);
         if (done % kShape.partial_quads != 0) continue;
         totals[t][v] = S::add_partial(totals[t][v], partials[t][v]);
         partials[t][v] = typename S::Ints{};
@@ -51,7 +61,7 @@ template <class S, int kTokens, class Weights>
       for (int v = 0; v < kVectors; ++v) {
         const Affine<S> affine = weights.affine(group, v);
         auto sum = load<Floats>(sums[t] + v * S::kLanes);
-        if constexpr (!kShape.is_signed) sum = S::fma(affine.offset, in_sum, sum);
+        if constexpr (kShape.zero == Zero::InOffset) sum = S::fma(affine.offset, in_sum, sum);
         store(S::fma(to_floats<S>(totals[t][v]), affine.scale * scale, sum), sums[t] + v * S::kLanes);
       }
     }
@@ -67,10 +77,11 @@ template <class S, int kTokens, class Weights>
   if constexpr (kTokens > 1) multiply_tiles<S, (kTokens + 1) / 2>(weights, in, tokens, sums);
 }
 
-// Formats of one shape share this code.
+// Formats of one shape share this code. A panel that is left over needs more tokens to keep the multipliers busy.
 template <class S, class Decoded>
 [[gnu::noinline]] void multiply_tokens(const Decoded& weights, const QuantizedSpan* in, int tokens, Rows sums) {
-  multiply_tiles<S, S::kTileTokens>(weights, in, tokens, sums);
+  constexpr int kPanels = Decoded::kVectors * S::kLanes / kPanelRows;
+  multiply_tiles<S, (kPanels < S::kTilePanels ? 2 : 1) * S::kTileTokens>(weights, in, tokens, sums);
 }
 
 // Span `span` of a panel. Asks for the weights that will be needed soon.
@@ -90,12 +101,12 @@ template <class S, class Tile, bool kOneToken, int kPanels>
 [[gnu::always_inline]] inline void multiply_at(const IntProduct& product, int panel, size_t span) {
   const Rows sums{product.out.data + panel * kPanelRows, product.out.stride};
   if constexpr (kOneToken) {
-    multiply_span<S, 1>(fetch_span<S, Tile, true>(product.panels, panel, span), product.in + span, sums);
+    multiply_span<S, 1>(fetch_span<S, Tile, true>(product.panels, panel, span), product.in[span], sums);
   } else {
     DecodedSpan<S, PackedSpan<S, Tile>::kShape, kPanels> decoded;
-#pragma GCC unroll 2
+#pragma GCC unroll 4
     for (int i = 0; i < kPanels; ++i) decoded.set(i, fetch_span<S, Tile>(product.panels, panel + i, span));
-    multiply_tokens<S>(decoded, product.in + span * product.tokens, product.tokens, sums);
+    multiply_tokens<S>(decoded, product.in[span], product.tokens, sums);
   }
 }
 
@@ -153,7 +164,7 @@ void quantize(const float* in, int spans, QuantizedSpan* out, int stride) {
     const auto largest = std::bit_cast<float>(max_lanes<S>(magnitudes));
     const float inverse = largest > 1e-30F ? 127 / largest : 0;
     const float scale = largest / 127;
-    std::array<float, 2> half_sums{};
+    std::array<int, 2> half_sums{};
     for (int half = 0; half < 2; ++half) {
       Words sum{};
       for (int i = half * kHalf; i < (half + 1) * kHalf; i += S::kLanes) {
@@ -161,13 +172,14 @@ void quantize(const float* in, int spans, QuantizedSpan* out, int stride) {
         S::store_low_bytes(reinterpret_cast<Ints>(rounded), &out->values[i]);
         sum += reinterpret_cast<Words>(rounded);
       }
-      const auto [first, last] = sum_pairs<S>(sum);
-      half_sums[half] = static_cast<float>(first + last);
-      out->half_sums[half] = half_sums[half] * scale;
-      out->centres[half] = {static_cast<int16_t>(-kCentre * first), static_cast<int16_t>(-kCentre * last)};
+      const std::array<int16_t, 2> pair_sums = sum_pairs<S>(sum);
+      half_sums[half] = pair_sums[0] + pair_sums[1];
+      out->half_sums[half] = static_cast<float>(half_sums[half]) * scale;
+      out->half_starts[half] = CentresCodes<S> ? partial_starts(pair_sums) : -kByteCentre * half_sums[half];
     }
     out->scale = scale;
-    out->sum = (half_sums[0] + half_sums[1]) * scale;
+    out->sum = static_cast<float>(half_sums[0] + half_sums[1]) * scale;
+    out->start = -kByteCentre * (half_sums[0] + half_sums[1]);
   }
 }
 
