@@ -153,6 +153,7 @@ void Product::record(const Batch& batch, Address source, Address target, Address
                                      .placing = part.is_scattered ? scattered : Placing::InOrder};
     const ProductKernel& kernel = choose(index, prefill, tokens, block_lines);
     Grid grid{ceil_div(part.rows, kernel.rows), ceil_div(tokens, kernel.lines), mixes ? 1 : form_.fan};
+    if (kernel.takes_lines_first) std::swap(grid.x, grid.y);
     if (block_lines != 0) grid = {grid.x, most_expert_blocks(block_lines, lines, form_.experts)};
     batch.recorder.dispatch(kernel.pipeline, arguments, grid,
                             {{arguments.source, routes, copy}, {target}, has_input && copy == 0, part.weights.texture},

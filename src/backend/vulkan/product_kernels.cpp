@@ -13,6 +13,7 @@ namespace {
 constexpr int kFrugalLines = 16;
 constexpr int kMostGemvLines = 8;
 constexpr int kGemvBlockLines = 4;
+constexpr int kTallRows = 16384;
 
 // One part of a product, for which kernels are being chosen.
 struct Site {
@@ -23,6 +24,8 @@ struct Site {
   const ProductForm& form;
 
   int units() const { return ceil_div(columns, kUnitColumns); }
+  // A tall matrix's first rows would have left the cache when the next lines came for them.
+  bool takes_lines_first() const { return form.experts == 0 && part.rows > kTallRows; }
   // That a row's unit takes as it is loaded.
   int unit_registers() const { return 4 * part.packing.quads + part.packing.words + 2; }
   // Of shared memory, beside the table of levels.
@@ -114,8 +117,9 @@ Kernel block_kernel(const Site& site, const std::string& shader, const Block& bl
   Kernel kernel = site.kernel(shader, block.threads, site.tuning.half_operands);
   kernel.constants.insert(kernel.constants.end(), {block.rows, block.lines, depth});
   kernel.constants.insert(kernel.constants.end(), coopmat.begin(), coopmat.end());
-  kernel.constants.insert(kernel.constants.end(),
-                          {rounds_for(spare, unit_registers), rounds_for(spare > 24 ? 16 : 8, piece_registers)});
+  kernel.constants.insert(
+      kernel.constants.end(),
+      {rounds_for(spare, unit_registers), rounds_for(spare > 24 ? 16 : 8, piece_registers), site.takes_lines_first()});
   return kernel;
 }
 
@@ -131,7 +135,7 @@ ProductKernel coopmat_kernel(const Site& site, Block wanted) {
   Kernel kernel = block_kernel(site, "matmul_coopmat", {rows, lines, threads}, 2, 4,
                                {m, n, k, subgroup_size, patch_lines, patch_rows});
   kernel.subgroup_size = subgroup_size;
-  return {site.lowering.pipeline(kernel), rows, lines};
+  return {site.lowering.pipeline(kernel), rows, lines, site.takes_lines_first()};
 }
 
 ProductKernel gemm_kernel(const Site& site, Block wanted) {
@@ -140,7 +144,7 @@ ProductKernel gemm_kernel(const Site& site, Block wanted) {
   const Block block = integers ? fitted(site, wanted, 96, 96) : fitted(site, wanted, 128, 144);
   const Kernel kernel = integers ? block_kernel(site, "matmul_integers", block, 2, 3)
                                  : block_kernel(site, "matmul_tiled", block, 1, site.tuning.half_operands ? 4 : 8);
-  return {site.lowering.pipeline(kernel), block.rows, block.lines};
+  return {site.lowering.pipeline(kernel), block.rows, block.lines, site.takes_lines_first()};
 }
 
 std::vector<Block> blocks_for(const Site& site) {

@@ -39,6 +39,7 @@ struct ProductKernel {
   const Pipeline* pipeline = nullptr;
   int rows = 0;  // of a workgroup
   int lines = 0;
+  bool takes_lines_first = false;  // whether they are the grid's x, and the rows its y
 };
 
 // The lines of a block that one expert multiplies at once, or 0 if a step has too few for blocks to pay.

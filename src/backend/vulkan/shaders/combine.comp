@@ -44,7 +44,7 @@ Element load(uint source, uint first, uint first_weight, uint i) {
 }
 
 float squares_of(uint source, uint count, float mean) {
-  const uint kAtOnce = kThreads < 256 ? 1 : 8;
+  const uint kAtOnce = kThreads < 256 ? 1 : 16;  // so that a usual row takes one trip to memory
   float squares = 0;
   [[dont_unroll]] for (uint i = THREAD; i < count; i += kAtOnce * kThreads) {
     float x[kAtOnce];

@@ -13,6 +13,7 @@ layout(constant_id = 15) const uint kDepth = 1;  // 1 or 2
 // The rounds whose weights are loaded together, and likewise for the operand.
 layout(constant_id = 22) const uint kUnitsAhead = 1;
 layout(constant_id = 23) const uint kPiecesAhead = 1;
+layout(constant_id = 24) const bool kLinesFirst = false;  // in the grid
 
 // Of 16 bytes, in a unit of a line.
 #ifdef BYTE_OPERAND
@@ -37,17 +38,19 @@ uint piece_starts[kOwnPieces];
 Unit loaded_units[kUnitsAhead * kOwnUnits];
 uvec4 loaded_pieces[kPiecesAhead * kOwnPieces];
 
+uint row_block() { return kLinesFirst ? GROUP.y : GROUP.x; }
+uint line_block() { return kLinesFirst ? GROUP.x : GROUP.y; }
 uint input_line(uint line) { return args.shares_input != 0 ? line / args.fan : line; }
 uint rounds() { return ceil_div(units(), kDepth); }
 bool decodes() { return kThreads <= kUnits || THREAD < kUnits; }
 
 // Whether the block has any lines. Beyond them, the last stands in. It ends with a barrier.
 bool begin_block() {
-  uint first = GROUP.y * kBlockLines;
+  uint first = line_block() * kBlockLines;
   matrix = GROUP.z;
   line_count = min(kBlockLines, args.tokens - first);
   if (present(args.routes)) {
-    const uvec4 block = Words4(args.routes).at[GROUP.y];
+    const uvec4 block = Words4(args.routes).at[line_block()];
     matrix = block.x;
     first = block.y;
     line_count = block.z;
@@ -62,7 +65,7 @@ bool begin_block() {
   }
   barrier();
   [[unroll]] for (uint i = 0; i < kOwnUnits; ++i)
-    own_tiles[i] = tile_address((GROUP.x * kBlockRows + (i * kThreads + THREAD) % kBlockRows) / kTileRows);
+    own_tiles[i] = tile_address((row_block() * kBlockRows + (i * kThreads + THREAD) % kBlockRows) / kTileRows);
   [[unroll]] for (uint i = 0; i < kOwnPieces; ++i) {
     const uint piece = min(i * kThreads + THREAD, kPieces - 1);
     const uint pitch = args.source_pitch / kUnitColumns * kUnitPieces;
@@ -95,5 +98,5 @@ void load_round(uint round) {
 }
 
 void emit_in_block(uint line, uint row, vec4 sums) {
-  if (line < line_count) emit(matrix, block_lines[line], GROUP.x * kBlockRows + row, sums, block_scales[line]);
+  if (line < line_count) emit(matrix, block_lines[line], row_block() * kBlockRows + row, sums, block_scales[line]);
 }

@@ -68,31 +68,41 @@ void stage_round() {
   }
 }
 
+Sums sums[kDown * kAcross];
+
+void multiply_round(uint first_line, uint first_row) {
+  [[unroll]] for (uint piece = 0; piece < kLinePieces; piece += kK / 8) {
+    Right weights[kAcross];
+    [[unroll]] for (uint j = 0; j < kAcross; ++j)
+      coopMatLoad(weights[j], stage, kWeightsStart + (first_row + j * kN) * kPitch + piece, kPitch, BY_COLUMNS);
+    [[unroll]] for (uint i = 0; i < kDown; ++i) {
+      Left lines;
+      coopMatLoad(lines, stage, (first_line + i * kM) * kPitch + piece, kPitch, BY_ROWS);
+      [[unroll]] for (uint j = 0; j < kAcross; ++j)
+        sums[i * kAcross + j] = coopMatMulAdd(lines, weights[j], sums[i * kAcross + j]);
+    }
+  }
+}
+
 void main() {
   load_table(args.table);
   if (!begin_block()) return;
   const uint first_line = gl_SubgroupID / (kBlockRows / kPatchRows) * kPatchLines;
   const uint first_row = gl_SubgroupID % (kBlockRows / kPatchRows) * kPatchRows;
-  Sums sums[kDown * kAcross];
   [[unroll]] for (uint i = 0; i < kDown * kAcross; ++i) sums[i] = Sums(0);
 
   load_round(0);
-  [[dont_unroll]] for (uint round = 0; round < rounds(); ++round) {
-    stage_round();
-    barrier();
-    load_round(round + 1);
-    [[unroll]] for (uint piece = 0; piece < kLinePieces; piece += kK / 8) {
-      Right weights[kAcross];
-      [[unroll]] for (uint j = 0; j < kAcross; ++j)
-        coopMatLoad(weights[j], stage, kWeightsStart + (first_row + j * kN) * kPitch + piece, kPitch, BY_COLUMNS);
-      [[unroll]] for (uint i = 0; i < kDown; ++i) {
-        Left lines;
-        coopMatLoad(lines, stage, (first_line + i * kM) * kPitch + piece, kPitch, BY_ROWS);
-        [[unroll]] for (uint j = 0; j < kAcross; ++j)
-          sums[i * kAcross + j] = coopMatMulAdd(lines, weights[j], sums[i * kAcross + j]);
-      }
+  // Unrolled, the rounds whose weights were loaded together take them where they lie.
+  [[dont_unroll]] for (uint turn = 0; turn * kUnitsAhead < rounds(); ++turn) {
+    [[unroll]] for (uint i = 0; i < kUnitsAhead; ++i) {
+      const uint round = turn * kUnitsAhead + i;
+      if (rounds() % kUnitsAhead != 0 && round >= rounds()) continue;
+      stage_round();
+      barrier();
+      load_round(round + 1);
+      multiply_round(first_line, first_row);
+      barrier();
     }
-    barrier();
   }
 
   const uint own = gl_SubgroupID * kSumPieces;
