@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "backend/cpu/ops.h"
+#include "backend/cpu/prefetch.h"
 
 namespace sluice::cpu {
 namespace {
@@ -18,6 +19,7 @@ constexpr int kBlockQueries = 48;
 constexpr int kSplitTokens = 4;
 // With fewer tasks than this for each thread, some would stand idle.
 constexpr int kTasksPerThread = 4;
+constexpr int kQueriesAhead = 4;
 
 // For each query, its weighted sum of values over some of its keys, followed by the softmax of those.
 class Partials {
@@ -162,6 +164,8 @@ class FlashAttention::Worker {
 
   void load_queries() const {
     for (int query = 0; query < block_.queries; ++query) {
+      if (query + kQueriesAhead < block_.queries)
+        prefetch_to_read(head_in(op_.queries, query + kQueriesAhead), op_.heads.size);
       const float* in = head_in(op_.queries, query);
       std::transform(in, in + op_.heads.size, queries_[query], [scale = op_.scale](float x) { return x * scale; });
     }
@@ -223,6 +227,8 @@ class FlashAttention::Worker {
 
   void finish() const {
     for (int query = 0; query < block_.queries; ++query) {
+      if (query + kQueriesAhead < block_.queries)
+        prefetch_to_write(head_in(op_.out, query + kQueriesAhead), op_.values.width);
       const float* sums = total_.values()[query];
       const auto [max, total] = total_.softmax(query);
       const float inverse = 1 / (op_.sinks.empty() ? total : total + std::exp(op_.sinks[query_head(query)] - max));

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "backend/cpu/prefetch.h"
+
 namespace sluice::cpu {
 namespace {
 
@@ -82,20 +84,11 @@ void multiply_patch(const Kernels& all, const Operand& in, const Factor& factor,
   }
 }
 
-void prefetch_to_write(const float& place) {
-#ifdef __x86_64__
-  asm volatile("prefetchw %0" ::"m"(place));  // which the compiler's own needs a flag for
-#else
-  __builtin_prefetch(&place, 1);
-#endif
-}
-
-// Puts the sums of the patch's token `token` in their places. Those lie too far apart for the processor to foresee,
-// and another core often has them, so a later token's are asked for.
+// Puts the sums of the patch's token `token` in their places.
 void deliver(const Patch& patch, int token, ConstRows sums, Rows out, bool accumulate = false) {
   constexpr int kTokensAhead = 6;
   patch.for_panels([&](int first, int64_t row, auto rows) {
-    if (token + kTokensAhead < patch.tokens) prefetch_to_write(out[patch.token + token + kTokensAhead][row]);
+    if (token + kTokensAhead < patch.tokens) prefetch_to_write(out[patch.token + token + kTokensAhead] + row);
     const float* from = sums[token] + first;
     float* __restrict to = out[patch.token + token] + row;
     for (int i = 0; i < rows; ++i) to[i] = accumulate ? from[i] + to[i] : from[i];

@@ -7,7 +7,7 @@
 
 namespace sluice::cpu {
 
-constexpr int kMostBlockTokens = 256;
+constexpr int kMostBlockTokens = 128;
 
 inline bool is_quantized(const Weight& weight) { return traits(weight.format).block_weights > 1; }
 inline int64_t panel_count(const Weight& weight) { return ceil_div(weight.rows, kPanelRows); }
@@ -20,7 +20,7 @@ struct Operand {
   int tokens;
 
   // Tokens that pass a panel together: enough to pay for decoding it, and few enough to stay in the core's own caches.
-  int block_tokens() const { return width <= 2048 ? kMostBlockTokens : width <= 4096 ? 128 : 64; }
+  int block_tokens() const { return width <= 4096 ? kMostBlockTokens : kMostBlockTokens / 2; }
 
   Operand slice(int first, int count) const {
     return {{floats[first], floats.stride}, quantized + int64_t{first} * (width / kSpan), width, count};

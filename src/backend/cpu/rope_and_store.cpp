@@ -2,10 +2,13 @@
 #include <cmath>
 
 #include "backend/cpu/ops.h"
+#include "backend/cpu/prefetch.h"
 #include "plan/properties.h"
 
 namespace sluice::cpu {
 namespace {
+
+constexpr int kRowsAhead = 2;
 
 void turn(float& x, float& y, float cosine, float sine) {
   const float turned = x * cosine - y * sine;
@@ -35,6 +38,17 @@ void prepare_head(const Kernels& kernels, const RopeAndStore& op, const std::opt
                   const float* in, float* out) {
   normalise(kernels, norm, in, op.heads.size, out);
   rotate(op.rope, turns, out);
+}
+
+// A token's heads that go with one KV head.
+void prefetch_heads(const RopeAndStore& op, int64_t head, const float* qkv, const float* out) {
+  const int64_t size = op.heads.size;
+  const int64_t queries = op.heads.queries / op.heads.kv * size;
+  prefetch_to_read(qkv + head * queries, queries);
+  prefetch_to_write(out + head * queries, queries);
+  if (!op.stores) return;
+  prefetch_to_read(qkv + (op.heads.queries + head) * size, size);
+  prefetch_to_read(qkv + (op.heads.queries + op.heads.kv + head) * size, size);
 }
 
 // What follows the rotation, for queries that meet these keys.
@@ -109,6 +123,7 @@ void Rotations::run(const Context& context, const RopeAndStore& op) const {
       const int64_t row = index % rows;
       const auto head = static_cast<int>(index / rows);
       const float* turns = table[context.token_index(op.qkv, row)];
+      if (row + kRowsAhead < rows) prefetch_heads(op, head, qkv[row + kRowsAhead], out[row + kRowsAhead]);
       for (int query = head * ratio; query < (head + 1) * ratio; ++query) {
         prepare_head(context.kernels, op, op.query_norm, turns, qkv[row] + query * size, out[row] + query * size);
       }

@@ -158,7 +158,9 @@ void quantize(const float* in, int spans, QuantizedSpan* out, int stride) {
   using Ints = typename S::Ints;
   using Words = typename S::Words;
   constexpr int kHalf = kSpan / 2;
+  constexpr int64_t kSpansAhead = 4;
   for (int span = 0; span < spans; ++span, in += kSpan, out += stride) {
+    if (span + kSpansAhead < spans) prefetch_to_write(out + kSpansAhead * stride);
     Ints magnitudes{};
     for (int i = 0; i < kSpan; i += S::kLanes) magnitudes = max(magnitudes, load<Ints>(in + i) & 0x7fffffff);
     const auto largest = std::bit_cast<float>(max_lanes<S>(magnitudes));

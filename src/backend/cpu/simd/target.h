@@ -31,6 +31,7 @@
 #include <span>
 
 #include "backend/cpu/kernels.h"
+#include "backend/cpu/prefetch.h"
 #include "base/half.h"
 
 #define SLUICE_PRAGMA(text) _Pragma(#text)
