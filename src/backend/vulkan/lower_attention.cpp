@@ -49,8 +49,9 @@ std::optional<Attender> coopmat_attender(const Lowering& lowering, const Attenti
   const int lines = 4 * m;
   const int shared_bytes = 64 * (op.heads.size + 8) + lines * (240 + 4 * n) + 16;
   const int room_for_queries = round_down(std::max((tuning.shared_bytes - shared_bytes) / lines / 2 - 8, 0), 16);
-  const bool holds_all = op.heads.size <= 128 || tuning.many_registers;
-  const int held = holds_all ? op.heads.size : std::max(op.heads.size - room_for_queries, 16);
+  // The columns of the queries that fit in registers beside the sums.
+  const int fitting = tuning.many_registers ? op.heads.size : op.heads.size <= 128 ? 96 : 16;
+  const int held = std::min(op.heads.size, std::max(op.heads.size - room_for_queries, fitting));
   const auto is_brain_float = [&](const CacheView& view) {
     return lowering.plan.slots[view.slot].format == Format::BF16;
   };
