@@ -246,7 +246,8 @@ class Sampler {
   void run(const Context& context, const Sample& sample, std::span<Token> last_drawn, DrawResult* results) const;
 
  private:
-  Rows scratch_;  // a row a thread
+  Rows scratch_;             // a row a thread
+  float* maxima_ = nullptr;  // of each block of each output's logits
 };
 
 }  // namespace sluice::cpu

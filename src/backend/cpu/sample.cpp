@@ -1,6 +1,7 @@
 // The draw that backend/sampling.h defines. The filters come down to a range of logits, so nothing is ever sorted.
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 #include <numeric>
@@ -11,11 +12,45 @@ namespace sluice::cpu {
 namespace {
 
 constexpr float kDropped = -std::numeric_limits<float>::infinity();
+constexpr size_t kBlock = 64;
 
 bool all_finite(std::span<const float> logits) {
   int others = 0;
   for (const float logit : logits) others += std::abs(logit) <= std::numeric_limits<float>::max() ? 0 : 1;
   return others == 0;
+}
+
+float largest_of(std::span<const float> logits) {
+  // As integers of the same order, whose maximum the compiler vectorises.
+  const auto flipped = [](int32_t bits) { return bits ^ (bits >> 31 & INT32_MAX); };
+  int32_t largest = flipped(std::bit_cast<int32_t>(kDropped));
+  for (const float logit : logits)
+    largest = std::max(largest, flipped(std::bit_cast<int32_t>(std::isnan(logit) ? kDropped : logit)));
+  return std::bit_cast<float>(flipped(largest));
+}
+
+// A row of logits, and the largest of each block of them. Few blocks have a likely token, so the one
+// thread that draws reads little of the row.
+struct Logits {
+  std::span<float> values;
+  std::span<float> maxima;
+
+  size_t size() const { return values.size(); }
+  float operator[](size_t token) const { return values[token]; }
+  std::span<float> block(size_t index) const {
+    return values.subspan(index * kBlock, std::min(kBlock, size() - index * kBlock));
+  }
+  void find_maxima() const {
+    for (size_t index = 0; index < maxima.size(); ++index) maxima[index] = largest_of(block(index));
+  }
+};
+
+// Drops the block's logits that lie in the gap, and returns its largest, or NaN if any other is not finite.
+float summarise(std::span<float> block, int first, VocabularyGap gap) {
+  const auto place = [&](int token) { return std::clamp<int64_t>(token - first, 0, std::ssize(block)); };
+  std::fill(block.begin() + place(gap.begin), block.begin() + place(gap.end), kDropped);
+  const bool finite = all_finite(block.first(place(gap.begin))) && all_finite(block.subspan(place(gap.end)));
+  return finite ? largest_of(block) : std::numeric_limits<float>::quiet_NaN();
 }
 
 void penalise(const Draw& draw, Token last_drawn, std::span<float> logits) {
@@ -44,25 +79,18 @@ void adjust(const Draw& draw, Token last_drawn, std::span<float> logits) {
   }
 }
 
-// Calls visit(token), in order, where the logit is at least `floor`, which a call may raise. Few are, so a block is
-// first tested as a whole: the other threads stand idle while a token is drawn.
+// Calls visit(token), in order, where the logit is at least `floor`, which a call may raise.
 template <class Visitor>
-void for_each_at_least(const float& floor, std::span<const float> logits, const Visitor& visit) {
-  constexpr size_t kBlock = 64;
-  for (size_t first = 0; first < logits.size(); first += kBlock) {
-    const size_t end = std::min(first + kBlock, logits.size());
-    if (end - first == kBlock) {
-      int found = 0;
-      for (const float logit : logits.subspan(first).first<kBlock>()) found += logit >= floor ? 1 : 0;
-      if (found == 0) continue;
-    }
-    for (size_t token = first; token < end; ++token) {
+void for_each_at_least(const float& floor, const Logits& logits, const Visitor& visit) {
+  for (size_t block = 0; block < logits.maxima.size(); ++block) {
+    if (logits.maxima[block] < floor) continue;
+    for (size_t token = block * kBlock, end = std::min(token + kBlock, logits.size()); token < end; ++token) {
       if (logits[token] >= floor) visit(static_cast<Token>(token));
     }
   }
 }
 
-Token first_largest(std::span<const float> logits) {
+Token first_largest(const Logits& logits) {
   Token best = 0;
   float largest = kDropped;
   for_each_at_least(largest, logits, [&](Token token) {
@@ -73,23 +101,24 @@ Token first_largest(std::span<const float> logits) {
   return best;
 }
 
-// Copies the logits of at least `floor` to `spare`, which may be where they are.
-std::span<float> gather(std::span<const float> logits, float floor, float* spare) {
+// Copies the logits of at least `floor` to `spare`.
+std::span<float> gather(const Logits& logits, float floor, float* spare) {
   size_t count = 0;
   for_each_at_least(floor, logits, [&](Token token) { spare[count++] = logits[token]; });
   return {spare, count};
 }
 
-float top_k_floor(std::span<const float> logits, int k, float* spare) {
+float top_k_floor(const Logits& logits, int k, float* spare) {
   // The k largest so far, as a heap with the smallest on top. Few later logits get past it.
   const std::span heap(spare, k);
-  std::copy_n(logits.begin(), k, spare);
-  std::ranges::make_heap(heap, std::greater{});
-  const std::span rest = logits.subspan(k);
-  for_each_at_least(heap.front(), rest, [&](Token index) {
-    if (rest[index] == heap.front()) return;
+  // It starts full of a logit that k blocks reach.
+  const auto filled = std::ranges::partial_sort_copy(logits.maxima, heap, std::greater{}).out;
+  const float reached = filled == heap.end() ? heap.back() : kDropped;
+  std::ranges::fill(heap, reached);
+  for_each_at_least(heap.front(), logits, [&](Token token) {
+    if (logits[token] == heap.front()) return;
     std::ranges::pop_heap(heap, std::greater{});
-    heap.back() = rest[index];
+    heap.back() = logits[token];
     std::ranges::push_heap(heap, std::greater{});
   });
   return heap.front();
@@ -119,7 +148,9 @@ float top_p_floor(std::span<float> logits, float largest, float p) {
   const double wanted = p * total;
   // Logits below this hold less than 1 - p between them, and in a real model that is nearly all of them.
   const double negligible = largest + std::min(0.0, std::log((total - wanted) / static_cast<double>(logits.size())));
-  return last_needed(gather(logits, static_cast<float>(negligible), logits.data()), largest, wanted, std::greater{});
+  const auto is_negligible = [floor = static_cast<float>(negligible)](float logit) { return logit < floor; };
+  return last_needed({logits.begin(), std::remove_if(logits.begin(), logits.end(), is_negligible)}, largest, wanted,
+                     std::greater{});
 }
 
 double standard_deviation(std::span<const float> logits) {
@@ -160,8 +191,7 @@ float xtc_ceiling(std::span<const float> logits, float largest, float threshold)
   return ceiling;
 }
 
-Range kept_range(const SamplerSettings& settings, int position, std::span<const float> logits, float largest,
-                 float* spare) {
+Range kept_range(const SamplerSettings& settings, int position, const Logits& logits, float largest, float* spare) {
   Range range{std::numeric_limits<float>::lowest(), largest};
   const auto kept = [&] {
     const std::span<float> above = gather(logits, range.floor, spare);
@@ -183,7 +213,7 @@ Range kept_range(const SamplerSettings& settings, int position, std::span<const 
   return range;
 }
 
-Token draw_with_noise(const SamplerSettings& settings, int position, std::span<const float> logits, float floor,
+Token draw_with_noise(const SamplerSettings& settings, int position, const Logits& logits, float floor,
                       Token likeliest) {
   const auto score = [&](Token token, double noise) {
     return (static_cast<double>(logits[token]) - logits[likeliest]) / settings.temperature - std::log(-std::log(noise));
@@ -203,14 +233,15 @@ Token draw_with_noise(const SamplerSettings& settings, int position, std::span<c
 }
 
 // `scratch` has room for twice the logits.
-DrawResult draw_token(const Draw& draw, int position, Token last_drawn, std::span<const float> logits, float* scratch) {
+DrawResult draw_token(const Draw& draw, int position, Token last_drawn, Logits logits, float* scratch) {
   const SamplerSettings& settings = draw.settings;
   const std::span adjusted(scratch, logits.size());
   if (!draw.biases.empty() || settings.penalises() || !draw.tallies.empty() || !draw.mask.empty() ||
       settings.may_drop_best()) {
-    std::ranges::copy(logits, scratch);
+    std::ranges::copy(logits.values, scratch);
     adjust(draw, last_drawn, adjusted);
-    logits = adjusted;
+    logits.values = adjusted;
+    logits.find_maxima();
   }
   Token likeliest = first_largest(logits);
   const float largest = logits[likeliest];
@@ -221,6 +252,7 @@ DrawResult draw_token(const Draw& draw, int position, Token last_drawn, std::spa
   if (range.ceiling < largest) {
     std::ranges::replace_if(
         adjusted, [&](float logit) { return logit > range.ceiling; }, kDropped);
+    logits.find_maxima();
     likeliest = first_largest(logits);
   }
   if (settings.temperature == 0) return {.token = likeliest};
@@ -232,19 +264,31 @@ DrawResult draw_token(const Draw& draw, int position, Token last_drawn, std::spa
 Sampler::Sampler(const Capacity& capacity, Carver& carver) {
   const int64_t floats = int64_t{2} * logits_width(capacity.plan);
   scratch_ = {carver.take<float>(capacity.threads * floats), floats};
+  maxima_ = carver.take<float>(capacity.limits.outputs * ceil_div(floats / 2, kBlock));
 }
 
 void Sampler::run(const Context& context, const Sample& sample, std::span<Token> last_drawn,
                   DrawResult* results) const {
   const std::vector<Output>& outputs = context.step.outputs;
+  const size_t vocabulary = context.plan.vocabulary();
+  const size_t blocks = ceil_div(vocabulary, kBlock);
+  const auto logits_of = [&](size_t index) {
+    return Logits{{context[sample.logits][index], vocabulary}, {maxima_ + index * blocks, blocks}};
+  };
+  context.pool.for_ranges(
+      static_cast<int64_t>(outputs.size() * blocks), kBlock, [&](size_t begin, size_t end, int /*thread*/) {
+        for (size_t at = begin; at < end; ++at) {
+          const size_t block = at % blocks;
+          maxima_[at] =
+              summarise(logits_of(at / blocks).block(block), static_cast<int>(block * kBlock), context.step.gap);
+        }
+      });
   context.pool.for_each(std::ssize(outputs), [&](int64_t index, int thread) {
     const Output& output = outputs[index];
     const FlatRow& row = context.tokens[output.row];
-    const std::span<float> logits(context[sample.logits][index], context.plan.vocabulary());
-    const VocabularyGap gap = context.step.gap;
-    std::ranges::fill(logits.subspan(gap.begin, gap.size()), kDropped);
+    const Logits logits = logits_of(index);
     DrawResult result;
-    if (!all_finite(logits.first(gap.begin)) || !all_finite(logits.subspan(gap.end))) {
+    if (std::ranges::any_of(logits.maxima, [](float largest) { return std::isnan(largest); })) {
       result.status = OutputResult::Status::NotFinite;
     } else if (output.draw) {
       result = draw_token(*output.draw, row.position + output.noise_shift, last_drawn[row.run->sequence], logits,
