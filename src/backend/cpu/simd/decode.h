@@ -103,7 +103,8 @@ template <class S, class Tile>
 constexpr Zero zero_of() {
   if (Tile::kZero == 0) return Zero::InOffset;
   if (Tile::kBits == 8 && S::kSignedBytes) return Zero::InCodes;
-  if (S::partial_quads(8) == kSpan / kQuad) return Zero::InTotals;  // as its partial sums are 32 bits wide
+  // This needs partial sums of 32 bits, and codes that may pass 127.
+  if (S::partial_quads(8) == kSpan / kQuad && !S::kSignedBytes) return Zero::InTotals;
   return CentresCodes<S> && Tile::kZero == kCentre ? Zero::InPartials : Zero::InOffset;
 }
 
